@@ -1,0 +1,44 @@
+"""Convolution and GEMM kernels for matrix engines, written in Python."""
+
+from tilewright.emulator import KernelFault
+from tilewright.ops.call import explain
+from tilewright.ops.conv import conv2d
+from tilewright.ops.matmul import matmul
+from tilewright.ops.missing import (
+    conv1d,
+    conv3d,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose3d,
+    disable,
+    enable,
+    from_layout,
+    report,
+    to_layout,
+    warmup,
+)
+from tilewright.planning.preferences import force, tuning
+from tilewright.runtime.emulation import emulate
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "KernelFault",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
+    "disable",
+    "emulate",
+    "enable",
+    "explain",
+    "force",
+    "from_layout",
+    "matmul",
+    "report",
+    "to_layout",
+    "tuning",
+    "warmup",
+]

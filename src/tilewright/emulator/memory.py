@@ -1,0 +1,131 @@
+"""Global memory, which checks bounds, and shared memory, which also remembers who touched each byte."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewright.emulator.events import FENCED, ORDINARY, Event, Events
+from tilewright.emulator.faults import KernelFault
+from tilewright.lang.machine import RANK_SHIFT, Addresses, Bytes, Clock
+
+# As on Hopper, where the system keeps the first KiB. A stray zero address is then out of bounds.
+SHARED_START = 1024
+
+BANKS, BANK_BYTES = 32, 4
+
+
+def _check_aligned(addresses: Addresses, width: int, space: str) -> None:
+    if (wrong := addresses & (width - 1)).any():
+        raise KernelFault("misaligned", f"{width} bytes at {space} address {addresses[wrong != 0][0]:#x}")
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """An operand in host memory: its first element's address, and the offsets from there that belong to it."""
+
+    address: int
+    span_bytes: range
+    writable: bool
+
+
+class GlobalMemory:
+    def __init__(self, buffers: Iterable[Buffer]) -> None:
+        self._buffers = list(buffers)
+
+    def _rows(self, addresses: Addresses, width: int, writing: bool) -> tuple[Bytes, Addresses]:
+        """A view of the addressed memory in rows of `width` bytes, and the rows that the addresses name."""
+        _check_aligned(addresses, width, "global")
+        low, high = int(addresses.min()), int(addresses.max()) + width
+        for buffer in self._buffers:
+            inside = buffer.span_bytes.start <= low - buffer.address and high - buffer.address <= buffer.span_bytes.stop
+            if inside and (buffer.writable or not writing):
+                memory = np.frombuffer((ctypes.c_uint8 * (high - low)).from_address(low), np.uint8)
+                return memory.reshape(-1, width), (addresses - low) // width
+        kind = "output" if writing else "operand"
+        raise KernelFault("out of bounds", f"global addresses {low:#x} to {high:#x} are not all within one {kind}")
+
+    def read(self, addresses: Addresses, width: int) -> Bytes:
+        if len(addresses) == 0:
+            return np.zeros((0, width), np.uint8)
+        memory, rows = self._rows(addresses, width, writing=False)
+        return memory.take(rows, axis=0)
+
+    def write(self, addresses: Addresses, data: Bytes) -> None:
+        if len(addresses):
+            memory, rows = self._rows(addresses, data.shape[1], writing=True)
+            memory[rows] = data
+
+
+def bank_conflicts(addresses: Addresses, width: int) -> int:
+    """The extra cycles that one warp's access takes. Lanes are served in turns of at most 128 bytes."""
+    lanes = BANKS * BANK_BYTES // max(width, BANK_BYTES)
+    turns = (np.unique(addresses[first : first + lanes] // BANK_BYTES) for first in range(0, len(addresses), lanes))
+    return sum(int(np.bincount(words % BANKS).max()) - 1 for words in turns)
+
+
+class SharedMemory:
+    """One block's bytes, with the last write to each, and each agent's last read of it."""
+
+    def __init__(self, size_bytes: int, events: Events) -> None:
+        self._size_bytes, self._events = size_bytes, events
+        padded = size_bytes + -size_bytes % 16
+        self._data = np.zeros(padded, np.uint8)
+        self._written = np.zeros(padded, np.int32)
+        self._read: dict[int, NDArray[np.int32]] = {}
+        # The last access by each agent, the cluster's other blocks included. The block must outlive them all.
+        self.last_access: dict[int, int] = {}
+
+    def _rows(self, addresses: Addresses, width: int, event: Event) -> Addresses:
+        _check_aligned(addresses, width, "shared")
+        offsets = addresses - (addresses[0] >> RANK_SHIFT << RANK_SHIFT) - SHARED_START
+        if (outside := (offsets < 0) | (offsets + width > self._size_bytes)).any():
+            where = f"{width} bytes at offset {offsets[outside][0]}"
+            raise KernelFault("out of bounds", f"{where}, in {self._size_bytes} bytes of shared memory")
+        self.last_access[event.agent] = event.number
+        return offsets // width
+
+    def _check_follows(self, earlier: NDArray[Any], clock: Clock) -> None:
+        if other := self._events.first_unknown(earlier, clock[ORDINARY]):
+            raise KernelFault("race", f"nothing orders these two accesses to shared memory:{other}")
+
+    def _check_written(self, rows: Addresses, width: int, clock: Clock, asynchronous: bool) -> None:
+        writes = self._written.reshape(-1, width).take(rows, axis=0)
+        oldest, newest = writes.min(), writes.max()
+        if oldest == 0:
+            offset = rows[(writes == 0).any(axis=1)][0] * width
+            raise KernelFault("unwritten", f"nothing has been written to shared memory at offset {offset}")
+        if oldest == newest:
+            writes = writes[0, :1]
+        self._check_follows(writes, clock)
+        if asynchronous and (other := self._events.first_unknown(writes, clock[FENCED])):
+            raise KernelFault("race", f"there is no proxy fence between these two accesses to shared memory:{other}")
+
+    def touch(self, addresses: Addresses, width: int, event: Event, clock: Clock) -> None:
+        self._check_written(self._rows(addresses, width, event), width, clock, asynchronous=False)
+
+    def read(self, addresses: Addresses, width: int, event: Event, clock: Clock) -> Bytes:
+        rows = self._rows(addresses, width, event)
+        self._check_written(rows, width, clock, event.asynchronous)
+        if event.agent not in self._read:
+            self._read[event.agent] = np.zeros_like(self._written)
+        self._read[event.agent].reshape(-1, width)[rows] = event.number
+        return self._data.reshape(-1, width).take(rows, axis=0)
+
+    def write(self, addresses: Addresses, data: Bytes, event: Event, clock: Clock) -> None:
+        width = data.shape[1]
+        rows = self._rows(addresses, width, event)
+        self._check_follows(self._written.reshape(-1, width).take(rows, axis=0), clock)
+        for agent, reads in self._read.items():
+            if self.last_access[agent] > clock[ORDINARY, agent]:
+                self._check_follows(reads.reshape(-1, width).take(rows, axis=0).max(keepdims=True), clock)
+        memory = self._data.reshape(-1, width)
+        memory[rows] = data
+        if not event.asynchronous and (memory[rows] != data).any():
+            raise KernelFault("race", "two lanes write different values to the same shared address")
+        self._written.reshape(-1, width)[rows] = event.number

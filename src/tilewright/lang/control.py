@@ -1,0 +1,41 @@
+"""Run-time control flow. Python's own `if` and `for` run while tracing, and so select and unroll."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tilewright.lang.tracer import TraceError, site, tracer
+from tilewright.lang.tree import Loop, Symbol, When
+from tilewright.lang.types import boolean
+from tilewright.lang.values import Int, Value, operand, type_of
+
+
+@contextmanager
+def when(condition: Value | bool) -> Iterator[None]:
+    branch = When(operand(condition, boolean), [], [], site())
+    tracer().add(branch)
+    with tracer().inside(branch.body):
+        yield
+
+
+@contextmanager
+def otherwise() -> Iterator[None]:
+    block = tracer().blocks[-1]
+    if not block or not isinstance(branch := block[-1], When) or branch.otherwise:
+        raise TraceError("otherwise() must come straight after a when()")
+    with tracer().inside(branch.otherwise):
+        yield
+
+
+def loop(start: Int, stop: Int, step: Int = 1, name: str = "i") -> Iterator[Value]:
+    """Like `range` with a positive step. The body is traced once."""
+    if isinstance(step, int) and step < 1:
+        raise TraceError(f"a loop's step must be positive, not {step}")
+    type = type_of(start, stop, step)
+    bounds = [operand(bound.frozen() if isinstance(bound, Value) else bound, type) for bound in (start, stop, step)]
+    statement = Loop(Symbol(type, name), bounds[0], bounds[1], bounds[2], [], site())
+    recorder = tracer()
+    recorder.add(statement)
+    with recorder.inside(statement.body):
+        yield Value(recorder.define(statement.index))

@@ -1,0 +1,174 @@
+"""Prints a kernel as C-family source with no header.
+
+Each statement prints as itself. The one liberty is for the reader: an unnamed pure value that is used once, with no
+effect in between, is printed where it is used.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import struct
+from collections import Counter
+from collections.abc import Iterator
+from typing import Protocol
+
+from tilewright.lang.tree import (
+    Assign,
+    Constant,
+    Declare,
+    Do,
+    Kernel,
+    Loop,
+    Operand,
+    Operation,
+    Spelling,
+    Statement,
+    Symbol,
+    When,
+    walk,
+)
+from tilewright.lang.types import SCALARS, Type, boolean, f32, i64, u32
+
+INDENT = "    "
+
+
+class Dialect(Protocol):
+    """How one vendor's compiler wants things said."""
+
+    def prelude(self, kernel: Kernel) -> str: ...
+
+    def signature(self, kernel: Kernel, names: list[str]) -> str: ...
+
+    def spell(self, operation: Operation, operands: tuple[Type, ...]) -> Spelling: ...
+
+    @property
+    def keep_loop(self) -> str:
+        """The line that keeps the compiler from unrolling a loop."""
+
+
+def _literal(constant: Constant) -> str:
+    type, value = constant.type, constant.value
+    if type == boolean:
+        return "true" if value else "false"
+    if type == f32:
+        if math.isfinite(value):
+            return f"{float(value)!r}f"
+        return f"__builtin_bit_cast(f32, {struct.unpack('I', struct.pack('f', value))[0]:#x}u)"
+    if not type.is_integer:
+        return f"{type.name}({int(type.numpy(value).view('uint16')):#x})"
+    return (f"{value:#x}" if abs(value) >= 1 << 18 else str(value)) + {u32: "u", i64: "ll"}.get(type, "")
+
+
+def _operands(statement: Statement) -> tuple[Operand, ...]:
+    match statement:
+        case Do():
+            return statement.operands
+        case When():
+            return (statement.condition,)
+        case Loop():
+            # The bound and the step count twice, so that they are computed before the loop and not in each turn.
+            return (statement.start, *[statement.stop, statement.step] * 2)
+        case _:
+            return () if statement.value is None else (statement.value,)
+
+
+def _count_uses(kernel: Kernel) -> Counter[Operand]:
+    uses: Counter[Operand] = Counter()
+    for statement in reversed(list(walk(kernel.body))):
+        if not (isinstance(statement, Do) and statement.operation.pure and statement.result not in uses):
+            uses.update(_operands(statement))
+    return uses
+
+
+class _Printer:
+    def __init__(self, kernel: Kernel, dialect: Dialect) -> None:
+        self.dialect = dialect
+        self.uses = _count_uses(kernel)
+        self.helpers: dict[str, None] = {}
+        self.names: dict[Symbol, str] = {}
+        self.taken: set[str] = set()
+        self.temporaries = itertools.count()
+        self.deferred: dict[Symbol, tuple[str, bool]] = {}
+
+    def name(self, symbol: Symbol) -> str:
+        if symbol not in self.names:
+            stem = symbol.name or f"t{next(self.temporaries)}"
+            options = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
+            self.names[symbol] = next(option for option in options if option not in self.taken)
+            self.taken.add(self.names[symbol])
+        return self.names[symbol]
+
+    def text(self, operand: Operand, bracket: bool = False) -> str:
+        if isinstance(operand, Constant):
+            return _literal(operand)
+        if operand in self.deferred:
+            text, infix = self.deferred.pop(operand)
+            return f"({text})" if infix and bracket else text
+        return self.name(operand)
+
+    def expression(self, statement: Do) -> tuple[str, bool]:
+        operation, types = statement.operation, tuple(operand.type for operand in statement.operands)
+        spelling = operation.spelling or self.dialect.spell(operation, types)
+        self.helpers[spelling.helper] = None
+        bracket = spelling.infix or spelling.text == "{0}"
+        return spelling.text.format(*(self.text(each, bracket) for each in statement.operands)), spelling.infix
+
+    def definition(self, symbol: Symbol, text: str) -> str:
+        return f"const {symbol.type.name} {self.name(symbol)} = {text};"
+
+    def block(self, body: list[Statement]) -> Iterator[str]:
+        for statement in body:
+            if isinstance(statement, Do) and statement.operation.pure and statement.result:
+                if self.uses[statement.result] == 1 and statement.result.name is None:
+                    self.deferred[statement.result] = self.expression(statement)
+                elif self.uses[statement.result]:
+                    yield self.definition(statement.result, self.expression(statement)[0])
+                continue
+            lines = self.effect(statement)
+            first = next(lines)
+            # Whatever this statement did not use must be computed before its effect.
+            yield from [self.definition(symbol, text) for symbol, (text, _) in self.deferred.items()]
+            self.deferred.clear()
+            if isinstance(statement, Loop):
+                yield self.dialect.keep_loop
+            yield first
+            yield from lines
+        self.deferred.clear()
+
+    def nested(self, body: list[Statement]) -> Iterator[str]:
+        return (INDENT + line for line in self.block(body))
+
+    def effect(self, statement: Statement) -> Iterator[str]:
+        match statement:
+            case Do(result=None):
+                yield self.expression(statement)[0] + ";"
+            case Do(result=Symbol() as result):
+                yield self.definition(result, self.expression(statement)[0])
+            case Declare(symbol=symbol, value=None):
+                yield f"{symbol.type.name} {self.name(symbol)}[{symbol.length}];"
+            case Declare(symbol=symbol, value=Symbol() | Constant() as value):
+                yield f"{symbol.type.name} {self.name(symbol)} = {self.text(value)};"
+            case Assign(symbol=symbol, value=value):
+                yield f"{self.name(symbol)} = {self.text(value)};"
+            case When():
+                yield f"if ({self.text(statement.condition)}) {{"
+                yield from self.nested(statement.body)
+                if statement.otherwise:
+                    yield "} else {"
+                    yield from self.nested(statement.otherwise)
+                yield "}"
+            case Loop(index=index):
+                i = self.name(index)
+                start, stop, step = (self.text(bound) for bound in (statement.start, statement.stop, statement.step))
+                yield f"for ({index.type.name} {i} = {start}; {i} < {stop}; {i} += {step}) {{"
+                yield from self.nested(statement.body)
+                yield "}"
+
+
+def print_kernel(kernel: Kernel, dialect: Dialect) -> str:
+    printer = _Printer(kernel, dialect)
+    signature = dialect.signature(kernel, [printer.name(parameter.symbol) for parameter in kernel.parameters])
+    function = "\n".join([signature + " {", *printer.nested(kernel.body), "}"])
+    types = "\n".join(f"using {scalar.name} = {scalar.c_type};" for scalar in SCALARS)
+    return "\n\n".join(filter(None, [types, dialect.prelude(kernel), *printer.helpers, function])) + "\n"

@@ -1,0 +1,36 @@
+"""What a kernel declares as it is traced: its arguments, its shared memory and the size of its launch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from tilewright.lang.primitives import shared_base
+from tilewright.lang.tracer import tracer
+from tilewright.lang.tree import Grid, Parameter, Pointer, Symbol
+from tilewright.lang.types import Type, i32, i64
+from tilewright.lang.values import Value
+
+
+def parameter(name: str, value: Callable[[Any], Any], type: Type = i32) -> Value:
+    """A run-time argument. The host computes it as `value(problem)`."""
+    symbol = Symbol(type, name)
+    tracer().add_parameter(Parameter(symbol, value))
+    return Value(symbol)
+
+
+def pointer(name: str, operand: Callable[[Any], str] | None = None) -> Value:
+    """The address of an operand's first element. The operand is called `name`, or else `operand(problem)`."""
+    return parameter(name, lambda problem: Pointer(operand(problem) if operand else name), i64)
+
+
+def shared(name: str, size_bytes: int, alignment_bytes: int = 16) -> Value:
+    """The address of a new piece of the block's shared memory."""
+    offset = -(-tracer().shared_bytes // alignment_bytes) * alignment_bytes
+    tracer().shared_bytes = offset + size_bytes
+    return (shared_base() + offset).named(name)
+
+
+def grid(blocks: Callable[[Any], int], threads: int, cluster: int = 1) -> None:
+    """Sets the launch: `blocks(problem)` blocks of `threads` threads, in clusters of `cluster` blocks."""
+    tracer().grid = Grid(blocks, threads, cluster)

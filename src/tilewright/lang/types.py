@@ -1,0 +1,52 @@
+"""The types of traced values."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Type:
+    """A type's name in printed source, the C type behind that name, and its NumPy type in the emulator."""
+
+    name: str
+    c_type: str
+    numpy: type[Any]
+
+    @property
+    def bytes(self) -> int:
+        return np.dtype(self.numpy).itemsize
+
+    @property
+    def is_integer(self) -> bool:
+        return issubclass(self.numpy, np.integer)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+boolean = Type("bool", "bool", np.bool_)
+u16 = Type("u16", "unsigned short", np.uint16)
+i32 = Type("i32", "int", np.int32)
+u32 = Type("u32", "unsigned", np.uint32)
+i64 = Type("i64", "long long", np.int64)
+f32 = Type("f32", "float", np.float32)
+
+# These two only hold values: convert to f32 for arithmetic.
+f16 = Type("f16", "unsigned short", np.float16)
+bf16 = Type("bf16", "unsigned short", ml_dtypes.bfloat16)
+
+SCALARS = (u16, i32, u32, i64, f32, f16, bf16)
+STORAGE_ONLY = (f16, bf16)
+
+
+def element_type(dtype: str) -> Type:
+    """The type of an array's elements, from NumPy's name for it."""
+    for scalar in SCALARS:
+        if np.dtype(scalar.numpy).name == dtype:
+            return scalar
+    raise TypeError(f"kernels have no type for {dtype}")

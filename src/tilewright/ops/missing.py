@@ -1,0 +1,26 @@
+"""Names that the API reserves for what is not built yet. Each says so when it is called."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+
+def _missing(name: str, what: str) -> Callable[..., NoReturn]:
+    def refuse(*arguments: Any, **keywords: Any) -> NoReturn:
+        raise NotImplementedError(f"tilewright.{name} is not available yet: there is no {what}")
+
+    return refuse
+
+
+conv1d = _missing("conv1d", "1-D convolution")
+conv3d = _missing("conv3d", "3-D convolution")
+conv_transpose1d = _missing("conv_transpose1d", "transposed convolution")
+conv_transpose2d = _missing("conv_transpose2d", "transposed convolution")
+conv_transpose3d = _missing("conv_transpose3d", "transposed convolution")
+to_layout = _missing("to_layout", "support for named layouts")
+from_layout = _missing("from_layout", "support for named layouts")
+enable = _missing("enable", "override of PyTorch's convolutions")
+disable = _missing("disable", "override of PyTorch's convolutions")
+report = _missing("report", "override of PyTorch's convolutions")
+warmup = _missing("warmup", "compiling ahead of a call")

@@ -1,0 +1,53 @@
+"""The winners of tuning: one small JSON file for each chip and problem, so that processes never contend.
+
+The format's version is in the folder's name too, so no release overwrites a file that it cannot read.
+"""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from tilewright.problem import Problem
+from tilewright.runtime import cache
+from tilewright.targets import Chip
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Winner:
+    kernel: str
+    config: dict[str, Any]
+    measured_us: float
+
+
+def _subject(problem: Problem, chip: Chip) -> dict[str, Any]:
+    """What a winner holds for. Its text names the file, so a new field may appear only for problems that use it."""
+    tensors = {"input": problem.input, "weight": problem.weight, "output": problem.output}
+    return {
+        "chip": f"{chip.name}, {chip.sms} SMs",
+        **{role: [t.dtype, t.shape, t.strides, t.alignment_bytes] for role, t in tensors.items()},
+        "bias": problem.bias is not None,
+        "stride": problem.stride,
+        "padding": problem.padding,
+        "dilation": problem.dilation,
+    }
+
+
+def _file_name(problem: Problem, chip: Chip) -> str:
+    return f"tuning/v{VERSION}/{cache.digest(json.dumps(_subject(problem, chip), sort_keys=True))}.json"
+
+
+def load(problem: Problem, chip: Chip) -> Winner | None:
+    """None if there is no file, or a damaged one."""
+    try:
+        return Winner(**json.loads(cache.read(_file_name(problem, chip)) or b"")["winner"])
+    except (ValueError, KeyError, TypeError):
+        return None
+
+
+def save(problem: Problem, chip: Chip, winner: Winner) -> None:
+    record = {"version": VERSION, "problem": _subject(problem, chip), "winner": asdict(winner)}
+    cache.write(_file_name(problem, chip), json.dumps(record).encode())

@@ -1,0 +1,72 @@
+"""Times the best candidates on the GPU, on scratch copies of the caller's operands."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tilewright.planning.plan import Plan
+from tilewright.problem import Tensor, ceil_div
+from tilewright.runtime.engines import Gpu
+from tilewright.targets.nvidia import stopwatch
+
+CONTENDERS, HEATS = 32, 3
+FINALISTS, FINALS = 5, 11
+
+MAX_COPIES = 24
+MIN_LAUNCHES = 4
+
+# Gets so many bytes from the caller's allocator: the array that owns them, and their address.
+Allocate = Callable[[int], tuple[Any, int]]
+
+
+class Bench:
+    """Sets of operands that together overflow L2, as a model's other layers would between two calls of this one."""
+
+    def __init__(self, plans: Sequence[Plan], gpu: Gpu, inputs: Sequence[int], stream: int, allocate: Allocate) -> None:
+        self._gpu, self._stream, self._allocate = gpu, stream, allocate
+        self._owners: list[Any] = []
+        problem = plans[0].problem
+        *tensors, output = problem.operands
+        self._workspace = self._scratch(max((each.bytes for plan in plans for each in plan.workspace), default=1))
+        self._sets = [[*inputs, self._scratch(output.bytes)]]
+        footprint = sum(len(tensor.span_bytes) for tensor in problem.operands)
+        for _ in range(min(3 * gpu.chip.l2_bytes // footprint, MAX_COPIES - 1)):
+            self._sets.append([*map(self._copy, tensors, inputs), self._scratch(output.bytes)])
+
+    def _scratch(self, size_bytes: int) -> int:
+        owner, address = self._allocate(size_bytes)
+        self._owners.append(owner)
+        return address
+
+    def _copy(self, tensor: Tensor, address: int) -> int:
+        span = tensor.span_bytes
+        misalignment = (address + span.start) % 256
+        start = self._scratch(len(span) + misalignment) + misalignment
+        stopwatch.copy(self._gpu.device, start, address + span.start, len(span), self._stream)
+        return start - span.start
+
+    def _contender(self, plan: Plan, laps: int) -> Callable[[int], None]:
+        start = plan.starter(self._gpu)
+
+        def run(stream: int) -> None:
+            for addresses in self._sets * laps:
+                start([*addresses, self._workspace], stream)
+
+        return run
+
+    def race(self, plans: Sequence[Plan], rounds: int) -> list[Plan]:
+        """The plans with their times, the fastest first."""
+        self._gpu.load(launch.kernel for plan in plans for launch in plan.launches)
+        laps = ceil_div(MIN_LAUNCHES, len(self._sets))
+        contenders = [self._contender(plan, laps) for plan in plans]
+        times = stopwatch.median_times_us(self._gpu.device, contenders, rounds, after=self._stream)
+        ranked = sorted(zip(times, plans, strict=True), key=lambda pair: pair[0])
+        return [replace(plan, measured_us=time / (laps * len(self._sets))) for time, plan in ranked]
+
+
+def fastest(plans: Sequence[Plan], gpu: Gpu, inputs: Sequence[int], stream: int, allocate: Allocate) -> Plan:
+    contenders = plans[:CONTENDERS]
+    bench = Bench(contenders, gpu, inputs, stream, allocate)
+    return bench.race(bench.race(contenders, HEATS)[:FINALISTS], FINALS)[0]

@@ -1,0 +1,1 @@
+"""Arrays, allocation, streams, the binary cache, and launching on a GPU or in the emulator."""

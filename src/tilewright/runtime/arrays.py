@@ -1,0 +1,166 @@
+"""The kinds of array that calls take. No array library is imported here until one of its arrays has been seen."""
+
+from __future__ import annotations
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewright.problem import VECTOR_BYTES, Tensor
+
+# All that planning depends on, in the library's own objects so that it is quick to make:
+# (kind, device, dtype, shape, strides, address modulo 16, whether a gradient is needed).
+Signature = tuple[Any, ...]
+
+
+def _alignment_bytes(remainder: int) -> int:
+    return remainder & -remainder or VECTOR_BYTES
+
+
+class Kind(ABC):
+    name: str
+
+    @abstractmethod
+    def signature(self, array: Any) -> Signature: ...
+
+    @abstractmethod
+    def describe(self, name: str, signature: Signature) -> Tensor: ...
+
+    @abstractmethod
+    def gpu(self, device: Any) -> int | None:
+        """The CUDA device's index, or None for the host."""
+
+    @abstractmethod
+    def address(self, array: Any) -> int: ...
+
+    @abstractmethod
+    def allocator(self, tensor: Tensor, device: Any) -> Callable[[], Any]:
+        """A function that gets a new dense array like `tensor` from the library's own allocator."""
+
+    def stream_getter(self, device: Any) -> Callable[[], int]:
+        """A function that gives the handle of the caller's current stream."""
+        return lambda: 0
+
+    def host_view(self, array: Any) -> NDArray[Any]:
+        return np.asarray(array)
+
+
+class NumPy(Kind):
+    name = "NumPy"
+
+    def signature(self, array: Any) -> Signature:
+        return self, "cpu", array.dtype, array.shape, array.strides, self.address(array) % VECTOR_BYTES, False
+
+    def describe(self, name: str, signature: Signature) -> Tensor:
+        _, _, dtype, shape, strides_bytes, remainder, _ = signature
+        size = dtype.itemsize
+        if not dtype.isnative or not size:
+            raise TypeError(f"{name} must hold numbers in this machine's byte order, not {dtype}")
+        if dtype.kind in "fV" and any(offset % size for offset in (*strides_bytes, remainder)):
+            raise ValueError(f"{name} has elements that are not aligned to their size: its strides are {strides_bytes}")
+        return Tensor(name, dtype.name, shape, tuple(step // size for step in strides_bytes), _alignment_bytes(remainder))
+
+    def gpu(self, device: Any) -> int | None:
+        return None
+
+    def address(self, array: Any) -> int:
+        return int(array.ctypes.data)
+
+    def allocator(self, tensor: Tensor, device: Any) -> Callable[[], Any]:
+        return _dense_allocator(np.empty, tensor)
+
+
+def _dense_allocator(empty: Callable[..., Any], tensor: Tensor) -> Callable[[], Any]:
+    # Dimensions of size one share their stride with the next slower one, and must come after it.
+    order = sorted(range(len(tensor.shape)), key=lambda d: (-tensor.strides[d], tensor.shape[d] <= 1))
+    stored, axes = tuple(tensor.shape[d] for d in order), tuple(order.index(d) for d in range(len(order)))
+    dtype = np.dtype(tensor.dtype)
+    return lambda: empty(stored, dtype).transpose(axes)
+
+
+class CuPy(NumPy):
+    name = "CuPy"
+
+    def __init__(self) -> None:
+        self._cupy = sys.modules["cupy"]
+
+    def signature(self, array: Any) -> Signature:
+        data = array.data
+        return self, data.device_id, array.dtype, array.shape, array.strides, data.ptr % VECTOR_BYTES, False
+
+    def gpu(self, device: Any) -> int | None:
+        return int(device)
+
+    def address(self, array: Any) -> int:
+        address: int = array.data.ptr
+        return address
+
+    def allocator(self, tensor: Tensor, device: Any) -> Callable[[], Any]:
+        def empty(shape: Any, dtype: Any) -> Any:
+            with self._cupy.cuda.Device(device):
+                return self._cupy.empty(shape, dtype)
+
+        return _dense_allocator(empty, tensor)
+
+    def stream_getter(self, device: Any) -> Callable[[], int]:
+        return lambda: self._cupy.cuda.get_current_stream(device).ptr
+
+
+class PyTorch(Kind):
+    name = "PyTorch"
+
+    def __init__(self) -> None:
+        self._torch = sys.modules["torch"]
+
+    def signature(self, array: Any) -> Signature:
+        remainder, needs_gradient = array.data_ptr() % VECTOR_BYTES, array.requires_grad and self._torch.is_grad_enabled()
+        return self, array.device, array.dtype, array.shape, array.stride(), remainder, needs_gradient
+
+    def describe(self, name: str, signature: Signature) -> Tensor:
+        _, device, dtype, shape, strides, remainder, _ = signature
+        if device.type not in ("cpu", "cuda"):
+            raise ValueError(f"{name} must be on the CPU or a CUDA device, not on {device}")
+        return Tensor(name, str(dtype).removeprefix("torch."), tuple(shape), strides, _alignment_bytes(remainder))
+
+    def gpu(self, device: Any) -> int | None:
+        return int(device.index) if device.type == "cuda" else None
+
+    def address(self, array: Any) -> int:
+        address: int = array.data_ptr()
+        return address
+
+    def allocator(self, tensor: Tensor, device: Any) -> Callable[[], Any]:
+        dtype = getattr(self._torch, tensor.dtype)
+        return partial(self._torch.empty_strided, tensor.shape, tensor.strides, dtype=dtype, device=device)
+
+    def stream_getter(self, device: Any) -> Callable[[], int]:
+        if device.type == "cpu":
+            return super().stream_getter(device)
+        # torch.cuda.current_stream() takes 6 us, which is half of a whole call.
+        return partial(self._torch._C._cuda_getCurrentRawStream, device.index)
+
+    def host_view(self, array: Any) -> NDArray[Any]:
+        if array.dtype == self._torch.bfloat16:
+            return np.asarray(array.detach().view(self._torch.int16)).view("bfloat16")
+        return np.asarray(array.detach())
+
+
+_CLASSES = {("numpy", "ndarray"): NumPy, ("cupy", "ndarray"): CuPy, ("torch", "Tensor"): PyTorch}
+
+
+@cache
+def _instance(kind: type[Kind]) -> Kind:
+    return kind()
+
+
+@cache
+def kind_of(array_type: type) -> Kind | None:
+    for (module, name), kind in _CLASSES.items():
+        if module in sys.modules and issubclass(array_type, getattr(sys.modules[module], name)):
+            return _instance(kind)
+    return None

@@ -1,0 +1,31 @@
+"""Compiled kernels, kept on disk under a key that covers the source, the compiler and its options."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+
+from tilewright.runtime import cache
+from tilewright.targets.nvidia import compiler
+
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+
+def binary(source: str, target: str) -> bytes:
+    name = f"binaries/{cache.digest(source, compiler.version(), compiler.options(target))}.bin"
+    # A file is a checksum and then the code, so that a damaged one is compiled again and never loaded.
+    stored = cache.read(name) or b""
+    checksum, code = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+    if hashlib.sha256(code).digest() != checksum:
+        code = compiler.compile_source(source, target).code
+        cache.write(name, hashlib.sha256(code).digest() + code)
+    return code
+
+
+def binaries(sources: Iterable[str], target: str) -> dict[str, bytes]:
+    """Compiles in parallel: NVRTC runs without Python's lock."""
+    distinct = list(dict.fromkeys(sources))
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return dict(zip(distinct, pool.map(lambda source: binary(source, target), distinct), strict=True))

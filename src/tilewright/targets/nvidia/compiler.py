@@ -1,0 +1,75 @@
+"""NVRTC: CUDA source in, machine code out. It needs no GPU."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+INSTALL_HINT = "PyTorch for CUDA brings it; without PyTorch, install tilewright[cu12] or tilewright[cu13]"
+
+
+class CompileError(RuntimeError):
+    pass
+
+
+@dataclass(frozen=True)
+class Binary:
+    """A cubin, with what the compiler said while making it."""
+
+    code: bytes
+    log: str
+
+    @property
+    def spilled_bytes(self) -> int:
+        return sum(map(int, re.findall(r"(\d+) bytes (?:spill stores|stack frame)", self.log)))
+
+
+def _nvrtc() -> Any:
+    from cuda.bindings import nvrtc
+
+    return nvrtc
+
+
+def _call(function: Any, *arguments: Any) -> Any:
+    status, *results = function(*arguments)
+    if status:
+        raise CompileError(f"{function.__name__} failed with {status.name}")
+    return results[0] if len(results) == 1 else results
+
+
+@cache
+def version() -> tuple[int, int]:
+    try:
+        major, minor = _call(_nvrtc().nvrtcVersion)
+    except (ImportError, RuntimeError) as error:
+        raise CompileError(f"NVIDIA's compiler, NVRTC, could not be loaded. {INSTALL_HINT}.") from error
+    return major, minor
+
+
+def options(target: str) -> tuple[str, ...]:
+    # wgmma and setmaxnreg exist only in the architecture-specific form of sm90.
+    architecture = {"sm90": "sm_90a"}.get(target, target.replace("sm", "sm_"))
+    return f"--gpu-architecture={architecture}", "--std=c++17", "--ptxas-options=--verbose"
+
+
+def compile_source(source: str, target: str) -> Binary:
+    version()
+    nvrtc = _nvrtc()
+    flags = [option.encode() for option in options(target)]
+    program = _call(nvrtc.nvrtcCreateProgram, source.encode(), b"kernel.cu", 0, [], [])
+
+    def fetch(size: Any, contents: Any) -> bytes:
+        buffer = bytearray(_call(size, program))
+        _call(contents, program, buffer)
+        return bytes(buffer)
+
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
+        log = fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).rstrip(b"\0").decode()
+        if status:
+            raise CompileError(f"NVRTC could not compile a kernel for {target}:\n{log}")
+        return Binary(fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

@@ -1,0 +1,173 @@
+"""Devices, loading and launching, through the CUDA driver. Importing this needs cuda-bindings."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver as cu
+
+from tilewright.lang import Kernel, Launch
+from tilewright.lang.tree import Pointer
+from tilewright.targets.chip import Chip
+from tilewright.targets.nvidia import compiler
+from tilewright.targets.nvidia.tensor_map import Im2colMap, TensorMap
+from tilewright.targets.nvidia.threads import follow_previous_kernel
+
+
+class DriverError(RuntimeError):
+    pass
+
+
+def call(function: Any, *arguments: Any) -> Any:
+    status, *results = function(*arguments)
+    if status:
+        raise DriverError(f"{function.__name__} failed with {status.name}")
+    return results[0] if len(results) == 1 else results
+
+
+class Device:
+    """One GPU, through the primary context that PyTorch and CuPy also use."""
+
+    def __init__(self, index: int) -> None:
+        call(cu.cuInit, 0)
+        supported, needed = call(cu.cuDriverGetVersion) // 1000, compiler.version()[0]
+        if needed > supported:
+            raise DriverError(
+                f"NVRTC {needed} makes code that this driver, for CUDA {supported}, cannot load: "
+                f"update the driver, or install tilewright[cu{supported}]"
+            )
+        handle = call(cu.cuDeviceGet, index)
+
+        def fact(name: str) -> int:
+            return int(call(cu.cuDeviceGetAttribute, cu.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], handle))
+
+        self.context = call(cu.cuDevicePrimaryCtxRetain, handle)
+        self.chip = Chip(
+            name=call(cu.cuDeviceGetName, 256, handle).split(b"\0")[0].decode(),
+            target=f"sm{fact('COMPUTE_CAPABILITY_MAJOR')}{fact('COMPUTE_CAPABILITY_MINOR')}",
+            sms=fact("MULTIPROCESSOR_COUNT"),
+            shared_bytes=fact("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+            l2_bytes=fact("L2_CACHE_SIZE"),
+        )
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        call(cu.cuCtxPushCurrent, self.context)
+        try:
+            yield
+        finally:
+            call(cu.cuCtxPopCurrent)
+
+    def load(self, kernel: Kernel, code: bytes) -> Any:
+        with self.current():
+            function = call(cu.cuModuleGetFunction, call(cu.cuModuleLoadData, code), kernel.name.encode())
+            limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            call(cu.cuFuncSetAttribute, function, limit, kernel.shared_bytes)
+        return function
+
+    def is_capturing(self, stream: int) -> bool:
+        with self.current():
+            return bool(call(cu.cuStreamIsCapturing, stream))
+
+
+def _encode(map: TensorMap) -> Any:
+    def wide(values: Sequence[int]) -> list[Any]:
+        return [cu.cuuint64_t(value) for value in values]
+
+    def narrow(values: Sequence[int]) -> list[Any]:
+        return [cu.cuuint32_t(value) for value in values]
+
+    array = (
+        cu.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * map.itemsize}"],
+        len(map.shape),
+        map.address,
+        wide(map.shape),
+        wide(map.strides_bytes),
+    )
+    modes = (
+        cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        cu.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{map.row_bytes}B"],
+        cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    if isinstance(map, Im2colMap):
+        walk = list(map.lower), list(map.upper), *map.box, narrow((1, *map.traversal, 1))
+        return call(cu.cuTensorMapEncodeIm2col, *array, *walk, *modes)
+    return call(cu.cuTensorMapEncodeTiled, *array, narrow(map.box), narrow([1] * len(map.box)), *modes)
+
+
+class _BoundLaunch:
+    """A launch whose arguments are laid out once, so that a call only patches addresses."""
+
+    def __init__(self, function: Any, launch: Launch, operands: Sequence[str], addresses: Sequence[int]) -> None:
+        self.function = function
+        self.maps: list[tuple[int, Any]] = []
+        self.pointers: list[tuple[int, ctypes.c_void_p]] = []
+        self._numbers: list[Any] = []
+        places = []
+        for parameter, argument in zip(launch.kernel.parameters, launch.arguments, strict=True):
+            if isinstance(argument, TensorMap):
+                index = operands.index(argument.operand)
+                self.maps.append((index, _encode(argument.at(addresses[index]))))
+                places.append(self.maps[-1][1].getPtr())
+            elif isinstance(argument, Pointer):
+                self.pointers.append((operands.index(argument.operand), ctypes.c_void_p()))
+                places.append(ctypes.addressof(self.pointers[-1][1]))
+            else:
+                self._numbers.append(np.array(argument, parameter.symbol.type.numpy))
+                places.append(self._numbers[-1].ctypes.data)
+        self._places = (ctypes.c_void_p * len(places))(*places)
+        self.arguments = ctypes.addressof(self._places)
+
+        early = cu.CUlaunchAttribute()
+        early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = int(
+            follow_previous_kernel.operation in launch.kernel.operations
+        )
+        self.config = config = cu.CUlaunchConfig()
+        config.gridDimX, config.blockDimX = launch.blocks, launch.kernel.grid.threads
+        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+        config.sharedMemBytes = launch.kernel.shared_bytes
+        config.attrs, config.numAttrs = [early], 1
+
+
+def launcher(
+    gpu: Device, launches: Sequence[tuple[Any, Launch]], operands: Sequence[str]
+) -> Callable[[Sequence[int], int], None]:
+    """A function of the operands' addresses and a stream that starts each (loaded function, launch) in turn.
+
+    It is on the path of every call, so it calls the driver directly.
+    """
+    bound: list[_BoundLaunch] = []
+    lock, context, last_stream = threading.Lock(), gpu.context, 0
+    push, pop, replace_address = cu.cuCtxPushCurrent, cu.cuCtxPopCurrent, cu.cuTensorMapReplaceAddress
+
+    def start(addresses: Sequence[int], stream: int) -> None:
+        nonlocal last_stream
+        # The driver copies the arguments during the launch; until then they are this thread's.
+        with lock:
+            push(context)
+            try:
+                if not bound:
+                    bound.extend([_BoundLaunch(function, launch, operands, addresses) for function, launch in launches])
+                if stream != last_stream:
+                    for each in bound:
+                        each.config.hStream = stream
+                    last_stream = stream
+                for each in bound:
+                    for index, map in each.maps:
+                        if (status := replace_address(map, addresses[index])[0]) != 0:
+                            raise DriverError(f"cuTensorMapReplaceAddress failed with {status.name}")
+                    for index, pointer in each.pointers:
+                        pointer.value = addresses[index]
+                    if (status := cu.cuLaunchKernelEx(each.config, each.function, each.arguments, 0)[0]) != 0:
+                        raise DriverError(f"cuLaunchKernelEx failed with {status.name}")
+            finally:
+                pop()
+
+    return start

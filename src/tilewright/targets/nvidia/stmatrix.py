@@ -1,0 +1,47 @@
+"""Packing pairs of 16-bit values, and storing 8x8 matrices of them. PTX ISA: "cvt" and "stmatrix"."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from tilewright.lang import Type, Value, f32, i32, u32
+from tilewright.lang.machine import Machine, whole_warp
+from tilewright.targets.nvidia.ptx import Instruction, instruction
+from tilewright.targets.nvidia.threads import LANES
+
+
+@cache
+def _pack(type: Type) -> Instruction:
+    def meaning(machine: Machine, low: Any, high: Any) -> Any:
+        low_bits, high_bits = (value.astype(type.numpy).view(np.uint16).astype(np.uint32) for value in (low, high))
+        return low_bits | high_bits << 16
+
+    text = f"cvt.rn.{type}x2.f32 $result, $high, $low;"
+    return Instruction(f"pack_{type}", text, meaning, {"low": f32, "high": f32}, u32, pure=True)
+
+
+def pack(type: Type, low: Value, high: Value) -> Value:
+    """Two f32, each rounded to the nearest value of a 16-bit type, in one u32."""
+    packed: Value = _pack(type)(low, high)
+    return packed
+
+
+@instruction(
+    "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$row], {$m0, $m1, $m2, $m3};",
+    row=i32,
+    m0=u32,
+    m1=u32,
+    m2=u32,
+    m3=u32,
+)
+def store_transposed(machine: Machine, row: Any, *matrices: Any) -> None:
+    """Each register is a matrix, of which lane l holds row l // 4 and the two columns from l % 4 * 2.
+
+    Column c of matrix m is stored, as 16 bytes, at the address that lane 8 * m + c gives.
+    """
+    whole_warp(machine, "stmatrix")
+    values = np.stack([np.broadcast_to(matrix, LANES) for matrix in matrices]).view(np.uint16).reshape(4, 8, 8)
+    machine.write_shared(np.broadcast_to(row, LANES), values.transpose(0, 2, 1).reshape(LANES, 8).view(np.uint8))

@@ -1,0 +1,75 @@
+"""Electing a lane, sharing out registers, and the barriers of warps, clusters and launches.
+
+PTX ISA: "Parallel Synchronization and Communication Instructions", and "setmaxnreg".
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from tilewright.lang import Value, i32
+from tilewright.lang.machine import RANK_SHIFT, Blocked, Machine, uniform, whole_warp
+from tilewright.lang.primitives import meet
+from tilewright.targets.nvidia.ptx import Instruction, instruction
+
+LANES = 32
+WARPGROUP_WARPS = 4
+WARPGROUP_THREADS = WARPGROUP_WARPS * LANES
+
+
+@instruction(
+    "{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 $result, 1, 0, p; }", result=i32, mnemonic="elect.sync"
+)
+def elect(machine: Machine) -> Any:
+    whole_warp(machine, "elect.sync")
+    return (machine.threads % LANES == 0).astype(np.int32)
+
+
+def elected() -> Value:
+    """True in one lane of the warp, the same one each time."""
+    chosen: Value = elect()
+    return chosen != 0
+
+
+@instruction("bar.sync $barrier, $threads;", barrier=i32, threads=i32)
+def sync_named(machine: Machine, barrier: Any, threads: Any) -> Iterator[Blocked]:
+    number = uniform(machine, barrier, "the barrier's number")
+    return meet(machine, ("named", machine.rank, number), int(threads), f"named barrier {number}")
+
+
+@instruction("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;", mnemonic="barrier.cluster")
+def sync_cluster(machine: Machine) -> Iterator[Blocked]:
+    """Relaxed: only the mbarriers that `mbarrier.publish` has fenced may be relied on afterwards."""
+    return meet(machine, "cluster", machine.block_threads * machine.cluster_blocks, "the cluster's barrier")
+
+
+@instruction("mapa.shared::cluster.u32 $result, $address, $rank;", result=i32, pure=True, address=i32, rank=i32)
+def in_block(machine: Machine, address: Any, rank: Any) -> Any:
+    """The same shared address in the block of this rank."""
+    return address & ((1 << RANK_SHIFT) - 1) | rank << RANK_SHIFT
+
+
+@cache
+def _register_limit(direction: str, count: int) -> Instruction:
+    text = f"setmaxnreg.{direction}.sync.aligned.u32 {count};"
+    return Instruction(f"limit_registers_{count}", text, lambda machine: whole_warp(machine, "setmaxnreg"), {})
+
+
+def give_up_registers(keep: int) -> None:
+    _register_limit("dec", keep)()
+
+
+def take_registers(count: int) -> None:
+    _register_limit("inc", count)()
+
+
+@instruction("griddepcontrol.wait; griddepcontrol.launch_dependents;")
+def follow_previous_kernel(machine: Machine) -> None:
+    """Waits until the stream's previous kernel is done, then lets the next one start to set itself up.
+
+    A kernel that has this is launched early, so it must not touch global memory before it.
+    """

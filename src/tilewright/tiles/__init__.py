@@ -1,0 +1,1 @@
+"""The parts that kernels are built from. Each declares its own arguments and shared memory when it is made."""

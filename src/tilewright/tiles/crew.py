@@ -1,0 +1,121 @@
+"""Who does what in a warp-specialised block: two warpgroups consume, and a third holds the producers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from tilewright.lang import Int, Value, Variable, otherwise, shared, sync_block, thread_index, warp_index, when
+from tilewright.targets.nvidia import mbarrier, threads
+from tilewright.targets.nvidia.threads import LANES, WARPGROUP_THREADS, WARPGROUP_WARPS
+from tilewright.tiles.form import Tiling
+from tilewright.tiles.ring import Ring
+
+CONSUMER_GROUPS = 2
+THREADS = (CONSUMER_GROUPS + 1) * WARPGROUP_THREADS
+
+# Three warpgroups start with 168 registers a thread; these two figures share out the same total.
+PRODUCER_REGISTERS, CONSUMER_REGISTERS = 40, 232
+
+
+class Crew:
+    """Consumers that work on each tile together, half of its filters each."""
+
+    readers = CONSUMER_GROUPS * WARPGROUP_WARPS
+
+    def __init__(self, tiling: Tiling) -> None:
+        self._tiling = tiling
+        self._warp = warp_index().named("warp")
+        self.lane = (thread_index() % LANES).named("lane")
+        self.group = (self._warp >> 2).named("group")
+        self.warp_in_group = (self._warp & WARPGROUP_WARPS - 1).named("warp_in_group")
+
+    @property
+    def first_filter(self) -> Int:
+        """Where this warpgroup's share of a tile begins."""
+        return self.group * self._tiling.group_filters
+
+    def start(self) -> None:
+        """Ends the set-up. Every part must have been made, and none may have touched global memory."""
+        mbarrier.publish()
+        if self._tiling.cluster > 1:
+            threads.sync_cluster()
+        else:
+            sync_block()
+        threads.follow_previous_kernel()
+
+    @contextmanager
+    def producers(self) -> Iterator[None]:
+        with when(self.group == CONSUMER_GROUPS):
+            threads.give_up_registers(keep=PRODUCER_REGISTERS)
+            yield
+
+    @contextmanager
+    def producer(self, index: int) -> Iterator[None]:
+        """Inside `producers`: one thread, in a warp of its own."""
+        with when(self.warp_in_group == index), when(threads.elected()):
+            yield
+
+    @contextmanager
+    def consumers(self) -> Iterator[None]:
+        """Comes straight after `producers`."""
+        with otherwise():
+            threads.take_registers(CONSUMER_REGISTERS)
+            yield
+
+    def leads_group(self) -> Value:
+        return (self.warp_in_group == 0) & (self.lane == 0)
+
+    def sync_group(self) -> None:
+        # Barrier 0 is the whole block's.
+        threads.sync_named(self.group + 1, WARPGROUP_THREADS)
+
+    @contextmanager
+    def taking_tile(self, stages: Mapping[Ring, Int]) -> Iterator[None]:
+        """Encloses a consumer's work on one tile, for which each ring has so many stages."""
+        yield
+
+    @contextmanager
+    def multiplying(self) -> Iterator[None]:
+        """Encloses a tile's main loop."""
+        yield
+
+
+class PingPong(Crew):
+    """Consumers that take whole tiles in turns, so that one multiplies while the other stores."""
+
+    readers = WARPGROUP_WARPS
+
+    def __init__(self, tiling: Tiling) -> None:
+        super().__init__(tiling)
+        self._turns = shared("turns", CONSUMER_GROUPS * mbarrier.BYTES)
+        self._mine = Variable("mine", self.group == 0)
+        self._phase = Variable("turn_phase", self.group ^ 1)
+        with when((thread := thread_index()) < CONSUMER_GROUPS):
+            mbarrier.barrier_init(self._turns + thread * mbarrier.BYTES, WARPGROUP_WARPS)
+
+    @property
+    def first_filter(self) -> Int:
+        return 0
+
+    @contextmanager
+    def taking_tile(self, stages: Mapping[Ring, Int]) -> Iterator[None]:
+        with when(self._mine):
+            yield
+        with otherwise():
+            for ring, count in stages.items():
+                ring.skip(count)
+        self._mine.set(~self._mine)
+
+    @contextmanager
+    def multiplying(self) -> Iterator[None]:
+        # Taking turns also keeps a consumer from waiting on a ring a whole lap early, where the parity would mislead.
+        mbarrier.wait(self._turns + self.group * mbarrier.BYTES, self._phase)
+        self._phase.set(self._phase ^ 1)
+        yield
+        with when(self.lane == 0):
+            mbarrier.arrive(self._turns + (self.group ^ 1) * mbarrier.BYTES)
+
+
+def crew_for(tiling: Tiling) -> Crew:
+    return PingPong(tiling) if tiling.pingpong else Crew(tiling)

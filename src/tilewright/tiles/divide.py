@@ -1,0 +1,54 @@
+"""Division by a run-time constant, as a multiplication and a shift (Granlund and Montgomery, 1994)."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tilewright.lang import Value, i32, multiply_high, parameter, select, u32
+from tilewright.problem import Problem
+
+
+def magic_numbers(divisor: int) -> tuple[int, int]:
+    """The multiplier, less 2^32, and the shift. They are exact for every dividend below 2^31."""
+    shift = (divisor - 1).bit_length()
+    return (((1 << shift) - divisor) << 32) // divisor + 1, shift
+
+
+@dataclass(frozen=True)
+class Divisor:
+    value: Value
+    multiplier: Value
+    shift: Value
+
+    @classmethod
+    def declare(cls, name: str, value: Callable[[Problem], int]) -> Divisor:
+        return cls(
+            parameter(name, value),
+            parameter(f"{name}_multiplier", lambda problem: magic_numbers(value(problem))[0], u32),
+            parameter(f"{name}_shift", lambda problem: magic_numbers(value(problem))[1], u32),
+        )
+
+    def unless(self, condition: Value, other: Divisor) -> Divisor:
+        return Divisor(
+            select(condition, other.value, self.value),
+            select(condition, other.multiplier, self.multiplier),
+            select(condition, other.shift, self.shift),
+        )
+
+    def quotient(self, dividend: Value) -> Value:
+        unsigned = dividend.to(u32)
+        return (multiply_high(unsigned, self.multiplier) + unsigned >> self.shift).to(i32)
+
+    def divmod(self, dividend: Value) -> tuple[Value, Value]:
+        quotient = self.quotient(dividend)
+        return quotient, dividend - quotient * self.value
+
+
+def unravel(index: Value, sizes: Sequence[Divisor]) -> list[Value]:
+    """The digits of a flat index, fastest first. The last is what remains, so there is one more than there are sizes."""
+    digits = []
+    for size in sizes:
+        index, digit = size.divmod(index)
+        digits.append(digit)
+    return [*digits, index]

@@ -1,0 +1,78 @@
+"""How an operand's tile lies in shared memory, so that TMA can write it and wgmma can read it.
+
+A tile has rows (filters or pixels) and a depth (the channels of one step).
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from tilewright.lang import Int, Value
+from tilewright.problem import round_up
+from tilewright.targets.nvidia import wgmma
+from tilewright.targets.nvidia.dialect import SHARED_ALIGNMENT_BYTES
+
+
+@dataclass(frozen=True)
+class _Layout:
+    rows: int
+    depth: int
+    itemsize: int
+
+    @property
+    def bytes(self) -> int:
+        return self.rows * self.depth * self.itemsize
+
+    @property
+    def aligned_bytes(self) -> int:
+        return round_up(self.bytes, SHARED_ALIGNMENT_BYTES)
+
+
+@dataclass(frozen=True)
+class DepthMajor(_Layout):
+    """Each row's channels are adjacent. wgmma reads 8 adjacent rows, then moves on by `pitch` rows."""
+
+    pitch: int = wgmma.GROUP_ROWS
+    transposed: ClassVar[bool] = False
+
+    def row_offset_bytes(self, row: Int) -> Int:
+        return row * (self.depth * self.itemsize)
+
+    def depth_offset_bytes(self, channel: int) -> int:
+        return channel * self.itemsize
+
+    def descriptor(self, address: Value) -> Value:
+        row_bytes = self.depth * self.itemsize
+        return wgmma.descriptor(address, row_bytes, self.pitch * row_bytes)
+
+
+@dataclass(frozen=True)
+class RowMajor(_Layout):
+    """Panels of 64 rows, in each of which one channel's values are adjacent: the tile of a transposed matrix."""
+
+    PANEL_ROWS: ClassVar[int] = 64
+    transposed: ClassVar[bool] = True
+
+    def row_offset_bytes(self, row: Int) -> Int:
+        """`row` must start a panel."""
+        return row * (self.depth * self.itemsize)
+
+    def depth_offset_bytes(self, channel: int) -> int:
+        return channel * self.PANEL_ROWS * self.itemsize
+
+    def descriptor(self, address: Value) -> Value:
+        line_bytes = self.PANEL_ROWS * self.itemsize
+        return wgmma.descriptor(address, line_bytes, wgmma.GROUP_ROWS * line_bytes, self.depth * line_bytes)
+
+
+Layout = DepthMajor | RowMajor
+
+
+@dataclass(frozen=True)
+class SharedTile:
+    address: Value
+    layout: Layout
+
+    def shifted(self, rows: Int) -> SharedTile:
+        return replace(self, address=self.address + self.layout.row_offset_bytes(rows))
