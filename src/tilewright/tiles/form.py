@@ -6,15 +6,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tilewright.lang import Type, element_type
-from tilewright.problem import Ints, Problem, Tensor
+from tilewright.problem import Ints, Problem
+from tilewright.tiles.tensor_maps import can_describe
 
 # Tensor cores truncate as they add, so after this many terms their sums are moved into ordinary fp32 totals.
 PROMOTION_TERMS = 16384
-
-
-def is_transposed(tensor: Tensor) -> bool:
-    """Whether a tensor's channels are not adjacent."""
-    return tensor.strides[1] != 1 and tensor.shape[1] != 1
 
 
 @dataclass(frozen=True)
@@ -34,8 +30,8 @@ class Form:
             bias_type=element_type(problem.bias.dtype) if problem.bias else None,
             taps=problem.taps,
             dilation=problem.dilation,
-            input_transposed=is_transposed(problem.input),
-            weight_transposed=is_transposed(problem.weight),
+            input_transposed=not can_describe(problem.input),
+            weight_transposed=not can_describe(problem.weight),
             long_sum=problem.terms > PROMOTION_TERMS,
         )
 

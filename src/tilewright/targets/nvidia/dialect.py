@@ -25,7 +25,7 @@ _SPELLINGS = {
     "sync_block": Spelling("__syncthreads()"),
 }
 
-_POINTERS = {"global": "(T*)address", "shared": "(T*)__cvta_shared_to_generic(address)"}
+_POINTERS = {"global": "(T*)__cvta_global_to_generic(address)", "shared": "(T*)__cvta_shared_to_generic(address)"}
 _LOAD = """template <typename T> __device__ __forceinline__ T load_{space}({address} address, bool mask) {{
     return mask ? *{pointer} : T();
 }}"""

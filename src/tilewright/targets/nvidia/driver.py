@@ -44,7 +44,7 @@ class Device:
         handle = call(cu.cuDeviceGet, index)
 
         def fact(name: str) -> int:
-            return int(call(cu.cuDeviceGetAttribute, cu.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], handle))
+            return int(call(cu.cuDeviceGetAttribute, getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), handle))
 
         self.context = call(cu.cuDevicePrimaryCtxRetain, handle)
         self.chip = Chip(
@@ -83,7 +83,7 @@ def _encode(map: TensorMap) -> Any:
         return [cu.cuuint32_t(value) for value in values]
 
     array = (
-        cu.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * map.itemsize}"],
+        getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * map.itemsize}"),
         len(map.shape),
         map.address,
         wide(map.shape),
@@ -91,7 +91,7 @@ def _encode(map: TensorMap) -> Any:
     )
     modes = (
         cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        cu.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{map.row_bytes}B"],
+        getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{map.row_bytes}B"),
         cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )

@@ -1,0 +1,74 @@
+"""The commands and their options. Each command's work is imported only when it runs."""
+
+from __future__ import annotations
+
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import tilewright
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+class Dtype(StrEnum):
+    fp16 = "fp16"
+    bf16 = "bf16"
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(tilewright.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Convolution and GEMM kernels for matrix engines, written in Python."""
+
+
+@app.command()
+def demo(
+    image: Annotated[
+        Path | None, typer.Argument(exists=True, dir_okay=False, help="A photo. By default, matplotlib's sample.")
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="The picture to save. By default, tilewright-demo.png or the next free name."),
+    ] = None,
+) -> None:
+    """Run filter layers over a photo, on the GPU or else in the emulator, and check them against float64."""
+    from tilewright.cli.demo import run_demo
+
+    run_demo(image, output)
+
+
+@app.command()
+def bench(
+    names: Annotated[
+        list[str] | None, typer.Argument(help="Families or layers of the suite. By default, all.", show_default=False)
+    ] = None,
+    dtype: Dtype = Dtype.fp16,
+    tune: Annotated[bool, typer.Option(help="Tune our side. Without it, a stored winner or the cost model chooses.")] = True,
+    eager: Annotated[bool, typer.Option("--eager", help="Time eager calls by the wall clock, with no graph.")] = False,
+    quick: Annotated[bool, typer.Option("--quick", help="Let cuDNN try only its ten likeliest engines.")] = False,
+    json: Annotated[Path | None, typer.Option(help="Also write the results to this new file.")] = None,
+    chart: Annotated[Path | None, typer.Option(help="Also draw the ratios in this new picture.")] = None,
+) -> None:
+    """Race cuDNN and cuBLAS on layers of real models. Needs a Hopper GPU and PyTorch."""
+    from tilewright.cli.bench import run_bench
+    from tilewright.cli.results import Method
+
+    run_bench(names or [], Method(dtype.value, tune, eager, quick), json, chart)
+
+
+def main() -> None:
+    try:
+        app()
+    except (ValueError, OSError, RuntimeError) as error:
+        sys.exit(f"tilewright: {error}")

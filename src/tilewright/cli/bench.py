@@ -1,0 +1,58 @@
+"""`tilewright bench`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+import tilewright
+from tilewright.cli import outputs, suite
+from tilewright.cli.gpus import why_no_gpu
+from tilewright.cli.results import Method, Report
+
+
+def _measure_all(layers: Sequence[suite.Layer], method: Method) -> Report:
+    import torch
+
+    from tilewright.cli.race import measure
+
+    versions = {"tilewright": tilewright.__version__, "torch": torch.__version__, "cudnn": torch.backends.cudnn.version()}
+    report = Report(method, {"gpu": torch.cuda.get_device_name()} | {name: str(v) for name, v in versions.items()})
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    # The bar is drawn between layers only: a thread that redraws it would slow the eager calls being timed.
+    with Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False) as progress:
+        task = progress.add_task("", total=len(layers))
+        for done, layer in enumerate(layers):
+            progress.update(task, description=layer.name, completed=done, refresh=True)
+            try:
+                report.add(measure(layer, method))
+            except NotImplementedError as reason:
+                report.unsupported[layer.name] = str(reason)
+    return report
+
+
+def run_bench(names: Sequence[str], method: Method, json_path: Path | None, chart_path: Path | None) -> None:
+    layers = suite.layers(names)
+    if json_path:
+        outputs.check_new_file(json_path)
+    if chart_path:
+        outputs.check_new_picture(chart_path)
+    if json_path and chart_path and json_path.resolve() == chart_path.resolve():
+        raise ValueError(f"--json and --chart both name {json_path}")
+    if reason := why_no_gpu("torch"):
+        raise RuntimeError(f"bench needs a Hopper GPU and PyTorch for CUDA (tilewright[torch]), but {reason}")
+
+    report, console = _measure_all(layers, method), Console(markup=False, highlight=False)
+    console.print(report.table())
+    if report.unsupported:
+        console.print(f"Not supported yet, and left out: {', '.join(report.unsupported)}")
+    if json_path:
+        json_path.write_text(json.dumps(report.as_json(), indent=1) + "\n")
+    if chart_path:
+        report.save_chart(chart_path)
+    if report.wrong:
+        raise RuntimeError(f"these layers gave wrong answers, with these relative errors: {report.wrong}")

@@ -1,0 +1,21 @@
+"""Finds out whether this machine can run our kernels, and through which array library."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+
+from tilewright.runtime.engines import gpu
+
+
+def library_sees_gpu(name: str) -> bool:
+    """For "torch" or "cupy"."""
+    return bool(importlib.util.find_spec(name) and importlib.import_module(name).cuda.is_available())
+
+
+def why_no_gpu(*libraries: str) -> str | None:
+    """None if one of these libraries has a GPU that we have kernels for."""
+    if not any(map(library_sees_gpu, libraries)):
+        return f"no GPU was found through {' or '.join(libraries)}"
+    chip = gpu(0).chip
+    return None if chip.target == "sm90" else f"{chip.name} is {chip.target}, and only sm90 has kernels yet"

@@ -1,0 +1,58 @@
+import functools
+import os
+import tempfile
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from support import Place
+from tilewright.cli.gpus import why_no_gpu
+from tilewright.targets.nvidia import compiler
+
+settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    folder = tempfile.TemporaryDirectory(prefix="tilewright-tests-")
+    config.add_cleanup(folder.cleanup)
+    os.environ["TILEWRIGHT_CACHE"] = folder.name
+
+
+@functools.cache
+def why_no_nvrtc():
+    try:
+        compiler.version()
+    except compiler.CompileError as error:
+        return str(error)
+    return None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (reason := why_no_gpu("torch")):
+        pytest.skip(reason)
+    if item.get_closest_marker("nvrtc") and (reason := why_no_nvrtc()):
+        # CI installs the compiler, so its absence there is a failure.
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+KERNEL_PLACES = ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)]
+
+
+@pytest.fixture(params=KERNEL_PLACES)
+def kernels(request):
+    """Each place where the kernels themselves run."""
+    with Place(request.param) as place:
+        yield place
+
+
+@pytest.fixture(params=["host", *KERNEL_PLACES])
+def anywhere(request):
+    with Place(request.param) as place:
+        yield place

@@ -1,0 +1,182 @@
+"""Tiny kernels that each show what one instruction does to raw bytes.
+
+`python tests/recordings/probes.py FILE.npz` records their inputs and results on a Hopper GPU. `h100.npz` was made so.
+"""
+
+import sys
+from functools import partial
+
+import ml_dtypes
+import numpy as np
+
+from tilewright import lang
+from tilewright.lang import bf16, f16, f32, i64, u32
+from tilewright.runtime.launch import launch
+from tilewright.targets.nvidia import mbarrier, stmatrix, threads, tma, wgmma
+from tilewright.targets.nvidia.tensor_map import TENSOR_MAP, Im2colMap, TensorMap
+
+THREADS = 128
+TILE_BYTES = 8192
+IMAGE = (72, 7, 6, 3)  # C, W, H, N
+IMAGE_STRIDES = (144, 144 * 7, 144 * 42)
+
+
+def words(size_bytes):
+    return lang.loop(lang.thread_index() * 4, size_bytes, THREADS * 4)
+
+
+def tile_from(name, size_bytes):
+    tile, source = lang.shared("tile", size_bytes, 1024), lang.pointer(name)
+    for offset in words(size_bytes):
+        lang.store(tile + offset, lang.load(u32, source + offset.to(i64)))
+    tma.fence_proxy()
+    lang.sync_block()
+    return tile
+
+
+def dump(tile, size_bytes):
+    destination = lang.pointer("result") + (lang.block_index() * size_bytes).to(i64)
+    for offset in words(size_bytes):
+        lang.store(destination + offset.to(i64), lang.load(u32, tile + offset))
+
+
+def tma_load(map, at, taps=None, skip_bytes=0, blocks=1):
+    def load_probe():
+        lang.grid(lambda _: blocks, THREADS, blocks)
+        handle, barrier = lang.parameter("map", lambda _: map, TENSOR_MAP), lang.shared("barrier", 8)
+        tile = tile_from("result", TILE_BYTES)
+        with lang.when(lang.thread_index() == 0):
+            mbarrier.barrier_init(barrier, 1)
+            mbarrier.arrive_expecting(barrier, int(np.prod(map.box)) * 2)
+        mbarrier.publish()
+        threads.sync_cluster()
+        with lang.when((lang.thread_index() == 0) & (lang.block_index() == blocks - 1)):
+            if taps:
+                offsets = [lang.constant(tap, lang.i32) for tap in taps]
+                tma.load_im2col(handle, tile + skip_bytes, barrier, at, offsets, blocks)
+            else:
+                tma.load(handle, tile + skip_bytes, barrier, at, blocks)
+        mbarrier.wait(barrier, 0)
+        threads.sync_cluster()
+        dump(tile, TILE_BYTES)
+
+    def arrays(random):
+        image = np.arange(1, np.prod(IMAGE) + 1, dtype=np.uint16)
+        return {"image": image, "result": np.full(blocks * TILE_BYTES // 2, 0xFFFF, np.uint16)}
+
+    return load_probe, arrays
+
+
+def tma_store(box, at):
+    def store_probe():
+        lang.grid(lambda _: 1, THREADS)
+        handle = lang.parameter("map", lambda _: TensorMap("result", 2, IMAGE, IMAGE_STRIDES, box), TENSOR_MAP)
+        tile = tile_from("source", TILE_BYTES)
+        with lang.when(lang.thread_index() == 0):
+            tma.store(handle, tile, at)
+            tma.commit_stores()
+            tma.wait_for_stores()
+
+    source = np.arange(1, TILE_BYTES // 2 + 1, dtype=np.uint16)
+    return store_probe, lambda random: {"source": source, "result": np.zeros(np.prod(IMAGE), np.uint16)}
+
+
+def product(shape, a_fields, b_fields, b_skip_bytes=0, whole_numbers=True):
+    def wgmma_probe():
+        lang.grid(lambda _: 1, THREADS)
+        a, b = tile_from("a", TILE_BYTES), tile_from("b", TILE_BYTES)
+        sums = lang.Registers("sums", f32, shape.registers)
+        descriptors = wgmma.descriptor(a, *a_fields), wgmma.descriptor(b + b_skip_bytes, *b_fields)
+        wgmma.wgmma_fence()
+        shape(sums, *descriptors, False)
+        shape(sums, *descriptors, True)
+        wgmma.wgmma_commit()
+        wgmma.wgmma_wait(0, sums)
+        destination = lang.pointer("result") + (lang.thread_index() * (4 * len(sums))).to(i64)
+        for index, value in enumerate(sums):
+            lang.store(destination + 4 * index, value)
+
+    def arrays(random):
+        draw = partial(random.integers, -2, 3) if whole_numbers else random.standard_normal
+        a, b = draw((2, TILE_BYTES // 2)).astype(shape.type.numpy).view(np.uint16)
+        return {"a": a, "b": b, "result": np.zeros(THREADS * shape.registers, np.float32)}
+
+    return wgmma_probe, arrays
+
+
+def pack_and_store(type):
+    def stmatrix_probe():
+        lang.grid(lambda _: 1, THREADS)
+        tile, thread = lang.shared("tile", THREADS * 16), lang.thread_index()
+        source = lang.pointer("source") + (thread * 32).to(i64)
+        values = [lang.load(f32, source + 4 * index) for index in range(8)]
+        pairs = [stmatrix.pack(type, *values[index : index + 2]) for index in range(0, 8, 2)]
+        stmatrix.store_transposed(tile + thread * 37 % THREADS * 16, *pairs)
+        lang.sync_block()
+        dump(tile, THREADS * 16)
+
+    def arrays(random):
+        source = (random.standard_normal(THREADS * 8) * 10.0 ** random.integers(-8, 6, THREADS * 8)).astype(np.float32)
+        ties = 1 + np.arange(8) * float(ml_dtypes.finfo(type.numpy).eps) / 2
+        source[:12] = [*ties, np.inf, -np.inf, -0.0, 65520]
+        return {"source": source, "result": np.zeros(THREADS * 8, np.uint16)}
+
+    return stmatrix_probe, arrays
+
+
+def tiled(*box):
+    return TensorMap("image", 2, IMAGE, IMAGE_STRIDES, box)
+
+
+def im2col(channels, pixels, lower, upper, stride):
+    return Im2colMap("image", 2, IMAGE, IMAGE_STRIDES, (channels, pixels), lower, upper, stride)
+
+
+PROBES = {
+    "load_swizzle_128": tma_load(tiled(64, 9, 5, 1), (0, -1, -1, 1)),
+    "load_swizzle_64": tma_load(tiled(32, 10, 4, 2), (48, 2, 3, 2)),
+    "load_swizzle_32": tma_load(tiled(16, 5, 7, 3), (64, -3, 0, 0)),
+    "load_within_swizzle_pattern": tma_load(tiled(64, 4, 4, 1), (8, 0, 0, 0), skip_bytes=384),
+    "load_multicast": tma_load(tiled(64, 8, 4, 1), (0, 0, 1, 2), skip_bytes=4096, blocks=2),
+    "im2col_padded": tma_load(im2col(64, 64, (-1, -1), (-1, -1), (1, 1)), (0, 3, 2, 0), (2, 0)),
+    "im2col_strided": tma_load(im2col(32, 48, (-2, -1), (-2, 0), (2, 3)), (56, 0, 2, 0), (4, 1)),
+    "im2col_past_the_end": tma_load(im2col(16, 96, (0, 0), (-2, -1), (1, 2)), (16, 4, 4, 1), (1, 1), blocks=2),
+    "store_clipped": tma_store((64, 8, 8, 1), (64, 0, 2, 1)),
+    "store_swizzle_64": tma_store((32, 4, 4, 2), (8, 5, 0, 2)),
+    "wgmma_swizzle_128": product(wgmma.Wgmma(f16, 48), (128, 1024), (128, 1024), 64),
+    "wgmma_swizzle_64": product(wgmma.Wgmma(bf16, 24), (64, 512), (64, 512), 32),
+    "wgmma_swizzle_32": product(wgmma.Wgmma(f16, 256), (32, 256), (32, 256)),
+    "wgmma_patch_128": product(wgmma.Wgmma(f16, 32), (128, 1024), (128, 1280), 11 * 128 + 96),
+    "wgmma_patch_64": product(wgmma.Wgmma(f16, 32), (64, 512), (64, 11 * 64), 13 * 64),
+    "wgmma_patch_32": product(wgmma.Wgmma(f16, 32), (32, 256), (32, 14 * 32), 19 * 32),
+    "wgmma_a_transposed": product(wgmma.Wgmma(f16, 16, a_transposed=True), (128, 1024, 2048), (128, 1024)),
+    "wgmma_b_transposed": product(wgmma.Wgmma(bf16, 128, b_transposed=True), (128, 1024), (128, 1024, 4096), 2048),
+    "rounding_wgmma_f16": product(wgmma.Wgmma(f16, 16), (128, 1024), (128, 1024), whole_numbers=False),
+    "rounding_wgmma_bf16": product(wgmma.Wgmma(bf16, 16), (128, 1024), (128, 1024), whole_numbers=False),
+    "stmatrix_f16": pack_and_store(f16),
+    "stmatrix_bf16": pack_and_store(bf16),
+}
+
+
+def run_on_gpu(kernel, arrays):
+    import torch
+
+    on_gpu = {name: torch.from_numpy(array.copy()).cuda() for name, array in arrays.items()}
+    launch(kernel, **on_gpu)
+    return on_gpu["result"].cpu().numpy()
+
+
+def record(path):
+    import torch
+
+    recording = {"card": np.array(torch.cuda.get_device_name())}
+    for name, (kernel, make_arrays) in PROBES.items():
+        arrays = make_arrays(np.random.default_rng(0))
+        recording |= {f"{name}.{key}": array for key, array in arrays.items()}
+        recording[name] = run_on_gpu(kernel, arrays)
+    with open(path, "xb") as file:
+        np.savez_compressed(file, **recording)
+
+
+if __name__ == "__main__":
+    record(sys.argv[1])

@@ -1,0 +1,35 @@
+"""The emulator's instruction meanings, against what a real H100 did."""
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from recordings.probes import PROBES, run_on_gpu
+from support import ROOT
+from tilewright.runtime.launch import launch
+
+
+def recorded(name):
+    with np.load(ROOT / "tests/recordings/h100.npz") as recording:
+        assert "H100" in str(recording["card"])
+        return {key.partition(".")[2]: recording[key] for key in recording if key.startswith(f"{name}.")}, recording[name]
+
+
+@pytest.mark.parametrize("name", PROBES)
+def test_the_emulator_gives_the_recorded_result(name):
+    arrays, expected = recorded(name)
+    assert (arrays["result"] != expected).any()
+    with tw.emulate("sm90"):
+        launch(PROBES[name][0], **arrays)
+    if name.startswith("rounding"):
+        # Tensor cores truncate as they add, where the emulator rounds.
+        np.testing.assert_allclose(arrays["result"], expected, rtol=0, atol=2**-21 * abs(expected).max())
+    else:
+        np.testing.assert_array_equal(arrays["result"], expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", PROBES)
+def test_the_gpu_still_gives_the_recorded_result(name):
+    arrays, expected = recorded(name)
+    np.testing.assert_array_equal(run_on_gpu(PROBES[name][0], arrays), expected)
