@@ -4,8 +4,8 @@ import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
-
 from support import Place
+
 from tilewright.cli.gpus import why_no_gpu
 from tilewright.targets.nvidia import compiler
 

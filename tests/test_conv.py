@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from support import among_nans, check_conv, one_of_each_kind
 
 import tilewright as tw
-from support import among_nans, check_conv, one_of_each_kind
 
 CHANNELS_LAST = [0, 2, 3, 1]
 
@@ -90,7 +90,7 @@ def test_filters_in_the_default_layout_are_repacked(kernels):
     x, w, _ = kernels.layer(1, 136, 6, 6, 16, 5, 3)
     check_conv(x, w.contiguous())
     if kernels.run:
-        assert [launch.kernel for launch in kernels.run.launches][0] == "tw_repack"
+        assert kernels.run.launches[0].kernel == "tw_repack"
 
 
 def test_broadcast_operands(anywhere):

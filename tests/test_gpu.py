@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
+from support import Place, assert_close, check_conv, check_matmul
 
 import tilewright as tw
-from support import Place, assert_close, check_conv, check_matmul
 
 pytestmark = pytest.mark.gpu
 

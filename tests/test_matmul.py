@@ -4,9 +4,9 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import among_nans, check_matmul, one_of_each_kind
 
 import tilewright as tw
-from support import among_nans, check_matmul, one_of_each_kind
 
 
 def operands(place, m, n, k, a_transposed=False, b_transposed=False, dtype=torch.float16):
@@ -35,7 +35,9 @@ def test_every_kind_of_config(kernels, transposed, depth):
 def test_views_inside_nans(anywhere, m, eighths, k, a_transposed, b_transposed, choice):
     def pitched(matrix, transposed):
         rows, columns = matrix.shape
-        whole = among_nans(matrix.new_empty(rows + -rows % 8, columns + -columns % 8), [1, 0] if transposed else [0, 1], (8, 8))
+        whole = among_nans(
+            matrix.new_empty(rows + -rows % 8, columns + -columns % 8), [1, 0] if transposed else [0, 1], (8, 8)
+        )
         return whole.fill_(torch.nan)[:rows, :columns].copy_(matrix)
 
     a, b, bias = operands(anywhere, m, 8 * eighths, k)
@@ -51,7 +53,7 @@ def test_b_may_have_any_strides(anywhere):
 
 
 def test_more_filters_than_one_band_of_the_schedule(kernels):
-    with tw.force("im2col", filters=256, pixels=32, multicast="none"):
+    with tw.force("im2col", filters=128, pixels=32, multicast="none"):
         check_matmul(*operands(kernels, 40, 2048 + 520, 8))
 
 

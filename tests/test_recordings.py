@@ -2,17 +2,19 @@
 
 import numpy as np
 import pytest
-
-import tilewright as tw
 from recordings.probes import PROBES, run_on_gpu
 from support import ROOT
+
+import tilewright as tw
 from tilewright.runtime.launch import launch
 
 
 def recorded(name):
     with np.load(ROOT / "tests/recordings/h100.npz") as recording:
         assert "H100" in str(recording["card"])
-        return {key.partition(".")[2]: recording[key] for key in recording if key.startswith(f"{name}.")}, recording[name]
+        return {key.partition(".")[2]: recording[key] for key in recording if key.startswith(f"{name}.")}, recording[
+            name
+        ]
 
 
 @pytest.mark.parametrize("name", PROBES)

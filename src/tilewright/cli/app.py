@@ -39,7 +39,9 @@ def demo(
     ] = None,
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", help="The picture to save. By default, tilewright-demo.png or the next free name."),
+        typer.Option(
+            "--output", "-o", help="The picture to save. By default, tilewright-demo.png or the next free name."
+        ),
     ] = None,
 ) -> None:
     """Run filter layers over a photo, on the GPU or else in the emulator, and check them against float64."""
@@ -54,7 +56,9 @@ def bench(
         list[str] | None, typer.Argument(help="Families or layers of the suite. By default, all.", show_default=False)
     ] = None,
     dtype: Dtype = Dtype.fp16,
-    tune: Annotated[bool, typer.Option(help="Tune our side. Without it, a stored winner or the cost model chooses.")] = True,
+    tune: Annotated[
+        bool, typer.Option(help="Tune our side. Without it, a stored winner or the cost model chooses.")
+    ] = True,
     eager: Annotated[bool, typer.Option("--eager", help="Time eager calls by the wall clock, with no graph.")] = False,
     quick: Annotated[bool, typer.Option("--quick", help="Let cuDNN try only its ten likeliest engines.")] = False,
     json: Annotated[Path | None, typer.Option(help="Also write the results to this new file.")] = None,

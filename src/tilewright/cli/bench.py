@@ -20,7 +20,11 @@ def _measure_all(layers: Sequence[suite.Layer], method: Method) -> Report:
 
     from tilewright.cli.race import measure
 
-    versions = {"tilewright": tilewright.__version__, "torch": torch.__version__, "cudnn": torch.backends.cudnn.version()}
+    versions = {
+        "tilewright": tilewright.__version__,
+        "torch": torch.__version__,
+        "cudnn": torch.backends.cudnn.version(),
+    }
     report = Report(method, {"gpu": torch.cuda.get_device_name()} | {name: str(v) for name, v in versions.items()})
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     # The bar is drawn between layers only: a thread that redraws it would slow the eager calls being timed.

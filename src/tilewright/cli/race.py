@@ -32,7 +32,9 @@ def random_operands(layer: Layer, dtype: Any) -> Operands:
 
     if layer.op in ("matmul", "linear"):
         a, scale = normal(layer.n, layer.c), layer.c**-0.5
-        return a, normal(layer.c, layer.k, scale=scale) if layer.op == "matmul" else normal(layer.k, layer.c, scale=scale).T
+        return a, normal(layer.c, layer.k, scale=scale) if layer.op == "matmul" else normal(
+            layer.k, layer.c, scale=scale
+        ).T
     weight_shape = (layer.k, *layer.taps, layer.c // layer.groups)
     weight = normal(*weight_shape, scale=torch.Size(weight_shape[1:]).numel() ** -0.5)
     return normal(layer.n, *layer.size, layer.c).movedim(-1, 1), weight.movedim(-1, 1)

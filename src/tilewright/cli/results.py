@@ -29,7 +29,9 @@ class Method:
 
     def __str__(self) -> str:
         notes = [self.dtype, "channels-last", "tuned" if self.tuned else "not tuned"]
-        return ", ".join([*notes, "eager calls" if self.eager else "graph replays", *["quick cuDNN search"] * self.quick])
+        return ", ".join(
+            [*notes, "eager calls" if self.eager else "graph replays", *["quick cuDNN search"] * self.quick]
+        )
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,9 @@ class Report:
 
     def summary(self) -> dict[str, dict[str, float]]:
         ratios = {family: [result.ratio for result in results] for family, results in self.families().items()}
-        return {family: {"geomean": statistics.geometric_mean(each), "worst": min(each)} for family, each in ratios.items()}
+        return {
+            family: {"geomean": statistics.geometric_mean(each), "worst": min(each)} for family, each in ratios.items()
+        }
 
     def table(self) -> Table:
         table = Table("layer", title=self.title, caption="ratio = peer / ours")

@@ -51,7 +51,9 @@ class Interpreter:
             return self._value(statement.value)
         # All bits set is a NaN in every float type, so a register that is read before it is written shows.
         symbol, lanes = statement.symbol, len(self._warp.threads)
-        return RegisterFile(np.full((symbol.length or 0, lanes * symbol.type.bytes), 255, np.uint8).view(symbol.type.numpy))
+        return RegisterFile(
+            np.full((symbol.length or 0, lanes * symbol.type.bytes), 255, np.uint8).view(symbol.type.numpy)
+        )
 
     def _run_in(self, lanes: NDArray[np.bool_], body: list[Statement]) -> Iterator[Blocked]:
         if body and lanes.any():

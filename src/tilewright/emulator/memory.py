@@ -45,7 +45,7 @@ class GlobalMemory:
         for buffer in self._buffers:
             inside = buffer.span_bytes.start <= low - buffer.address and high - buffer.address <= buffer.span_bytes.stop
             if inside and (buffer.writable or not writing):
-                memory = np.frombuffer((ctypes.c_uint8 * (high - low)).from_address(low), np.uint8)
+                memory = np.asarray((ctypes.c_uint8 * (high - low)).from_address(low))
                 return memory.reshape(-1, width), (addresses - low) // width
         kind = "output" if writing else "operand"
         raise KernelFault("out of bounds", f"global addresses {low:#x} to {high:#x} are not all within one {kind}")

@@ -56,7 +56,9 @@ class Run:
             for first_block in range(0, launch.blocks, grid.cluster):
                 _run_cluster(Cluster(launch, first_block, memory, counts), arguments, self.chip.lanes)
         self.instructions.update(counts.instructions)
-        self.launches.append(LaunchRecord(kernel.name, launch.blocks, grid.threads, kernel.shared_bytes, **vars(counts)))
+        self.launches.append(
+            LaunchRecord(kernel.name, launch.blocks, grid.threads, kernel.shared_bytes, **vars(counts))
+        )
 
 
 def _argument(symbol: Symbol, argument: Any, buffers: Mapping[str, Buffer]) -> Any:

@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 @dataclass
 class Counts:
-    """What a launch did. Instructions count once for each warp, and bytes by "global read", "shared write" and so on."""
+    """What a launch did. Instructions count once for each warp. Bytes are by "global read" and so on."""
 
     instructions: Counter[str] = field(default_factory=Counter)
     bytes: Counter[str] = field(default_factory=Counter)

@@ -18,7 +18,8 @@ class Work:
     tiling: Tiling
     tiles: int
     steps_per_tile: float
-    stages: int
+    # How many steps the loads may run ahead of the products.
+    lookahead_steps: int
     # What arrives in a block's shared memory in an average step, and the part of it that the block asks L2 for.
     received_bytes: float
     requested_bytes: float

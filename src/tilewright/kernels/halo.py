@@ -70,7 +70,7 @@ def work(problem: Problem, config: Config) -> Work:
         config,
         tiles=math.prod(cluster_tiles(problem, config, strips)) * config.cluster,
         steps_per_tile=ceil_div(problem.channels, config.depth) * taps,
-        stages=config.stages,
+        lookahead_steps=(config.patches - 1) * taps if config.resident else config.stages - 1,
         received_bytes=patch_bytes + filter_bytes,
         requested_bytes=patch_bytes + filter_bytes / config.cluster,
     )

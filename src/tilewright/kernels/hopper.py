@@ -20,7 +20,7 @@ Multicast = Literal["none", "filters", "pixels"]
 MAX_STAGES = 16
 
 _TILE_PIXELS = (32, 64, 96, 112, 128, 144, 160, 176, 192, 208, 224, 256)
-_FILTERS_AND_PINGPONG = ((64, True), (128, True), (128, False), (256, False))
+_FILTERS_AND_PINGPONG = ((64, True), (128, True), (128, False))
 
 # Pixels are numbered in an i32, and the last cluster's tiles may run past the end.
 _MAX_PIXELS = 2**31 - 4 * wgmma.MAX_COLUMNS
@@ -52,7 +52,9 @@ def check_supported(problem: Problem, chip: Chip) -> None:
             f"strides {culprit.strides} and an address aligned to {culprit.alignment_bytes} bytes"
         )
     if problem.pixels > _MAX_PIXELS:
-        raise NotImplementedError(f"an output of {problem.pixels} pixels has no GPU kernel yet: the most is {_MAX_PIXELS}")
+        raise NotImplementedError(
+            f"an output of {problem.pixels} pixels has no GPU kernel yet: the most is {_MAX_PIXELS}"
+        )
 
 
 def tilings(problem: Problem, form: Form, multicasts: tuple[Multicast, ...]) -> Iterator[Tiling]:

@@ -42,7 +42,10 @@ def _check_window(problem: Problem) -> None:
     lower, upper = im2col_corners(problem)
     if max(problem.stride) > MAX_TRAVERSAL_STRIDE:
         raise NotImplementedError(f"strides over {MAX_TRAVERSAL_STRIDE} have no GPU kernel yet: got {problem.stride}")
-    if any(corner not in range(-(1 << bits - 1), 1 << bits - 1) for corner in lower + upper) or max(problem.reach) >> bits:
+    if (
+        any(corner not in range(-(1 << bits - 1), 1 << bits - 1) for corner in lower + upper)
+        or max(problem.reach) >> bits
+    ):
         raise NotImplementedError(
             f"a window that TMA cannot express has no GPU kernel yet: padding {problem.padding} with "
             f"{problem.taps} taps and dilation {problem.dilation} reaches more than {1 << bits - 1} past an edge"
@@ -75,7 +78,7 @@ def work(problem: Problem, config: Config) -> Work:
         config,
         tiles=math.prod(cluster_tiles(problem, config, Runs(config.pixels).count(problem))) * config.cluster,
         steps_per_tile=ceil_div(problem.channels, config.depth) * math.prod(problem.taps),
-        stages=config.stages,
+        lookahead_steps=config.stages - 1,
         received_bytes=(config.filters + config.pixels) * row_bytes,
         requested_bytes=requested_rows * row_bytes,
     )

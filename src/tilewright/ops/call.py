@@ -42,7 +42,9 @@ def _signatures(operation: Operation, arrays: Arrays) -> tuple[Arrays, tuple[Sig
     for array in arrays:
         if (kind := kind_of(type(array))) is None:
             named = zip(operation.names, arrays, strict=False)
-            return _signatures(operation, [each if kind_of(type(each)) else dlpack.adopt(name, each) for name, each in named])
+            return _signatures(
+                operation, [each if kind_of(type(each)) else dlpack.adopt(name, each) for name, each in named]
+            )
         signatures.append(kind.signature(array))
     return arrays, tuple(signatures)
 
@@ -171,4 +173,6 @@ def explain(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -
     problem = _describe(operation, signatures, options)
     kind, device = signatures[0][:2]
     engine = engine_for(kind.gpu(device), emulation.current)
-    return candidates(problem, engine.chip if engine else H100, preferences.current.forced) if problem.output.size else []
+    return (
+        candidates(problem, engine.chip if engine else H100, preferences.current.forced) if problem.output.size else []
+    )

@@ -56,8 +56,7 @@ def _check_shapes(input: Tensor, weight: Tensor, groups: int) -> None:
 def _describe(
     tensors: Sequence[Tensor], stride: Any, padding: Any, dilation: Any, groups: Any, padding_mode: Any, *keywords: Any
 ) -> Problem:
-    input, weight, bias = (*tensors, None)[:3]
-    assert input is not None and weight is not None
+    input, weight, bias = tensors[0], tensors[1], next(iter(tensors[2:]), None)
     checks.operands(input, weight)
     _check_shapes(input, weight, checks.integer("groups", groups, least=1))
     checks.bias(bias, input.dtype, weight.shape[0])

@@ -11,13 +11,14 @@ from tilewright.problem import Problem, Tensor, row_major
 
 
 def _describe(tensors: Sequence[Tensor], *keywords: Any) -> Problem:
-    a, b, bias = (*tensors, None)[:3]
-    assert a is not None and b is not None
+    a, b, bias = tensors[0], tensors[1], next(iter(tensors[2:]), None)
     checks.operands(a, b)
     if not a.shape or not b.shape:
         raise ValueError(f"a and b need at least one dimension, but their shapes are {a.shape} and {b.shape}")
     if a.shape[-1] != b.shape[-2:][0]:
-        raise ValueError(f"a of shape {a.shape} has {a.shape[-1]} columns, but b of shape {b.shape} has not as many rows")
+        raise ValueError(
+            f"a of shape {a.shape} has {a.shape[-1]} columns, but b of shape {b.shape} has not as many rows"
+        )
     if len(a.shape) != 2 or len(b.shape) != 2:
         raise NotImplementedError(f"vectors and batches are not supported yet: a is {a.shape} and b is {b.shape}")
     checks.bias(bias, a.dtype, b.shape[1])

@@ -46,7 +46,9 @@ def _forced_plans(forced: Forced, problem: Problem, chip: Chip) -> list[Plan]:
             raise ValueError(f"{cannot} with {name}={value!r}: its settings are {', '.join(plans[0].config)}")
         offered = sorted({plan.config[name] for plan in plans})
         if value not in offered:
-            raise ValueError(f"{cannot} with {name}={value!r}: given the settings before it, {name} is one of {offered}")
+            raise ValueError(
+                f"{cannot} with {name}={value!r}: given the settings before it, {name} is one of {offered}"
+            )
         plans = [plan for plan in plans if plan.config[name] == value]
     return plans
 

@@ -11,7 +11,7 @@ from tilewright.problem import Tensor, ceil_div
 from tilewright.runtime.engines import Gpu
 from tilewright.targets.nvidia import stopwatch
 
-CONTENDERS, HEATS = 32, 3
+CONTENDERS, HEATS = 24, 3
 FINALISTS, FINALS = 5, 11
 
 MAX_COPIES = 24

@@ -6,6 +6,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cache, partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,8 @@ def _alignment_bytes(remainder: int) -> int:
 
 class Kind(ABC):
     name: str
+    # The address of an array's first element. An attribute and not a method, since every call uses it several times.
+    address: Callable[[Any], int]
 
     @abstractmethod
     def signature(self, array: Any) -> Signature: ...
@@ -34,9 +37,6 @@ class Kind(ABC):
     @abstractmethod
     def gpu(self, device: Any) -> int | None:
         """The CUDA device's index, or None for the host."""
-
-    @abstractmethod
-    def address(self, array: Any) -> int: ...
 
     @abstractmethod
     def allocator(self, tensor: Tensor, device: Any) -> Callable[[], Any]:
@@ -53,6 +53,9 @@ class Kind(ABC):
 class NumPy(Kind):
     name = "NumPy"
 
+    def __init__(self) -> None:
+        self.address = attrgetter("ctypes.data")
+
     def signature(self, array: Any) -> Signature:
         return self, "cpu", array.dtype, array.shape, array.strides, self.address(array) % VECTOR_BYTES, False
 
@@ -63,13 +66,12 @@ class NumPy(Kind):
             raise TypeError(f"{name} must hold numbers in this machine's byte order, not {dtype}")
         if dtype.kind in "fV" and any(offset % size for offset in (*strides_bytes, remainder)):
             raise ValueError(f"{name} has elements that are not aligned to their size: its strides are {strides_bytes}")
-        return Tensor(name, dtype.name, shape, tuple(step // size for step in strides_bytes), _alignment_bytes(remainder))
+        return Tensor(
+            name, dtype.name, shape, tuple(step // size for step in strides_bytes), _alignment_bytes(remainder)
+        )
 
     def gpu(self, device: Any) -> int | None:
         return None
-
-    def address(self, array: Any) -> int:
-        return int(array.ctypes.data)
 
     def allocator(self, tensor: Tensor, device: Any) -> Callable[[], Any]:
         return _dense_allocator(np.empty, tensor)
@@ -88,6 +90,7 @@ class CuPy(NumPy):
 
     def __init__(self) -> None:
         self._cupy = sys.modules["cupy"]
+        self.address = attrgetter("data.ptr")
 
     def signature(self, array: Any) -> Signature:
         data = array.data
@@ -95,10 +98,6 @@ class CuPy(NumPy):
 
     def gpu(self, device: Any) -> int | None:
         return int(device)
-
-    def address(self, array: Any) -> int:
-        address: int = array.data.ptr
-        return address
 
     def allocator(self, tensor: Tensor, device: Any) -> Callable[[], Any]:
         def empty(shape: Any, dtype: Any) -> Any:
@@ -116,9 +115,13 @@ class PyTorch(Kind):
 
     def __init__(self) -> None:
         self._torch = sys.modules["torch"]
+        self.address = self._torch.Tensor.data_ptr
 
     def signature(self, array: Any) -> Signature:
-        remainder, needs_gradient = array.data_ptr() % VECTOR_BYTES, array.requires_grad and self._torch.is_grad_enabled()
+        remainder, needs_gradient = (
+            array.data_ptr() % VECTOR_BYTES,
+            array.requires_grad and self._torch.is_grad_enabled(),
+        )
         return self, array.device, array.dtype, array.shape, array.stride(), remainder, needs_gradient
 
     def describe(self, name: str, signature: Signature) -> Tensor:
@@ -129,10 +132,6 @@ class PyTorch(Kind):
 
     def gpu(self, device: Any) -> int | None:
         return int(device.index) if device.type == "cuda" else None
-
-    def address(self, array: Any) -> int:
-        address: int = array.data_ptr()
-        return address
 
     def allocator(self, tensor: Tensor, device: Any) -> Callable[[], Any]:
         dtype = getattr(self._torch, tensor.dtype)
@@ -158,9 +157,11 @@ def _instance(kind: type[Kind]) -> Kind:
     return kind()
 
 
-@cache
-def kind_of(array_type: type) -> Kind | None:
+def _kind_of(array_type: type) -> Kind | None:
     for (module, name), kind in _CLASSES.items():
         if module in sys.modules and issubclass(array_type, getattr(sys.modules[module], name)):
             return _instance(kind)
     return None
+
+
+kind_of: Callable[[type], Kind | None] = cache(_kind_of)

@@ -46,7 +46,7 @@ class Divisor:
 
 
 def unravel(index: Value, sizes: Sequence[Divisor]) -> list[Value]:
-    """The digits of a flat index, fastest first. The last is what remains, so there is one more than there are sizes."""
+    """The digits of a flat index, fastest first. A last digit, past the sizes, holds what remains."""
     digits = []
     for size in sizes:
         index, digit = size.divmod(index)

@@ -44,7 +44,9 @@ class Epilogue:
         biases = {}
         for offset in sums.filter_offsets:
             index = tile.first_filter + sums.filter + offset
-            biases[offset] = load(self._bias_type, self._bias + index.to(i64) * self._stride_bytes, index < self._filters)
+            biases[offset] = load(
+                self._bias_type, self._bias + index.to(i64) * self._stride_bytes, index < self._filters
+            )
         return lambda pixel, filter: sums[pixel, filter] + biases[filter].to(f32)
 
 
@@ -63,9 +65,13 @@ class TmaWriter:
     def __init__(self, form: Form, tiling: Tiling, pixels: Pixels, crew: Crew) -> None:
         self._type, self._pixels, self._crew = form.type, pixels, crew
         self._row_bytes, self._piece_pixels = wgmma.ROWS * form.type.bytes, piece_pixels(tiling)
-        self._map = declare_map("output_map", lambda problem: pixels.output_map(problem, wgmma.ROWS, self._piece_pixels))
+        self._map = declare_map(
+            "output_map", lambda problem: pixels.output_map(problem, wgmma.ROWS, self._piece_pixels)
+        )
         size_bytes = staging_bytes(form, tiling)
-        self._buffer = shared("staging", size_bytes, SHARED_ALIGNMENT_BYTES) + crew.group * (size_bytes // CONSUMER_GROUPS)
+        self._buffer = shared("staging", size_bytes, SHARED_ALIGNMENT_BYTES) + crew.group * (
+            size_bytes // CONSUMER_GROUPS
+        )
 
         pieces = [
             (pixel, filter)

@@ -75,7 +75,9 @@ class WarpgroupGemm:
         for channel in range(0, self._tiling.depth, multiply.depth):
             b_step = wgmma.advanced(b_start, b.depth_offset_bytes(channel))
             for block, sums in enumerate(self._sums):
-                a_step = wgmma.advanced(a_start, block * wgmma.ROWS * a.depth * a.itemsize + a.depth_offset_bytes(channel))
+                a_step = wgmma.advanced(
+                    a_start, block * wgmma.ROWS * a.depth * a.itemsize + a.depth_offset_bytes(channel)
+                )
                 multiply(sums, a_step, b_step, self._started if channel == 0 else True)
         wgmma.wgmma_commit()
         self._started.set(True)

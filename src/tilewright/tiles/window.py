@@ -13,7 +13,10 @@ T = TypeVar("T")
 
 
 def per_dimension(
-    declare: Callable[[str, Callable[[Problem], int]], T], name: str, rank: int, values: Callable[[Problem], Sequence[int]]
+    declare: Callable[[str, Callable[[Problem], int]], T],
+    name: str,
+    rank: int,
+    values: Callable[[Problem], Sequence[int]],
 ) -> list[T]:
     """Declares an argument for each spatial dimension, the fastest first."""
 

@@ -26,10 +26,12 @@ _SPELLINGS = {
 }
 
 _POINTERS = {"global": "(T*)__cvta_global_to_generic(address)", "shared": "(T*)__cvta_shared_to_generic(address)"}
-_LOAD = """template <typename T> __device__ __forceinline__ T load_{space}({address} address, bool mask) {{
+_LOAD = """template <typename T>
+__device__ __forceinline__ T load_{space}({address} address, bool mask) {{
     return mask ? *{pointer} : T();
 }}"""
-_STORE = """template <typename T> __device__ __forceinline__ void store_{space}({address} address, T value, bool mask) {{
+_STORE = """template <typename T>
+__device__ __forceinline__ void store_{space}({address} address, T value, bool mask) {{
     if (mask) *{pointer} = value;
 }}"""
 

@@ -44,7 +44,9 @@ class Device:
         handle = call(cu.cuDeviceGet, index)
 
         def fact(name: str) -> int:
-            return int(call(cu.cuDeviceGetAttribute, getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), handle))
+            return int(
+                call(cu.cuDeviceGetAttribute, getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), handle)
+            )
 
         self.context = call(cu.cuDevicePrimaryCtxRetain, handle)
         self.chip = Chip(

@@ -46,7 +46,9 @@ def _inline_function(name: str, text: str, operands: dict[str, Type | InOut], re
     numbers |= {key: f"%{len(outputs) + index}" for index, key in enumerate(inputs)}
 
     lines = [f'"{piece}"' for piece in textwrap.wrap(Template(text).substitute(numbers), 104, drop_whitespace=False)]
-    lines += textwrap.wrap(f": {', '.join(outputs)} : {', '.join(inputs.values())}" + ("" if pure else ' : "memory"'), 108)
+    lines += textwrap.wrap(
+        f": {', '.join(outputs)} : {', '.join(inputs.values())}" + ("" if pure else ' : "memory"'), 108
+    )
     body = [("asm(" if pure else "asm volatile(") + "\n        ".join(lines) + ");"]
     if result:
         body = [f"{result.name} result;", *body, "return result;"]

@@ -28,7 +28,7 @@ def _elements(machine: Machine, map: TensorMap, first: int, rows: Coordinates) -
     if map.address % ALIGNMENT_BYTES or first * map.itemsize % ALIGNMENT_BYTES:
         machine.fault("misaligned", f"a TMA copy must start at a multiple of {ALIGNMENT_BYTES} bytes in {map.operand}")
     columns = first + np.arange(map.box[0])
-    inside = ((rows >= 0) & (rows < map.shape[1:])).all(axis=1)[:, None] & (columns >= 0) & (columns < map.shape[0])
+    inside = np.outer(((rows >= 0) & (rows < map.shape[1:])).all(axis=1), (columns >= 0) & (columns < map.shape[0]))
     addresses = map.address + (rows @ map.strides_bytes)[:, None] + columns * map.itemsize
     return addresses[inside], inside
 

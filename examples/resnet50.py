@@ -1,0 +1,55 @@
+"""Classifies a photo with ResNet-50 on tilewright's kernels, and compares the top five with PyTorch's.
+
+It needs a Hopper GPU and timm: python examples/resnet50.py [PHOTO] [--weights FILE]
+"""
+
+import argparse
+from functools import partial
+
+import timm
+import torch
+from matplotlib import cbook
+from PIL import Image
+
+import tilewright as tw
+
+MODEL = "resnet50.a1_in1k"
+
+
+def on_tilewright(conv, x):
+    return tw.conv2d(x, conv.weight, conv.bias, conv.stride, conv.padding, conv.dilation)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("photo", nargs="?", default=cbook.get_sample_data("grace_hopper.jpg", asfileobj=False))
+    parser.add_argument("--weights", help=f"a copy of timm/{MODEL}'s weights, in place of the download")
+    arguments = parser.parse_args()
+
+    overlay = {"file": arguments.weights} if arguments.weights else None
+    model = timm.create_model(MODEL, pretrained=True, pretrained_cfg_overlay=overlay).eval().requires_grad_(False)
+    model.to("cuda", torch.float16, memory_format=torch.channels_last)
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    photo = transform(Image.open(arguments.photo).convert("RGB"))[None]
+    photo = photo.to("cuda", torch.float16, memory_format=torch.channels_last)
+    expected = model(photo)[0].float().softmax(0)
+
+    # The stem has three input channels, and the kernels take only multiples of 8.
+    convolutions = [module for module in model.modules() if isinstance(module, torch.nn.Conv2d)]
+    covered = [conv for conv in convolutions if conv.in_channels % 8 == 0]
+    for conv in covered:
+        conv.forward = partial(on_tilewright, conv)
+    ours = model(photo)[0].float().softmax(0)
+
+    print(f"{len(covered)} of {len(convolutions)} convolutions ran on tilewright, on {torch.cuda.get_device_name()}")
+    print(f"{'tilewright':>10} {'PyTorch':>8}")
+    top_five, labels = ours.topk(5).indices.tolist(), timm.data.ImageNetInfo()
+    for index in top_five:
+        print(f"{ours[index]:10.2%} {expected[index]:8.2%}  {labels.index_to_description(index)}")
+    if top_five != expected.topk(5).indices.tolist():
+        raise SystemExit("The top five differ from PyTorch's.")
+    print("The top five are PyTorch's.")
+
+
+if __name__ == "__main__":
+    main()

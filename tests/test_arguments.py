@@ -1,0 +1,122 @@
+"""Bad input raises before any launch, naming the argument. What is not built yet says so."""
+
+import numpy as np
+import pytest
+import torch
+
+import tilewright as tw
+
+
+def ones(*shape, dtype=np.float16):
+    return np.ones((shape[0], *shape[2:], shape[1]), dtype).transpose(0, 3, 1, 2)
+
+
+X, W = ones(1, 8, 6, 6), ones(16, 8, 3, 3)
+A, B = np.ones((4, 8), np.float16), np.ones((8, 16), np.float16)
+
+
+def refused(function, arguments, error, message):
+    with tw.emulate("sm90") as run, pytest.raises(error, match=message):
+        function(**arguments)
+    assert not run.launches
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"input": [[1.0]]}, TypeError, "input must be .* not list"),
+        ({"weight": None}, TypeError, "weight must be .* not NoneType"),
+        ({"weight": torch.from_numpy(W)}, TypeError, "weight is a PyTorch array, but input is a NumPy"),
+        ({"input": X.astype(np.float64)}, TypeError, "input must be .* not float64"),
+        ({"input": X.astype(">f2")}, TypeError, "input must .* byte order"),
+        ({"weight": W.astype("bfloat16")}, TypeError, "weight is bfloat16, but input is float16"),
+        ({"input": X[0, 0]}, ValueError, r"input must have shape .* not \(6, 6\)"),
+        ({"weight": W[0]}, ValueError, r"weight must have shape .* not \(8, 3, 3\)"),
+        ({"weight": W[:, :, :0]}, ValueError, "at least one tap"),
+        ({"weight": W[:, :4]}, ValueError, "needs 4 channels, but input .* has 8"),
+        ({"bias": np.ones(8, np.float16)}, ValueError, r"bias must have shape \(16,\), not \(8,\)"),
+        ({"bias": np.ones(16, np.int32)}, TypeError, "bias must be .* not int32"),
+        ({"stride": 0}, ValueError, "stride must be at least 1 .* not 0"),
+        ({"stride": 1.0}, TypeError, "stride takes integers, not 1.0"),
+        ({"stride": {}}, TypeError, "stride takes integers, not {}"),
+        ({"stride": (1, 2, 3)}, ValueError, r"stride must be .* not \(1, 2, 3\)"),
+        ({"stride": 2**31}, ValueError, "stride must be .* below 2\\^31"),
+        ({"padding": [1, -1]}, ValueError, r"padding must be at least 0 .* not \(1, -1\)"),
+        ({"padding": 2**30}, ValueError, "every extent of the output"),
+        ({"padding": "full"}, ValueError, "padding must be one of .* not 'full'"),
+        ({"dilation": 3}, ValueError, r"dilation=3 spans \(7, 7\), which is larger"),
+        ({"groups": 0}, ValueError, "groups must be at least 1"),
+        ({"groups": 3}, ValueError, "groups=3 does not divide"),
+        ({"padding_mode": "mirror"}, ValueError, "padding_mode must be one of .* not 'mirror'"),
+        ({"precision": "high"}, ValueError, "precision must be one of .* not 'high'"),
+        ({"accumulate": "fp64"}, ValueError, "accumulate must be one of .* not 'fp64'"),
+    ],
+)
+def test_bad_convolutions(changes, error, message):
+    tw.conv2d(X, W)
+    refused(tw.conv2d, {"input": X, "weight": W} | changes, error, message)
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"b": B[:5]}, ValueError, r"a of shape \(4, 8\) .* b of shape \(5, 16\)"),
+        ({"a": np.ones((), np.float16)}, ValueError, "at least one dimension"),
+        ({"a": np.broadcast_to(A[:1], (2**31, 8))}, ValueError, "every extent of a"),
+        ({"b": B.astype(np.float32)}, TypeError, "b is float32, but a is float16"),
+        ({"bias": A[0]}, ValueError, r"bias must have shape \(16,\)"),
+    ],
+)
+def test_bad_products(changes, error, message):
+    refused(tw.matmul, {"a": A, "b": B} | changes, error, message)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"input": X.copy("C"), "weight": W.copy("C")}, "channels-first"),
+        ({"input": X[:, :3], "weight": W[:, :3]}, "multiples of 8"),
+        ({"input": ones(1, 16, 6, 6)[:, 1:9]}, "unaligned"),
+        ({"input": X.astype(np.float32), "weight": W.astype(np.float32)}, "float32"),
+        ({"input": X.astype(np.int8), "weight": W.astype(np.int8)}, "8-bit"),
+        ({"input": X[0]}, "unbatched"),
+        ({"weight": W[:, :4], "groups": 2}, "groups=2"),
+        ({"padding": "same"}, "'same'"),
+        ({"padding": ((1, 0), (0, 1))}, "each side"),
+        ({"padding_mode": "reflect"}, "reflect"),
+        ({"stride": 9}, "strides over 8"),
+        ({"stride": 2, "padding": 200}, "TMA cannot express"),
+        ({"alpha": 2}, "alpha"),
+        ({"residual": X}, "residual"),
+        ({"activation": "relu"}, "activation"),
+        ({"out": X}, "out"),
+        ({"out_dtype": np.float32}, "out_dtype"),
+        ({"in_layout": "NHWC"}, "in_layout"),
+        ({"accumulate": "fp16"}, "accumulate"),
+    ],
+)
+def test_convolutions_that_are_not_built_yet(changes, message):
+    refused(tw.conv2d, {"input": X, "weight": W} | changes, NotImplementedError, message)
+
+
+def test_other_things_that_are_not_built_yet():
+    refused(tw.matmul, {"a": A[None], "b": B}, NotImplementedError, "batches")
+    refused(tw.conv_transpose2d, {"input": X, "weight": W}, NotImplementedError, "transposed convolution")
+    with pytest.raises(NotImplementedError, match="gfx942"), tw.emulate("gfx942"):
+        pass
+
+
+def test_a_gradient_is_never_dropped_silently():
+    x, w = torch.from_numpy(X), torch.nn.Parameter(torch.from_numpy(W))
+    with torch.no_grad():
+        assert (tw.conv2d(x, w) == 72).all()
+    refused(tw.conv2d, {"input": x, "weight": w}, NotImplementedError, "no gradients yet, and weight requires one")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [(("sm91",), ValueError, "'sm91'"), (("sm90", 0), ValueError, "sms .* not 0"), (("sm90", 1.5), TypeError, "1.5")],
+)
+def test_bad_emulations(arguments, error, message):
+    with pytest.raises(error, match=message), tw.emulate(*arguments):
+        pass

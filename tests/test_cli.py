@@ -1,0 +1,113 @@
+"""The command, the installed package and the README."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import zipfile
+
+import numpy as np
+import pytest
+from PIL import Image
+from support import ROOT
+
+from tilewright.cli import suite
+from tilewright.cli.results import Method, Report, Result
+
+
+def python(*arguments, cwd, gpu=False, **environment):
+    environment = os.environ | environment | ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""})
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, check=False)
+
+
+def test_importing_loads_neither_pytorch_nor_cuda(tmp_path):
+    script = "import sys, tilewright; print(*{name.split('.')[0] for name in sys.modules})"
+    loaded = set(python("-c", script, cwd=tmp_path).stdout.split())
+    assert "tilewright" in loaded
+    assert not loaded & {"torch", "cupy", "cuda", "matplotlib", "typer"}
+
+
+def test_the_demo_runs_from_a_wheel_with_no_cuda_package_or_pytorch(tmp_path):
+    built = python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT, cwd=tmp_path)
+    assert built.returncode == 0, built.stderr
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+    assert (tmp_path / "site/tilewright/cli/suite.csv").exists()
+    script = (
+        "import sys; sys.modules.update(torch=None, cupy=None, cuda=None); import tilewright.cli as cli;"
+        "assert 'site' in cli.__file__; sys.argv[1:] = ['demo']; cli.main()"
+    )
+    done = python("-c", script, cwd=tmp_path, PYTHONPATH=str(tmp_path / "site"))
+    assert done.returncode == 0, done.stderr
+    assert "in the emulator" in done.stdout
+    assert "matches float64" in done.stdout
+    assert np.asarray(Image.open(tmp_path / "tilewright-demo.png")).std() > 30
+
+
+@pytest.mark.parametrize(("mode", "colour"), [("L", 0), ("RGBA", "white")])
+def test_the_demo_takes_a_plain_image_and_overwrites_nothing(tmp_path, mode, colour):
+    Image.new(mode, (9, 1), colour).save(tmp_path / "tilewright-demo.png")
+    done = python("-m", "tilewright", "demo", "tilewright-demo.png", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert Image.open(tmp_path / "tilewright-demo.png").size == (9, 1)
+    assert (tmp_path / "tilewright-demo-2.png").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("demo notes.png", "cannot read notes.png as an image"),
+        ("demo -o notes.png", "notes.png exists already"),
+        ("demo -o nowhere/picture.png", "no folder nowhere"),
+        ("bench --chart chart.txt", "picture format of chart.txt"),
+        ("bench --json notes.png", "notes.png exists already"),
+        ("bench sparse", "no family or layer 'sparse'"),
+        ("bench dense", "bench needs a Hopper GPU"),
+    ],
+)
+def test_errors_are_one_line_on_stderr(tmp_path, arguments, message):
+    (tmp_path / "notes.png").write_text("not a picture")
+    done = python("-m", "tilewright", *arguments.split(), cwd=tmp_path)
+    assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (1, "", 1)
+    assert message in done.stderr
+    assert (tmp_path / "notes.png").read_text() == "not a picture"
+
+
+def test_the_suite():
+    assert (len(suite.layers()), len({layer.family for layer in suite.layers()})) == (73, 11)
+    whisper, wan = suite.layers(["whisper_2", "wan_384"])[::-1]
+    assert (whisper.size, whisper.taps, whisper.stride) == ((3000,), (3,), (2,))
+    assert (wan.size, wan.taps) == ((3, 62, 106), (3, 3, 3))
+
+
+def test_a_report_counts_only_right_answers(tmp_path):
+    report = Report(Method(), {"gpu": "a card"})
+    for name, peer_us, error in [("a", 40, 2e-4), ("b", 10, 2e-4), ("wrong", 99, 2e-3), ("nan", 99, float("nan"))]:
+        report.add(Result("dense", name, 10, peer_us, flops=4 * 10**9, bytes=3 * 10**6, error=error))
+    saved = json.loads(json.dumps(report.as_json(), allow_nan=False))
+    assert saved["version"] == 1
+    assert saved["families"] == {"dense": {"geomean": pytest.approx(2), "worst": 1}}
+    assert [(row["name"], row["floor_us"]) for row in saved["results"]] == [("a", 5), ("b", 5)]
+    assert list(saved["wrong"]) == ["wrong", "nan"]
+    assert report.table().row_count == 4
+    report.save_chart(tmp_path / "chart.svg")
+    assert "4.00" in (tmp_path / "chart.svg").read_text()
+
+
+@pytest.mark.gpu
+def test_bench_on_the_gpu(tmp_path):
+    arguments = "bench resnet_b1_56 square_1024 dcgan_256 --quick --no-tune --json b.json --chart b.png"
+    done = python("-m", "tilewright", *arguments.split(), cwd=tmp_path, gpu=True, PYTHONPATH=str(ROOT / "src"))
+    assert done.returncode == 0, done.stderr
+    saved = json.loads((tmp_path / "b.json").read_text())
+    assert (len(saved["results"]), list(saved["unsupported"])) == (2, ["dcgan_256"])
+    assert all(row["ours_us"] > row["floor_us"] for row in saved["results"])
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+def test_the_examples_in_the_manual_run(page):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert blocks
+    exec("\n".join(blocks), {})
