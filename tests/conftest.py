@@ -14,6 +14,9 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
+    # Parallel workers inherit the first process's folder.
+    if hasattr(config, "workerinput"):
+        return
     folder = tempfile.TemporaryDirectory(prefix="tilewright-tests-")
     config.add_cleanup(folder.cleanup)
     os.environ["TILEWRIGHT_CACHE"] = folder.name

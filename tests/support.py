@@ -3,36 +3,45 @@
 import contextlib
 import math
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 
 import tilewright as tw
+from tilewright.runtime.arrays import PyTorch
 
 ROOT = Path(__file__).parent.parent
-TOLERANCES = {torch.float16: 1e-3, torch.bfloat16: 6e-3, torch.float32: 1e-5}
+TOLERANCES = {torch.float16: 1e-3, torch.bfloat16: 6e-3, torch.float32: 1e-5, "tf32": 2e-3}
 
 
 class Place(contextlib.ExitStack):
-    """The host path, the emulator or the GPU."""
+    """The host path, the GPU, or the emulator: for Hopper, or for the target that is named."""
 
     def __init__(self, name):
         super().__init__()
         self.name, self.device = name, "cuda" if name == "gpu" else "cpu"
-        self.run = self.enter_context(tw.emulate("sm90")) if name == "emulator" else None
+        emulated = name not in ("host", "gpu")
+        self.run = self.enter_context(tw.emulate("sm90" if name == "emulator" else name)) if emulated else None
         torch.manual_seed(0)
 
     def randn(self, *shape, dtype=torch.float16, scale=1.0):
         return (torch.randn(shape, device=self.device) * scale).to(dtype)
 
-    def image(self, n, c, h, w, dtype=torch.float16, scale=1.0):
+    def image(self, n, c, *size, dtype=torch.float16, scale=1.0):
         """Channels-last."""
-        return self.randn(n, h, w, c, dtype=dtype, scale=scale).permute(0, 3, 1, 2)
+        return self.randn(n, *size, c, dtype=dtype, scale=scale).movedim(-1, 1)
 
-    def layer(self, n, c, h, w, k, r, s, dtype=torch.float16):
-        """Input, weight and bias."""
-        weight = self.image(k, c, r, s, dtype, scale=math.prod((c, r, s)) ** -0.5)
-        return self.image(n, c, h, w, dtype), weight, self.randn(k, dtype=dtype)
+    def layer(self, *sizes, dtype=torch.float16):
+        """Input, weight and bias, from (N, C, *size, K, *taps)."""
+        rank = (len(sizes) - 3) // 2
+        (n, c, *size), (k, *taps) = sizes[: rank + 2], sizes[rank + 2 :]
+        weight = self.image(k, c, *taps, dtype=dtype, scale=max(math.prod((c, *taps)), 1) ** -0.5)
+        return self.image(n, c, *size, dtype=dtype), weight, self.randn(k, dtype=dtype)
+
+
+def channels_first(*tensors):
+    return [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
 
 
 def among_nans(tensor, order, margins):
@@ -45,34 +54,80 @@ def among_nans(tensor, order, margins):
     return view.copy_(tensor)
 
 
-def assert_close(actual, exact):
+@contextlib.contextmanager
+def guarded_allocations(guard_bytes=4096):
+    """Puts outputs and workspaces inside NaN-filled buffers, and checks afterwards that the bytes around are whole."""
+    buffers = []
+
+    def allocator(kind, tensor, device):
+        def allocate():
+            buffers.append(torch.full([tensor.bytes + 2 * guard_bytes], 255, dtype=torch.uint8, device=device))
+            inner = buffers[-1][guard_bytes:-guard_bytes].view(getattr(torch, tensor.dtype))
+            return inner.as_strided(tensor.shape, tensor.strides)
+
+        return allocate
+
+    with mock.patch.object(PyTorch, "allocator", allocator):
+        yield
+    assert buffers
+    for buffer in buffers:
+        assert (buffer[:guard_bytes] == 255).all()
+        assert (buffer[-guard_bytes:] == 255).all()
+
+
+def assert_close(actual, exact, precision=None):
     assert actual.shape == exact.shape
-    tolerance = TOLERANCES[actual.dtype]
+    tolerance = TOLERANCES["tf32" if precision == "tf32" and actual.dtype == torch.float32 else actual.dtype]
     assert (actual.double() - exact).norm() <= tolerance * exact.norm()
     # The norm alone would let one wrong element through in a large output.
     assert (actual.double() - exact).abs().max() <= 4 * tolerance * exact.abs().max()
 
 
-def check_conv(x, w, bias=None, **window):
-    y = tw.conv2d(x, w, bias, **window)
+def convolution(weight):
+    return getattr(tw, f"conv{weight.dim() - 2}d")
+
+
+def exact_conv(x, w, bias=None, padding=0, padding_mode="zeros", **window):
+    rank = w.dim() - 2
+    pads = [padding] * rank if isinstance(padding, int) else padding
+    sides = [side for pad in reversed(pads) for side in ((pad, pad) if isinstance(pad, int) else pad)]
+    padded = F.pad(x.double(), sides, "constant" if padding_mode == "zeros" else padding_mode)
+    return getattr(F, f"conv{rank}d")(padded, w.double(), None if bias is None else bias.double(), **window)
+
+
+def check_conv(x, w, bias=None, precision="ieee", **window):
+    y = convolution(w)(x, w, bias, precision=precision, **window)
     assert y.dtype == x.dtype
-    assert_close(y, F.conv2d(x.double(), w.double(), None if bias is None else bias.double(), **window))
+    assert_close(y, exact_conv(x, w, bias, **window), precision)
     return y
 
 
-def check_matmul(a, b, bias=None):
-    c = tw.matmul(a, b, bias)
+def check_matmul(a, b, bias=None, precision="ieee"):
+    c = tw.matmul(a, b, bias, precision=precision)
     assert c.dtype == a.dtype
     assert c.is_contiguous()
-    assert_close(c, a.double() @ b.double() + (0 if bias is None else bias.double()))
+    exact = a.double() @ b.double()
+    assert_close(c, exact if bias is None else exact + (bias if b.dim() > 1 else bias[0]).double(), precision)
     return c
 
 
+def by_kind(plans):
+    """The plans for each combination of the settings that choose code paths, the smallest tiles first."""
+    sizes, kinds = ("pixels", "stages", "patches", "patch_places", "bands", "splits"), {}
+    for plan in sorted(plans, key=lambda plan: (plan.config["pixels"], *map(str, plan.config.values()))):
+        kind = [value for name, value in plan.config.items() if name not in sizes]
+        kinds.setdefault(str((plan.kernel, plan.splits > 1, *kind)), []).append(plan)
+    return [kinds[kind] for kind in sorted(kinds)]
+
+
 def one_of_each_kind(plans):
-    """A plan for each combination of the settings that choose code paths, with tile sizes taken in rotation."""
-    kinds = {}
-    for plan in plans:
-        kind = {name: value for name, value in plan.config.items() if name not in ("pixels", "stages", "patches")}
-        kinds.setdefault((plan.kernel, *kind.values()), []).append(plan)
-    ordered = [sorted(kinds[kind], key=lambda plan: plan.config["pixels"]) for kind in sorted(kinds)]
-    return [alike[5 * index % len(alike)] for index, alike in enumerate(ordered)]
+    return [alike[5 * index % len(alike)] for index, alike in enumerate(by_kind(plans))]
+
+
+def forcing_one(plans, choice):
+    """Gives each kernel, and then each kind of its configs, the same chance."""
+    kernels = sorted({plan.kernel for plan in plans})
+    kinds = by_kind(plan for plan in plans if plan.kernel == kernels[choice % len(kernels)])
+    alike = kinds[choice // len(kernels) % len(kinds)]
+    plan = alike[choice % len(alike)]
+    return tw.force(plan.kernel, **plan.config)

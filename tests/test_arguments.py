@@ -45,6 +45,10 @@ def refused(function, arguments, error, message):
         ({"padding": 2**30}, ValueError, "every extent of the output"),
         ({"padding": "full"}, ValueError, "padding must be one of .* not 'full'"),
         ({"dilation": 3}, ValueError, r"dilation=3 spans \(7, 7\), which is larger"),
+        ({"padding": ((1, 2, 3), 0)}, ValueError, r"must be \(before, after\) pairs, not \(\(1, 2, 3\), 0\)"),
+        ({"padding": 6, "padding_mode": "reflect"}, ValueError, "padding=6 is too wide for padding_mode='reflect'"),
+        ({"padding": 7, "padding_mode": "circular"}, ValueError, "padding=7 is too wide"),
+        ({"input": X[:, :, :0], "padding": 2, "padding_mode": "replicate"}, ValueError, "too wide"),
         ({"groups": 0}, ValueError, "groups must be at least 1"),
         ({"groups": 3}, ValueError, "groups=3 does not divide"),
         ({"padding_mode": "mirror"}, ValueError, "padding_mode must be one of .* not 'mirror'"),
@@ -64,6 +68,7 @@ def test_bad_convolutions(changes, error, message):
         ({"a": np.ones((), np.float16)}, ValueError, "at least one dimension"),
         ({"a": np.broadcast_to(A[:1], (2**31, 8))}, ValueError, "every extent of a"),
         ({"b": B.astype(np.float32)}, TypeError, "b is float32, but a is float16"),
+        ({"a": np.stack([A] * 2), "b": np.stack([B] * 3)}, ValueError, "do not broadcast"),
         ({"bias": A[0]}, ValueError, r"bias must have shape \(16,\)"),
     ],
 )
@@ -74,18 +79,8 @@ def test_bad_products(changes, error, message):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"input": X.copy("C"), "weight": W.copy("C")}, "channels-first"),
-        ({"input": X[:, :3], "weight": W[:, :3]}, "multiples of 8"),
-        ({"input": ones(1, 16, 6, 6)[:, 1:9]}, "unaligned"),
-        ({"input": X.astype(np.float32), "weight": W.astype(np.float32)}, "float32"),
         ({"input": X.astype(np.int8), "weight": W.astype(np.int8)}, "8-bit"),
-        ({"input": X[0]}, "unbatched"),
         ({"weight": W[:, :4], "groups": 2}, "groups=2"),
-        ({"padding": "same"}, "'same'"),
-        ({"padding": ((1, 0), (0, 1))}, "each side"),
-        ({"padding_mode": "reflect"}, "reflect"),
-        ({"stride": 9}, "strides over 8"),
-        ({"stride": 2, "padding": 200}, "TMA cannot express"),
         ({"alpha": 2}, "alpha"),
         ({"residual": X}, "residual"),
         ({"activation": "relu"}, "activation"),
@@ -100,7 +95,6 @@ def test_convolutions_that_are_not_built_yet(changes, message):
 
 
 def test_other_things_that_are_not_built_yet():
-    refused(tw.matmul, {"a": A[None], "b": B}, NotImplementedError, "batches")
     refused(tw.conv_transpose2d, {"input": X, "weight": W}, NotImplementedError, "transposed convolution")
     with pytest.raises(NotImplementedError, match="gfx942"), tw.emulate("gfx942"):
         pass

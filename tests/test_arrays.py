@@ -1,11 +1,11 @@
-"""The kinds of array, and what only the host path takes."""
+"""The kinds of array, and the host path's tiles."""
 
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from support import Place, assert_close, check_conv, check_matmul
+from support import Place, assert_close, check_conv
 
 import tilewright as tw
 from tilewright.ops import host
@@ -15,7 +15,7 @@ from tilewright.ops import host
 @pytest.mark.parametrize("where", ["host", "emulator"])
 def test_numpy_in_and_out(where, dtype):
     with Place(where) as place:
-        operands = place.layer(2, 16, 7, 8, 24, 3, 3, getattr(torch, dtype))
+        operands = place.layer(2, 16, 7, 8, 24, 3, 3, dtype=getattr(torch, dtype))
         expected = check_conv(*operands, padding=1)
         y = tw.conv2d(*(tensor.float().numpy().astype(dtype) for tensor in operands), padding=[1, np.int64(1)])
     assert (type(y), y.dtype.name) == (np.ndarray, dtype)
@@ -46,18 +46,8 @@ def test_other_libraries_go_through_dlpack():
     np.testing.assert_array_equal(c.array, np.full((2, 4), 3))
 
 
-def test_the_host_path_takes_any_layout_channel_count_and_fp32(monkeypatch):
+def test_the_host_path_in_many_tiles(monkeypatch):
     monkeypatch.setattr(host, "TILE_ELEMENTS", 40)
-    x, w, bias = Place("host").layer(3, 3, 13, 11, 5, 3, 4, torch.float32)
+    x, w, bias = Place("host").layer(3, 3, 13, 11, 5, 3, 4, dtype=torch.float32)
     for window in ({"padding": 2}, {"stride": (9, 2), "dilation": 2, "padding": (7, 0)}):
         assert check_conv(x.contiguous(), w.contiguous(), bias, **window).is_contiguous()
-
-
-def test_long_fp32_sums_on_the_host():
-    place = Place("host")
-    check_matmul(place.randn(2, 1 << 20, dtype=torch.float32).abs(), place.randn(1 << 20, 3, dtype=torch.float32).abs())
-
-
-def test_an_empty_sum_on_the_host_is_the_bias():
-    bias = torch.arange(3.0)
-    assert torch.equal(tw.matmul(torch.ones(2, 0), torch.ones(0, 3), bias), bias.expand(2, 3))

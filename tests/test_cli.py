@@ -64,7 +64,7 @@ def test_the_demo_takes_a_plain_image_and_overwrites_nothing(tmp_path, mode, col
         ("bench --chart chart.txt", "picture format of chart.txt"),
         ("bench --json notes.png", "notes.png exists already"),
         ("bench sparse", "no family or layer 'sparse'"),
-        ("bench dense", "bench needs a Hopper GPU"),
+        ("bench dense", "bench needs an NVIDIA GPU"),
     ],
 )
 def test_errors_are_one_line_on_stderr(tmp_path, arguments, message):

@@ -2,67 +2,85 @@
 
 import re
 import stat
+from dataclasses import replace
 
 import pytest
 import torch
-from support import ROOT, Place
+from support import ROOT, Place, by_kind, channels_first, convolution
 
 import tilewright as tw
+from tilewright.planning.candidates import candidates
 from tilewright.runtime import binaries
 from tilewright.runtime.engines import source_of
+from tilewright.targets import named_chip
 from tilewright.targets.nvidia import compiler
 
 pytestmark = pytest.mark.nvrtc
 
 
-def hungriest(plans):
-    """For each combination of the settings that choose code paths, the plan with the most sums in registers."""
-    kinds = {}
-    for plan in sorted(plans, key=lambda plan: plan.config["pixels"]):
-        kinds[plan.kernel, *(v for k, v in plan.config.items() if k not in ("pixels", "stages", "patches"))] = plan
-    return kinds.values()
+def layer(*sizes, dtype=torch.float16, first=False, **keywords):
+    x, w, bias = Place("host").layer(*sizes, dtype=dtype)
+    return tw.explain(convolution(w), *(channels_first(x, w) if first else (x, w)), bias, **keywords)
 
 
-def convolution(channels, taps, dtype):
-    x, w, bias = Place("host").layer(1, channels, 9, 9, 512, taps, taps, dtype)
-    return tw.explain(tw.conv2d, x, w.contiguous(), bias)
-
-
-def product(a_transposed, b_transposed, depth):
+def product(a_transposed, b_transposed, depth, *batch):
     place = Place("host")
-    a = place.randn(depth, 8).T if a_transposed else place.randn(8, depth)
-    return tw.explain(
-        tw.matmul, a, place.randn(512, depth).T if b_transposed else place.randn(depth, 512), place.randn(512)
-    )
+    a = place.randn(*batch, depth, 8).mT if a_transposed else place.randn(*batch, 8, depth)
+    b = place.randn(*batch, 512, depth).mT if b_transposed else place.randn(*batch, depth, 512)
+    return tw.explain(tw.matmul, a, b, place.randn(512))
 
 
 FORMS = {
-    "3x3": lambda: convolution(64, 3, torch.float16),
-    "thin 5x5 in bf16": lambda: convolution(16, 5, torch.bfloat16),
-    "long sums": lambda: convolution(2048, 3, torch.float16),
-    "a @ b.T": lambda: product(False, True, 64),
-    "a.T @ b with long sums": lambda: product(True, False, 20000),
+    "3x3": lambda: layer(1, 64, 9, 9, 256, 3, 3),
+    "3x3 channels-first": lambda: layer(1, 128, 9, 9, 256, 3, 3, first=True),
+    "3-D in bf16": lambda: layer(1, 32, 4, 9, 9, 96, 3, 3, 3, dtype=torch.bfloat16),
+    "stem": lambda: layer(1, 3, 20, 20, 64, 7, 7, stride=2, padding=3),
+    "reflected fp32": lambda: layer(
+        1, 520, 9, 9, 128, 3, 3, dtype=torch.float32, precision="ieee", padding=1, padding_mode="reflect"
+    ),
+    "TF32 channels-first": lambda: layer(1, 32, 40, 128, 3, dtype=torch.float32, first=True),
+    "long sums": lambda: [plan for plan in layer(1, 2048, 9, 9, 128, 3, 3) if plan.splits == 1],
+    "batched a @ b.T": lambda: product(False, True, 64, 2),
+    "a.T @ b with long sums": lambda: [plan for plan in product(True, False, 20000) if plan.splits == 1],
 }
 
 
-@pytest.mark.parametrize("form", FORMS)
-def test_no_kernel_spills_or_loses_its_pipelining(form):
-    plans = hungriest(FORMS[form]())
-    sources = {source_of(launch.kernel): plan for plan in plans for launch in plan.launches}
+def check_compiles_cleanly(plans, target):
+    """Takes each kind of config with its largest tile, which has the most sums in registers."""
+    sources = {source_of(launch.kernel): alike[-1] for alike in by_kind(plans) for launch in alike[-1].launches}
     assert sources
     for source, plan in sources.items():
-        binary = compiler.compile_source(source, "sm90")
+        binary = compiler.compile_source(source, target)
         assert "spill stores" in binary.log
         assert binary.spilled_bytes == 0, plan
         assert not re.search("warning|Performance Loss", binary.log), (plan, binary.log)
         assert "#include" not in source
 
 
+@pytest.mark.parametrize("form", FORMS)
+def test_no_kernel_spills_or_loses_its_pipelining(form):
+    check_compiles_cleanly(FORMS[form](), "sm90")
+
+
+@pytest.mark.parametrize("target", ["sm75", "sm80", "sm86", "sm89"])
+@pytest.mark.parametrize("form", ["3x3", "3-D in bf16", "TF32 channels-first"])
+def test_the_other_targets_compile_cleanly(target, form):
+    with tw.emulate(target):
+        check_compiles_cleanly(FORMS[form](), target)
+
+
+def test_a_newer_chip_takes_the_portable_kernel():
+    problem = FORMS["3x3"]()[0].problem
+    plans = candidates(problem, replace(named_chip("sm89"), target="sm120"))
+    assert {plan.kernel for plan in plans} == {"portable"}
+    check_compiles_cleanly(plans[:1], "sm120")
+
+
 def test_no_kernel_holds_ptx_or_cpp():
     for path in [*ROOT.glob("src/tilewright/kernels/*.py"), *ROOT.glob("src/tilewright/tiles/*.py")]:
-        assert not re.search(
-            r"\basm\b|__device__|\.sync\.|::|Instruction\(|@instruction", path.read_text().replace("::-1", "")
-        ), path
+        assert not re.search(r"\basm\b|__device__|\.sync\.|\bInstruction\(|@instruction|Spelling", path.read_text()), (
+            path
+        )
 
 
 SOURCE = 'extern "C" __global__ void tw_empty() {}'

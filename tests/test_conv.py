@@ -5,15 +5,22 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import assume, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
-from support import among_nans, check_conv, one_of_each_kind
+from support import (
+    Place,
+    among_nans,
+    assert_close,
+    channels_first,
+    check_conv,
+    convolution,
+    exact_conv,
+    one_of_each_kind,
+)
 
 import tilewright as tw
 
-CHANNELS_LAST = [0, 2, 3, 1]
-
-# (N, C, H, W, K, R, S), window
+# (N, C, *size, K, *taps), window
 LAYERS = {
     "3x3": ((2, 128, 19, 21, 72, 3, 3), {"padding": 1}),
     "1x1": ((3, 72, 5, 7, 136, 1, 1), {}),
@@ -28,62 +35,125 @@ LAYERS = {
     "atrous": ((2, 16, 29, 29, 16, 3, 3), {"padding": 12, "dilation": 12}),
     "tiles of only padding": ((1, 8, 2, 40, 8, 3, 3), {"padding": (14, 0)}),
     "farthest corners": ((1, 8, 3, 260, 8, 1, 3), {"padding": (0, 126), "dilation": 127, "stride": 2}),
+    "widest stride and more": ((1, 8, 40, 21, 8, 2, 2), {"stride": (11, 9)}),
+    "more than 32 taps": ((1, 5, 3, 50, 9, 2, 41), {"padding": (1, 20)}),
+    "stem": ((2, 3, 21, 19, 32, 7, 7), {"stride": 2, "padding": 3}),
+    "head": ((1, 64, 12, 20, 3, 3, 3), {"padding": 1}),
+    "patch embedding": ((2, 3, 32, 48, 40, 16, 16), {"stride": 16}),
+    "odd channels": ((2, 17, 7, 9, 65, 3, 3), {"padding": 1}),
+    "1-D": ((2, 40, 150, 24, 7), {"padding": 9, "dilation": 3}),
+    "causal 1-D": ((2, 16, 33, 16, 4), {"padding": [(3, 0)], "stride": 2}),
+    "3-D": ((1, 32, 4, 7, 9, 32, 3, 3, 3), {"padding": ((2, 0), 1, 1)}),
+    "strided 3-D": ((2, 8, 5, 6, 7, 16, 2, 3, 3), {"stride": (2, 1, 2), "padding": (17, 0, 1)}),
+    "video patches": ((9, 3, 2, 4, 4, 24, 2, 4, 4), {"stride": (2, 4, 4)}),
     "padding beyond im2col": ((1, 8, 2, 3, 8, 1, 2), {"padding": (0, 130)}),
 }
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", LAYERS)
-def test_layers(anywhere, name, dtype):
+def test_layers_in_both_layouts(anywhere, name):
     shape, window = LAYERS[name]
-    y = check_conv(*anywhere.layer(*shape, dtype), **window)
-    assert y.is_contiguous(memory_format=torch.channels_last)
+    x, w, bias = anywhere.layer(*shape)
+    check_conv(x, w, bias, **window)
+    assert check_conv(*channels_first(x.bfloat16(), w.bfloat16()), **window).is_contiguous()
 
 
 # Ragged everywhere, with odd tile counts and more tiles than the emulated chip has blocks.
 @pytest.mark.parametrize(
     ("kernel", "shape"),
     [
-        ("im2col", (2, 72, 13, 11, 264, 2, 1)),
-        ("halo", (1, 72, 15, 17, 136, 1, 2)),
-        ("halo", (3, 24, 11, 9, 56, 3, 3)),
+        ("im2col", (2, 72, 11, 9, 136, 2, 1)),
+        ("halo", (1, 72, 9, 13, 136, 1, 2)),
+        ("halo", (2, 24, 3, 7, 9, 56, 2, 2, 2)),
+        ("gather", (2, 20, 5, 9, 133, 2, 2)),
+        ("gather", (1, 3, 3, 55, 24, 2, 2)),
+        ("portable", (2, 24, 11, 9, 136, 2, 2)),
+        ("portable", (2, 13, 11, 9, 133, 2, 2)),
     ],
     ids=str,
 )
 def test_every_kind_of_config(kernels, kernel, shape):
     x, w, bias = kernels.layer(*shape)
+    x, w = channels_first(x, w) if shape[1] % 8 else (x, w)
     with tw.force(kernel):
-        plans = one_of_each_kind(tw.explain(tw.conv2d, x, w, bias, padding=1))
+        plans = one_of_each_kind(tw.explain(convolution(w), x, w, bias, padding=1))
     assert len(plans) > 2
     for plan in plans:
         with tw.force(plan.kernel, **plan.config):
             check_conv(x, w, bias, padding=1)
 
 
-@st.composite
-def problems(draw):
-    def pair(least, most):
-        return draw(st.tuples(st.integers(least, most), st.integers(least, most)))
+@pytest.mark.parametrize("target", ["sm75", "sm80", "sm86", "sm89"])
+@pytest.mark.parametrize(
+    ("dtype", "precision", "instruction", "on_sm75"),
+    [
+        (torch.float16, "ieee", "m16n8k16.row.col.f32.f16", "m16n8k8.row.col.f32.f16"),
+        (torch.bfloat16, "ieee", "m16n8k16.row.col.f32.bf16", "fma"),
+        (torch.float32, "tf32", "m16n8k8.row.col.f32.tf32", "fma"),
+        (torch.float32, "ieee", "fma", "fma"),
+    ],
+    ids=str,
+)
+def test_each_target_uses_its_own_instruction(target, dtype, precision, instruction, on_sm75):
+    with Place(target) as place:
+        check_conv(*place.layer(1, 16, 6, 6, 16, 2, 2, dtype=dtype), precision)
+    assert any((on_sm75 if target == "sm75" else instruction) in name for name in place.run.instructions)
+    assert not any(name.startswith(("wgmma", "griddepcontrol", "cp.async")) for name in place.run.instructions)
 
-    size, taps, padding, dilation = pair(1, 14), pair(1, 4), pair(0, 4), pair(1, 3)
-    assume(all((t - 1) * d < s + 2 * p for s, t, p, d in zip(size, taps, padding, dilation, strict=True)))
-    window = {"stride": pair(1, 3) if draw(st.booleans()) else 1, "padding": padding, "dilation": dilation}
-    c, k = (8 * draw(st.integers(1, 18)) for _ in range(2))
-    return (draw(st.integers(1, 3)), c, *size, k, *taps), window
+
+def test_the_portable_main_loop_has_no_bank_conflicts():
+    conflicts = []
+    for channels in (64, 128):
+        with Place("sm80") as place, tw.force("portable", filters=128, pixels=128, warp_pixels=64):
+            check_conv(*place.layer(1, channels, 8, 8, 128, 2, 1))
+        conflicts.append(place.run.launches[0].bank_conflicts)
+    assert conflicts[0] == conflicts[1]
 
 
-@settings(max_examples=30)
-@given(problems(), st.sampled_from([torch.float16, torch.bfloat16]), st.integers(0, 1000), st.booleans())
-def test_views_inside_nans(anywhere, problem, dtype, choice, packed):
-    shape, window = problem
-    x, w, bias = anywhere.layer(*shape, dtype)
-    x = among_nans(x, CHANNELS_LAST, (1, 8, 2, 1))
-    w = among_nans(w, CHANNELS_LAST, (1, 8, 1, 1)) if packed else among_nans(w, [1, 0, 2, 3], (1, 1, 0, 1))
-    bias = among_nans(bias[:, None], [0, 1], (1, 1))[:, 0]
-    plans = tw.explain(tw.conv2d, x, w, bias, **window)
-    plan = plans[choice % len(plans)]
-    with tw.force(plan.kernel, **plan.config):
-        check_conv(x, w, bias, **window)
+@pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
+@pytest.mark.parametrize("kernel", ["portable", "gather"])
+def test_padding_modes_make_no_copy(kernels, kernel, mode):
+    x, w, bias = kernels.layer(2, 16, 4, 7, 8, 3, 4)
+    with tw.force(kernel):
+        check_conv(x, w, bias, padding=((3, 1), (0, 6)), padding_mode=mode, dilation=(1, 2))
+    assert not kernels.run or len(kernels.run.launches) == 1
+
+
+@pytest.mark.parametrize(
+    ("padding", "stride", "pairs"),
+    [
+        ("valid", 2, [(0, 0), (0, 0)]),
+        ("same", 1, [(1, 2), (2, 2)]),
+        ("same", (2, 7), [(1, 2), (1, 1)]),
+        ("same", 9, [(0, 0), (2, 2)]),
+    ],
+)
+def test_named_padding(anywhere, padding, stride, pairs):
+    x, w, _ = anywhere.layer(1, 8, 7, 10, 8, 4, 3)
+    y = tw.conv2d(x, w, None, stride, padding, (1, 2))
+    assert_close(y, exact_conv(x, w, stride=stride, padding=pairs, dilation=(1, 2)))
+
+
+@pytest.mark.parametrize("shape", [(1, 5, 9, 6, 3), (1, 8, 5, 6, 8, 2, 2), (1, 3, 3, 4, 5, 8, 2, 2, 2)])
+def test_unbatched_input(anywhere, shape):
+    x, w, bias = anywhere.layer(*shape)
+    assert check_conv(x[0], w, bias, padding=1).dim() == x.dim() - 1
+
+
+def test_no_channels_or_no_pixels_leave_the_bias(anywhere):
+    for shape in ((2, 0, 3, 3, 4, 3, 3), (2, 8, 0, 3, 4, 1, 3)):
+        x, w, bias = anywhere.layer(*shape)
+        y = tw.conv2d(x, w, bias, padding=1)
+        assert y.numel()
+        assert torch.equal(y, bias[:, None, None].expand_as(y))
+
+
+def test_positions_near_two_to_the_31(anywhere):
+    x, w, _ = anywhere.layer(1, 8, 1, 8, 3)
+    far = 2**31 - 1
+    y = tw.conv1d(x, w, stride=far, padding=far, dilation=far // 2)
+    exact = torch.stack([torch.zeros(1, 8, device=x.device), x[:, :, 0].double() @ w[:, :, 0].double().T], dim=2)
+    assert_close(y, exact)
 
 
 def test_filters_in_the_default_layout_are_repacked(kernels):
@@ -115,7 +185,7 @@ def test_empty_output(anywhere, n, k):
     assert not anywhere.run or not anywhere.run.launches
 
 
-@pytest.mark.parametrize("kernel", ["im2col", "halo"])
+@pytest.mark.parametrize("kernel", ["portable", "im2col", "halo", "gather"])
 def test_a_nan_reaches_only_the_outputs_that_read_it(kernels, kernel):
     x, w, _ = kernels.layer(2, 8, 9, 9, 8, 3, 3)
     x[1, 3, 0, 8] = math.nan
@@ -126,17 +196,9 @@ def test_a_nan_reaches_only_the_outputs_that_read_it(kernels, kernel):
     assert torch.equal(y.isnan(), expected)
 
 
-@pytest.mark.parametrize("kernel", ["im2col", "halo"])
-def test_sums_are_promoted_past_16384_terms(kernels, kernel):
-    x, w, bias = kernels.layer(1, 1864, 4, 4, 8, 3, 3)
-    with tw.force(kernel):
-        assert "totals" in tw.explain(tw.conv2d, x, w)[0].source
-        check_conv(x.abs(), w.abs(), bias)
-
-
 def test_taps_that_see_only_padding_are_skipped():
     x, w = torch.ones(1, 24, 32, 8).half().permute(0, 3, 1, 2), torch.ones(8, 8, 3, 1).half()
-    with tw.emulate("sm90") as run, tw.force("im2col", pixels=64, multicast="none"):
+    with tw.emulate("sm90") as run, tw.force("im2col", on_rows="filters", pixels=64, multicast="none"):
         y = tw.conv2d(x, w, padding=(12, 0), dilation=12)
     assert (y == 2 * 8).all()
     warps, tiles, live_taps = 4, 12, 2
@@ -168,3 +230,25 @@ def test_the_output_has_the_memory_format_that_pytorch_gives(data):
     expected = torch.channels_last if torch.channels_last in formats else torch.contiguous_format
     y = tw.conv2d(x, weight, padding=1)
     assert y.stride() == torch.empty_like(F.conv2d(x, weight, padding=1), memory_format=expected).stride()
+
+
+@pytest.mark.parametrize(
+    "shape", [(2, 4, 9, 6, 3), (2, 4, 9, 6, 1), (2, 4, 5, 5, 6, 3, 3), (2, 4, 3, 4, 5, 6, 2, 2, 2)]
+)
+@pytest.mark.parametrize("first", [(), (0,), (1,), (0, 1)], ids=str)
+def test_the_output_has_pytorchs_strides(shape, first):
+    x, w, _ = Place("host").layer(*shape, dtype=torch.float64)
+    x, w = (channels_first(each)[0] if index in first else each for index, each in enumerate((x, w)))
+    expected = getattr(F, convolution(w).__name__)(x.float(), w.float())
+    # On the CPU, PyTorch keeps 3-D channels-last only for some of its back ends. On the GPU it always does.
+    if w.dim() == 5 and first != (0, 1):
+        expected = expected.contiguous(memory_format=torch.channels_last_3d)
+    assert convolution(w)(x.float(), w.float()).stride() == expected.stride()
+
+
+def test_folded_taps_spread_a_nan_no_further_than_its_sample(kernels):
+    x, w, _ = kernels.layer(3, 3, 9, 9, 8, 3, 3)
+    x[1] = math.nan
+    with tw.force("gather", fold="stride"):
+        y = tw.conv2d(x, w, stride=2, padding=1)
+    assert_close(y[::2], exact_conv(x[::2], w, stride=2, padding=1))

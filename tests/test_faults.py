@@ -199,7 +199,7 @@ def test_faults_planted_in_a_shipped_kernel(monkeypatch, owner, name, replacemen
     shipped = ALGORITHMS["im2col"]
     # A new function, so that it is traced anew and the damaged trace is never reused.
     damaged = replace(shipped, function=lambda *arguments: shipped.function(*arguments))
-    with Place("emulator") as place, tw.force(damaged, pixels=64, multicast="filters"):
+    with Place("emulator") as place, tw.force(damaged, on_rows="filters", pixels=64, multicast="filters", splits=1):
         operands = place.layer(1, 64, 16, 16, 8, 3, 3)
         with pytest.raises(tw.KernelFault, match=report):
             tw.conv2d(*operands)

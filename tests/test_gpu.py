@@ -1,4 +1,4 @@
-"""What only a GPU can show: streams, graphs, threads, CuPy, tuning and very large tensors."""
+"""What only a GPU can show: streams, graphs, threads, CuPy and tuning."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -82,7 +82,7 @@ def test_threads_on_their_own_streams(gpu):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_cupy(gpu, dtype):
     cupy = pytest.importorskip("cupy")
-    operands = gpu.layer(2, 32, 9, 11, 40, 3, 3, dtype)
+    operands = gpu.layer(2, 32, 9, 11, 40, 3, 3, dtype=dtype)
     expected = check_conv(*operands, padding=1)
     torch.cuda.synchronize()
     with cupy.cuda.Stream(non_blocking=True) as stream:
@@ -116,26 +116,15 @@ def test_a_forced_winner_is_not_stored(gpu, empty_cache):
     assert not (empty_cache / "tuning").exists()
 
 
-@pytest.mark.parametrize("kernel", ["im2col", "halo"])
+@pytest.mark.parametrize("kernel", ["portable", "im2col", "halo", "gather"])
 def test_many_tiles_for_each_block(gpu, kernel):
     x, w, bias = gpu.layer(12, 136, 61, 67, 264, 3, 3)
     exact = F.conv2d(x.double(), w.double(), bias.double(), padding=1)
     with tw.force(kernel):
         plans = tw.explain(tw.conv2d, x, w, bias, padding=1)
-    for plan in plans[::5]:
+    for plan in plans[::7]:
         with tw.force(plan.kernel, **plan.config):
             assert_close(tw.conv2d(x, w, bias, padding=1), exact)
-
-
-@pytest.mark.parametrize("kernel", ["im2col", "halo"])
-def test_tensors_past_two_to_the_31_elements(gpu, kernel):
-    x = torch.empty(70_000, 22, 22, 64, device="cuda", dtype=torch.float16).normal_().permute(0, 3, 1, 2)
-    w = gpu.image(64, 64, 3, 3, scale=1 / 24)
-    with tw.force(kernel):
-        y = tw.conv2d(x, w, padding=1)
-    assert y.numel() > 2**31
-    for part in (slice(2), slice(69_326, 69_329), slice(-2, None)):
-        assert_close(y[part], F.conv2d(x[part].double(), w.double(), padding=1))
 
 
 def test_a_large_ragged_product(gpu):

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tilewright import lang
-from tilewright.lang import bf16, f16, f32, i32, i64, u32
+from tilewright.lang import bf16, f16, f32, i32, i64, u32, u64
 from tilewright.runtime.launch import launch
 from tilewright.targets.nvidia import compiler
 from tilewright.targets.nvidia.dialect import cuda_source
@@ -60,6 +60,10 @@ PROGRAMS = [
     (lambda t: (t + 2040).to(f16).to(i32), lambda t: int(np.float16(t + 2040))),
     (lambda t: (t.to(f32) * 9.0).to(bf16).to(i32), lambda t: int(torch.tensor(9.0 * t).bfloat16())),
     (lambda t: lang.maximum(t.to(f32) - 1.5, -np.inf).to(i32), lambda t: int(t - 1.5)),
+    (lambda t: lang.multiply_high(t.to(u64) << 50, 2**63 + 2**20).to(i32), lambda t: t << 6),
+    (lambda t: lang.multiply_add(t.to(f32), 3.0, 2.0).to(i32), lambda t: 3 * t + 2),
+    (lambda t: lang.unpack(lang.pack([(t + i).to(f16) for i in range(8)]), f16)[5].to(i32), lambda t: t + 5),
+    (lambda t: lang.unpack(lang.pack([(t * i).to(f32) for i in range(4)]), f32)[3].to(i32), lambda t: 3 * t),
     (divergent_loop, lambda t: sum(-1 if index % 2 else index for index in range(1, t, 3))),
     (read_before_assignment, lambda t: 3 * t + 1000),
     (bound_is_read_once, lambda t: t),

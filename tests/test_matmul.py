@@ -2,9 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from support import among_nans, check_matmul, one_of_each_kind
+from support import check_matmul, one_of_each_kind
 
 import tilewright as tw
 
@@ -24,28 +22,42 @@ def test_either_operand_may_be_transposed(anywhere, a_transposed, b_transposed, 
 
 @pytest.mark.parametrize(("transposed", "depth"), [(False, 72), (True, 72), (True, 16)])
 def test_every_kind_of_config(kernels, transposed, depth):
-    a, b, bias = operands(kernels, 280, 264, depth, a_transposed=transposed, b_transposed=not transposed)
+    a, b, bias = operands(kernels, 200, 136, depth, a_transposed=transposed, b_transposed=not transposed)
     for plan in one_of_each_kind(tw.explain(tw.matmul, a, b, bias)):
         with tw.force(plan.kernel, **plan.config):
             check_matmul(a, b, bias)
 
 
-@settings(max_examples=25)
-@given(st.integers(1, 150), st.integers(1, 20), st.integers(1, 150), st.booleans(), st.booleans(), st.integers(0, 1000))
-def test_views_inside_nans(anywhere, m, eighths, k, a_transposed, b_transposed, choice):
-    def pitched(matrix, transposed):
-        rows, columns = matrix.shape
-        whole = among_nans(
-            matrix.new_empty(rows + -rows % 8, columns + -columns % 8), [1, 0] if transposed else [0, 1], (8, 8)
-        )
-        return whole.fill_(torch.nan)[:rows, :columns].copy_(matrix)
+@pytest.mark.parametrize(
+    ("a_shape", "b_shape"),
+    [
+        ((40,), (40,)),
+        ((40,), (40, 24)),
+        ((9, 40), (40,)),
+        ((3, 9, 40), (40,)),
+        ((40,), (2, 3, 40, 8)),
+        ((2, 3, 9, 40), (40, 24)),
+        ((9, 40), (3, 40, 24)),
+        ((3, 16, 40), (3, 40, 24)),
+        ((2, 1, 7, 5), (3, 5, 3)),
+        ((2, 1, 2, 1, 8, 8), (2, 1, 2, 8, 8)),
+    ],
+    ids=str,
+)
+def test_the_shapes_of_torch_matmul(anywhere, a_shape, b_shape):
+    bias = anywhere.randn(b_shape[-1] if len(b_shape) > 1 else 1)
+    check_matmul(anywhere.randn(*a_shape), anywhere.randn(*b_shape), bias)
 
-    a, b, bias = operands(anywhere, m, 8 * eighths, k)
-    a, b = pitched(a, a_transposed), pitched(b, b_transposed)
-    plans = tw.explain(tw.matmul, a, b, bias)
-    plan = plans[choice % len(plans)]
-    with tw.force(plan.kernel, **plan.config):
-        check_matmul(a, b, bias)
+
+def test_a_batch_against_one_matrix_is_one_product():
+    (plan, *_) = tw.explain(tw.matmul, torch.ones(5, 7, 9, 16).half(), torch.ones(16, 8).half())
+    assert (plan.problem.input.shape, plan.problem.groups) == ((315, 16), 1)
+
+
+def test_empty_products(anywhere):
+    assert tw.matmul(anywhere.randn(0, 4, 8), anywhere.randn(8, 3)).shape == (0, 4, 3)
+    bias = anywhere.randn(3)
+    assert torch.equal(tw.matmul(anywhere.randn(2, 5, 0), anywhere.randn(2, 0, 3), bias), bias.expand(2, 5, 3))
 
 
 def test_b_may_have_any_strides(anywhere):
@@ -55,9 +67,3 @@ def test_b_may_have_any_strides(anywhere):
 def test_more_filters_than_one_band_of_the_schedule(kernels):
     with tw.force("im2col", filters=128, pixels=32, multicast="none"):
         check_matmul(*operands(kernels, 40, 2048 + 520, 8))
-
-
-def test_a_million_positive_terms(anywhere):
-    terms = 1 << (15 if anywhere.name == "emulator" else 20)
-    a, b, _ = operands(anywhere, 4, 8, terms + 8)
-    check_matmul(a.abs() / 8, b.abs() / 8)

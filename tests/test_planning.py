@@ -36,15 +36,15 @@ def test_explain_takes_only_our_operations():
 @pytest.mark.parametrize("shape", [(48, 256, 15, 384), (3, 640, 40, 896), (20, 128, 90, 128)])
 def test_the_cost_model_keeps_an_h100_busy(shape):
     best = tw.explain(tw.conv2d, *layer(*shape), padding=1)[0]
-    tiles = best.algorithm.work(best.problem, best.settings).tiles
+    tiles = best.work.tiles
     computed = -(-tiles // 132) * 132 * best.config["filters"] * best.config["pixels"]
     assert best.problem.output.size / computed > 0.75
 
 
 def test_a_new_size_needs_no_new_binary():
-    with tw.force("halo", filters=128, pixels=128, pingpong=True, multicast="none", store_passes=1):
+    with tw.force("halo", filters=128, pixels=128, pingpong=True, multicast="none", store_passes=1, splits=1):
         first = tw.explain(tw.conv2d, *layer(1, 128, 30, 128), padding=1)[0]
-        second = tw.explain(tw.conv2d, *layer(5, 320, 17, 264))[0]
+        second = tw.explain(tw.conv2d, *layer(5, 320, 17, 328))[0]
     assert first.source == second.source
 
 

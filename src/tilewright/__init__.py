@@ -2,11 +2,9 @@
 
 from tilewright.emulator import KernelFault
 from tilewright.ops.call import explain
-from tilewright.ops.conv import conv2d
+from tilewright.ops.conv import conv1d, conv2d, conv3d
 from tilewright.ops.matmul import matmul
 from tilewright.ops.missing import (
-    conv1d,
-    conv3d,
     conv_transpose1d,
     conv_transpose2d,
     conv_transpose3d,

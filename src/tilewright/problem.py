@@ -6,13 +6,17 @@ Shapes use the usual letters: N samples, C input channels and K filters. A pixel
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
 
 Ints = tuple[int, ...]
+
+# A size and a stride.
+Axis = tuple[int, int]
 
 VECTOR_BYTES = 16
 
@@ -25,6 +29,7 @@ def round_up(size: int, multiple: int) -> int:
     return ceil_div(size, multiple) * multiple
 
 
+@cache
 def itemsize(dtype: str) -> int:
     return np.dtype(dtype).itemsize
 
@@ -38,15 +43,27 @@ def row_major(rank: int) -> Ints:
     return tuple(reversed(range(rank)))
 
 
+def merged(axes: Iterable[Axis]) -> Axis | None:
+    """Several axes, the fastest first, as one; None if their elements are not evenly spaced."""
+    longer = [(size, stride) for size, stride in axes if size != 1]
+    total, pitch = 1, longer[0][1] if longer else 1
+    for size, stride in longer:
+        if stride != pitch * total:
+            return None
+        total *= size
+    return total, pitch
+
+
 @dataclass(frozen=True)
 class Tensor:
-    """An array without its values. Strides count elements."""
+    """An array without its values. Strides count elements. It is repeated along each `batch` axis, the fastest first."""
 
     name: str
     dtype: str
     shape: Ints
     strides: Ints
     alignment_bytes: int = VECTOR_BYTES
+    batch: tuple[Axis, ...] = ()
 
     @classmethod
     def dense(cls, name: str, dtype: str, shape: Ints, order: Ints) -> Tensor:
@@ -62,8 +79,13 @@ class Tensor:
         return itemsize(self.dtype)
 
     @property
+    def axes(self) -> tuple[Axis, ...]:
+        return tuple(zip(self.shape, self.strides, strict=True))
+
+    @cached_property
     def size(self) -> int:
-        return math.prod(self.shape)
+        """The count of elements, leaving out a batch's broadcast copies."""
+        return math.prod(self.shape) * math.prod(size if stride else min(size, 1) for size, stride in self.batch)
 
     @property
     def bytes(self) -> int:
@@ -74,28 +96,28 @@ class Tensor:
         """The offsets from the first element between which all elements lie."""
         if self.size == 0:
             return range(0)
-        reaches = [(size - 1) * stride * self.itemsize for size, stride in zip(self.shape, self.strides, strict=True)]
+        reaches = [(size - 1) * stride * self.itemsize for size, stride in self.axes + self.batch]
         return range(sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + self.itemsize)
 
+    def with_axes(self, *axes: Axis) -> Tensor:
+        return replace(self, shape=tuple(size for size, _ in axes), strides=tuple(stride for _, stride in axes))
+
     def permuted(self, order: Ints) -> Tensor:
-        return replace(self, shape=tuple(self.shape[d] for d in order), strides=tuple(self.strides[d] for d in order))
+        return self.with_axes(*(self.axes[dimension] for dimension in order))
 
     def as_matrix(self) -> Tensor | None:
         """An (N, C, ...) tensor as (pixels, C), if its pixels are evenly spaced."""
-        others = [(self.shape[d], self.strides[d]) for d in channels_last(len(self.shape))[1:] if self.shape[d] != 1]
-        pitch, rows = others[0][1] if others else self.shape[1], 1
-        for size, stride in others:
-            if stride != pitch * rows:
-                return None
-            rows *= size
-        return replace(self, shape=(rows, self.shape[1]), strides=(pitch, self.strides[1]))
+        rows = merged([*self.axes[:1:-1], self.axes[0]])
+        return self.with_axes(rows, self.axes[1]) if rows else None
 
 
 @dataclass(frozen=True)
 class Problem:
     """A convolution of `input` (N, C, ...) with `weight` (K, C, ...) into `output` (N, K, ...).
 
-    A matrix product is the case with no spatial dimension: (M, C) times the transpose of (K, C).
+    A matrix product is the case with no spatial dimension: (M, C) times the transpose of (K, C). The three tensors have
+    batch axes of the same sizes. With `splits`, each sum is left in that many parts, along a last batch axis that only
+    the output has. With a `fold`, each tap of the weight stands for a block of so many, whose channels lie side by side.
     """
 
     input: Tensor
@@ -105,6 +127,10 @@ class Problem:
     stride: Ints = ()
     padding: tuple[tuple[int, int], ...] = ()
     dilation: Ints = ()
+    padding_mode: str = "zeros"
+    allows_tf32: bool = False
+    splits: int = 1
+    fold: Ints = ()
 
     @property
     def operands(self) -> tuple[Tensor, ...]:
@@ -139,6 +165,10 @@ class Problem:
     def output_size(self) -> Ints:
         return self.output.shape[2:]
 
+    @property
+    def padding_before(self) -> Ints:
+        return tuple(before for before, _ in self.padding)
+
     @cached_property
     def reach(self) -> Ints:
         """The distance from the first tap to the last, in each dimension."""
@@ -149,23 +179,15 @@ class Problem:
         return self.samples * math.prod(self.output_size)
 
     @cached_property
+    def groups(self) -> int:
+        """How many independent products there are: one for each place in the batch, and each split."""
+        return math.prod(size for size, _ in self.output.batch)
+
+    @cached_property
     def terms(self) -> int:
         """The length of the sum behind each output."""
         return self.channels * math.prod(self.taps)
 
-    @property
-    def flops(self) -> int:
-        return 2 * self.pixels * self.filters * self.terms
-
     @cached_property
     def bytes(self) -> int:
         return sum(operand.bytes for operand in self.operands)
-
-    def simplified(self) -> Problem:
-        """The same problem as a matrix product, if it is a 1x1 convolution that visits evenly spaced pixels."""
-        if any(self.reach) or any(any(pad) for pad in self.padding) or self.input_size != self.output_size:
-            return self
-        input, output = self.input.as_matrix(), self.output.as_matrix()
-        if input is None or output is None:
-            return self
-        return Problem(input, self.weight.permuted((0, 1)), output, self.bias)

@@ -12,7 +12,7 @@ import numpy as np
 from tilewright import lang
 from tilewright.lang import bf16, f16, f32, i64, u32
 from tilewright.runtime.launch import launch
-from tilewright.targets.nvidia import mbarrier, stmatrix, threads, tma, wgmma
+from tilewright.targets.nvidia import mbarrier, mma, stmatrix, threads, tma, wgmma
 from tilewright.targets.nvidia.tensor_map import TENSOR_MAP, Im2colMap, TensorMap
 
 THREADS = 128
@@ -47,7 +47,7 @@ def tma_load(map, at, taps=None, skip_bytes=0, blocks=1):
         tile = tile_from("result", TILE_BYTES)
         with lang.when(lang.thread_index() == 0):
             mbarrier.barrier_init(barrier, 1)
-            mbarrier.arrive_expecting(barrier, int(np.prod(map.box)) * 2)
+            mbarrier.arrive_expecting(barrier, int(np.prod(map.box)) * map.itemsize)
         mbarrier.publish()
         threads.sync_cluster()
         with lang.when((lang.thread_index() == 0) & (lang.block_index() == blocks - 1)):
@@ -92,16 +92,21 @@ def product(shape, a_fields, b_fields, b_skip_bytes=0, whole_numbers=True):
         shape(sums, *descriptors, True)
         wgmma.wgmma_commit()
         wgmma.wgmma_wait(0, sums)
-        destination = lang.pointer("result") + (lang.thread_index() * (4 * len(sums))).to(i64)
-        for index, value in enumerate(sums):
-            lang.store(destination + 4 * index, value)
+        dump_registers(sums)
 
-    def arrays(random):
-        draw = partial(random.integers, -2, 3) if whole_numbers else random.standard_normal
-        a, b = draw((2, TILE_BYTES // 2)).astype(shape.type.numpy).view(np.uint16)
-        return {"a": a, "b": b, "result": np.zeros(THREADS * shape.registers, np.float32)}
+    return wgmma_probe, partial(operands, shape.type, TILE_BYTES, shape.registers, whole_numbers)
 
-    return wgmma_probe, arrays
+
+def dump_registers(sums):
+    destination = lang.pointer("result") + (lang.thread_index() * (4 * len(sums))).to(i64)
+    for index, value in enumerate(sums):
+        lang.store(destination + 4 * index, value)
+
+
+def operands(type, size_bytes, registers, whole_numbers, random):
+    draw = partial(random.integers, -2, 3) if whole_numbers else random.standard_normal
+    a, b = draw((2, size_bytes // type.bytes)).astype(type.numpy).view(np.uint16)
+    return {"a": a, "b": b, "result": np.zeros(THREADS * registers, np.float32)}
 
 
 def pack_and_store(type):
@@ -122,6 +127,48 @@ def pack_and_store(type):
         return {"source": source, "result": np.zeros(THREADS * 8, np.uint16)}
 
     return stmatrix_probe, arrays
+
+
+def tma_rounding():
+    kernel, _ = tma_load(TensorMap("image", 4, (32, 32), (128,), (32, 32), rounds_to_tf32=True), (0, 0))
+    return kernel, lambda random: {
+        "image": awkward_for_tf32(random, 1024),
+        "result": np.zeros(TILE_BYTES // 4, np.uint32),
+    }
+
+
+def awkward_for_tf32(random, count):
+    values = (random.standard_normal(count) * 10.0 ** random.integers(-41, 38, count)).astype(np.float32)
+    values[:12] = [*(1 + np.arange(8) * 2.0**-11), np.inf, -np.inf, -0.0, np.finfo(np.float32).max]
+    return values
+
+
+def convert_to_tf32():
+    def cvt_probe():
+        lang.grid(lambda _: 1, THREADS)
+        offset = (lang.thread_index() * 4).to(i64)
+        lang.store(lang.pointer("result") + offset, mma.round_to_tf32(lang.load(f32, lang.pointer("source") + offset)))
+
+    return cvt_probe, lambda random: {
+        "source": awkward_for_tf32(random, THREADS),
+        "result": np.zeros(THREADS, np.uint32),
+    }
+
+
+def warp_product(type, generation):
+    """ldmatrix from scattered rows, and then mma.sync."""
+
+    def mma_probe():
+        lang.grid(lambda _: 1, THREADS)
+        instruction, thread = mma.mma_sync(type, generation), lang.thread_index()
+        a, b = (instruction.fetch(tile_from(name, THREADS * 16) + thread * 37 % THREADS * 16) for name in "ab")
+        sums = lang.Registers("sums", f32, 8)
+        for index in range(8):
+            sums[index] = float(index)
+        instruction.multiply(sums, a, b)
+        dump_registers(sums)
+
+    return mma_probe, partial(operands, type, THREADS * 16, 8, True)
 
 
 def tiled(*box):
@@ -153,6 +200,13 @@ PROBES = {
     "wgmma_b_transposed": product(wgmma.Wgmma(bf16, 128, b_transposed=True), (128, 1024), (128, 1024, 4096), 2048),
     "rounding_wgmma_f16": product(wgmma.Wgmma(f16, 16), (128, 1024), (128, 1024), whole_numbers=False),
     "rounding_wgmma_bf16": product(wgmma.Wgmma(bf16, 16), (128, 1024), (128, 1024), whole_numbers=False),
+    "rounding_wgmma_tf32": product(wgmma.Wgmma(mma.tf32, 16), (128, 1024), (128, 1024), 32, whole_numbers=False),
+    "load_as_tf32": tma_rounding(),
+    "cvt_tf32": convert_to_tf32(),
+    "mma_f16": warp_product(f16, 80),
+    "mma_f16_sm75": warp_product(f16, 75),
+    "mma_bf16": warp_product(bf16, 80),
+    "mma_tf32": warp_product(mma.tf32, 80),
     "stmatrix_f16": pack_and_store(f16),
     "stmatrix_bf16": pack_and_store(bf16),
 }

@@ -17,6 +17,12 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 class Dtype(StrEnum):
     fp16 = "fp16"
     bf16 = "bf16"
+    fp32 = "fp32"
+
+
+class Layout(StrEnum):
+    channels_last = "channels-last"
+    channels_first = "channels-first"
 
 
 def _print_version(wanted: bool) -> None:
@@ -55,7 +61,11 @@ def bench(
     names: Annotated[
         list[str] | None, typer.Argument(help="Families or layers of the suite. By default, all.", show_default=False)
     ] = None,
-    dtype: Dtype = Dtype.fp16,
+    dtype: Annotated[
+        Dtype, typer.Option(help="fp32 takes PyTorch's default flags: TF32 for convolution.")
+    ] = Dtype.fp16,
+    layout: Annotated[Layout, typer.Option(help="1-D layers are always channels-first.")] = Layout.channels_last,
+    kernel: Annotated[str | None, typer.Option(help="Force this kernel of ours.")] = None,
     tune: Annotated[
         bool, typer.Option(help="Tune our side. Without it, a stored winner or the cost model chooses.")
     ] = True,
@@ -64,11 +74,11 @@ def bench(
     json: Annotated[Path | None, typer.Option(help="Also write the results to this new file.")] = None,
     chart: Annotated[Path | None, typer.Option(help="Also draw the ratios in this new picture.")] = None,
 ) -> None:
-    """Race cuDNN and cuBLAS on layers of real models. Needs a Hopper GPU and PyTorch."""
+    """Race cuDNN and cuBLAS on layers of real models. Needs an NVIDIA GPU and PyTorch."""
     from tilewright.cli.bench import run_bench
     from tilewright.cli.results import Method
 
-    run_bench(names or [], Method(dtype.value, tune, eager, quick), json, chart)
+    run_bench(names or [], Method(dtype.value, layout.value, kernel, tune, eager, quick), json, chart)
 
 
 def main() -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 from rich.console import Console
@@ -28,7 +29,11 @@ def _measure_all(layers: Sequence[suite.Layer], method: Method) -> Report:
     report = Report(method, {"gpu": torch.cuda.get_device_name()} | {name: str(v) for name, v in versions.items()})
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     # The bar is drawn between layers only: a thread that redraws it would slow the eager calls being timed.
-    with Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False) as progress:
+    with (
+        Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False) as progress,
+        tilewright.tuning() if method.tuned else nullcontext(),
+        tilewright.force(method.kernel) if method.kernel else nullcontext(),
+    ):
         task = progress.add_task("", total=len(layers))
         for done, layer in enumerate(layers):
             progress.update(task, description=layer.name, completed=done, refresh=True)
@@ -48,7 +53,7 @@ def run_bench(names: Sequence[str], method: Method, json_path: Path | None, char
     if json_path and chart_path and json_path.resolve() == chart_path.resolve():
         raise ValueError(f"--json and --chart both name {json_path}")
     if reason := why_no_gpu("torch"):
-        raise RuntimeError(f"bench needs a Hopper GPU and PyTorch for CUDA (tilewright[torch]), but {reason}")
+        raise RuntimeError(f"bench needs an NVIDIA GPU and PyTorch for CUDA (tilewright[torch]), but {reason}")
 
     report, console = _measure_all(layers, method), Console(markup=False, highlight=False)
     console.print(report.table())

@@ -87,7 +87,7 @@ def _save_picture(photo: NDArray[Any], edges: NDArray[Any], path: Path) -> None:
         axes.imshow(picture.clip(0, 1))
         axes.set_title(title)
         axes.set_axis_off()
-    figure.savefig(path)
+    figure.savefig(path, bbox_inches="tight")
 
 
 def _free_name() -> Path:

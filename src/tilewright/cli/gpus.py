@@ -18,4 +18,4 @@ def why_no_gpu(*libraries: str) -> str | None:
     if not any(map(library_sees_gpu, libraries)):
         return f"no GPU was found through {' or '.join(libraries)}"
     chip = gpu(0).chip
-    return None if chip.target == "sm90" else f"{chip.name} is {chip.target}, and only sm90 has kernels yet"
+    return None if chip.generation >= 75 else f"{chip.name} is {chip.target}, and the kernels need sm75 or later"

@@ -5,7 +5,6 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -23,12 +22,12 @@ EAGER_CALLS = 200
 Call = Callable[..., Any]
 Operands = Sequence[Any]
 
-DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 
 
-def random_operands(layer: Layer, dtype: Any) -> Operands:
+def random_operands(layer: Layer, method: Method, device: str = "cuda") -> Operands:
     def normal(*shape: int, scale: float = 1.0) -> Any:
-        return (torch.randn(shape, device="cuda") * scale).to(dtype)
+        return (torch.randn(shape, device=device) * scale).to(DTYPES[method.dtype])
 
     if layer.op in ("matmul", "linear"):
         a, scale = normal(layer.n, layer.c), layer.c**-0.5
@@ -37,7 +36,10 @@ def random_operands(layer: Layer, dtype: Any) -> Operands:
         ).T
     weight_shape = (layer.k, *layer.taps, layer.c // layer.groups)
     weight = normal(*weight_shape, scale=torch.Size(weight_shape[1:]).numel() ** -0.5)
-    return normal(layer.n, *layer.size, layer.c).movedim(-1, 1), weight.movedim(-1, 1)
+    operands = normal(layer.n, *layer.size, layer.c).movedim(-1, 1), weight.movedim(-1, 1)
+    if method.layout == "channels-last" and len(layer.size) > 1:
+        return operands
+    return [operand.clone(memory_format=torch.contiguous_format) for operand in operands]
 
 
 def calls(layer: Layer) -> tuple[Call, Call]:
@@ -87,20 +89,18 @@ def _eager_timer(call: Call, sets: Sequence[Operands]) -> Callable[[], float]:
 def median_times_us(contenders: Sequence[Call], sets: Sequence[Operands], method: Method) -> list[float]:
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.benchmark_limit = 10 if method.quick else 0
-    with tilewright.tuning() if method.tuned else nullcontext():
-        for call in contenders:
-            call(*sets[0])
-        timers = [(_eager_timer if method.eager else _graph_timer)(call, sets) for call in contenders]
-        times = [[timer() for timer in timers] for _ in range(ROUNDS)]
+    for call in contenders:
+        call(*sets[0])
+    timers = [(_eager_timer if method.eager else _graph_timer)(call, sets) for call in contenders]
+    times = [[timer() for timer in timers] for _ in range(ROUNDS)]
     return [statistics.median(column) for column in zip(*times, strict=True)]
 
 
 def measure(layer: Layer, method: Method) -> Result:
     """Raises NotImplementedError for a layer that we cannot run yet."""
     ours, peer = calls(layer)
-    first = random_operands(layer, DTYPES[method.dtype])
-    with tilewright.tuning() if method.tuned else nullcontext():
-        output = ours(*first)
+    first = random_operands(layer, method)
+    output = ours(*first)
     torch.backends.cudnn.benchmark = False
     exact = peer(*(operand.double() for operand in first))
     error = float((output - exact).norm() / exact.norm())
@@ -108,7 +108,7 @@ def measure(layer: Layer, method: Method) -> Result:
 
     size_bytes = sum(tensor.nbytes for tensor in (*first, output))
     count = min(ROTATION_BYTES // size_bytes + 1, MAX_SETS - 1)
-    sets = [first, *(random_operands(layer, output.dtype) for _ in range(count))]
+    sets = [first, *(random_operands(layer, method) for _ in range(count))]
     ours_us, peer_us = median_times_us([ours, peer], sets, method)
     flops = 2 * output.numel() * first[1].numel() // layer.k
     return Result(layer.family, layer.name, ours_us, peer_us, flops, size_bytes, error)

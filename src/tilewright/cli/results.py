@@ -16,19 +16,21 @@ FORMAT_VERSION = 1
 PEAK_FLOPS_PER_US = 800e6
 PEAK_BYTES_PER_US = 3.0e6
 
-# The contract's bounds on relative error in norm.
-TOLERANCES = {"fp16": 1e-3, "bf16": 6e-3}
+# The contract's bounds on relative error in norm. fp32 has TF32's, which PyTorch's default flags allow.
+TOLERANCES = {"fp16": 1e-3, "bf16": 6e-3, "fp32": 2e-3}
 
 
 @dataclass(frozen=True)
 class Method:
     dtype: str = "fp16"
+    layout: str = "channels-last"
+    kernel: str | None = None
     tuned: bool = True
     eager: bool = False
     quick: bool = False
 
     def __str__(self) -> str:
-        notes = [self.dtype, "channels-last", "tuned" if self.tuned else "not tuned"]
+        notes = [self.dtype, self.layout, *filter(None, [self.kernel]), "tuned" if self.tuned else "not tuned"]
         return ", ".join(
             [*notes, "eager calls" if self.eager else "graph replays", *["quick cuDNN search"] * self.quick]
         )

@@ -1,9 +1,11 @@
 """One algorithm a file, each with the configs that it can run."""
 
 from tilewright.kernels.algorithm import Algorithm
+from tilewright.kernels.gather import gather
 from tilewright.kernels.halo import halo
 from tilewright.kernels.im2col import im2col
+from tilewright.kernels.portable import portable
 
-ALGORITHMS = {algorithm.name: algorithm for algorithm in (im2col, halo)}
+ALGORITHMS = {algorithm.name: algorithm for algorithm in (portable, im2col, halo, gather)}
 
 __all__ = ["ALGORITHMS", "Algorithm"]

@@ -6,46 +6,70 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.problem import Problem, Tensor
+from tilewright.kernels.repack import Packing
+from tilewright.problem import Problem
 from tilewright.targets import Chip
-from tilewright.tiles.form import Form, Tiling
+from tilewright.targets.warp_instruction import WarpInstruction
+from tilewright.tiles.form import Form
+from tilewright.tiles.tiling import HopperTiling, Tiling
+
+
+class Unsuitable(Exception):
+    """A kernel cannot take a problem. The message says why."""
 
 
 @dataclass(frozen=True)
-class Work:
+class HopperWork:
     """What a config does for a problem, as counts for the cost model. A step is one stage's products."""
 
-    tiling: Tiling
+    tiling: HopperTiling
     tiles: int
     steps_per_tile: float
     # How many steps the loads may run ahead of the products.
     lookahead_steps: int
-    # What arrives in a block's shared memory in an average step, and the part of it that the block asks L2 for.
+    # What TMA brings to a block's shared memory in an average step, and the part of it that the block asks L2 for.
     received_bytes: float
     requested_bytes: float
+    # In an average step: the places that threads gather, their loads for each, and the memory sectors of one warp's load.
+    gathered_places: float = 0
+    loads_per_place: int = 0
+    sectors_per_load: float = 0
+
+
+@dataclass(frozen=True)
+class PortableWork:
+    tiling: Tiling
+    tiles: int
+    steps_per_tile: float
+    instruction: WarpInstruction
+    warps: int
+    # The sums that each thread holds, which decide how many blocks fit on an SM.
+    sum_registers: int
+
+
+Work = HopperWork | PortableWork
+Function = Callable[[Form, Any, Chip], None]
 
 
 @dataclass(frozen=True, eq=False)
 class Algorithm:
     """A kernel function, with what it can run.
 
-    `configs` raises NotImplementedError, naming the reason, for a problem that the kernel cannot take. Filters that
-    `reads_filters` turns down are repacked first.
+    `configs` raises Unsuitable for a problem that the kernel cannot take. `packing` says how the filters must first be
+    repacked, if at all, and `view` how the kernel then sees the problem. `work` and the function get that problem.
     """
 
-    function: Callable[[Form, Any, Chip], None]
+    function: Function
     configs: Callable[[Problem, Chip], Iterable[Any]]
-    work: Callable[[Problem, Any], Work]
-    reads_filters: Callable[[Tensor], bool]
+    work: Callable[[Problem, Any, Chip], Work]
+    packing: Callable[[Problem, Any, Chip], Packing | None]
+    view: Callable[[Problem], Problem] = lambda problem: problem
 
     @property
     def name(self) -> str:
         return self.function.__name__
 
 
-def algorithm(
-    configs: Callable[[Problem, Chip], Iterable[Any]],
-    work: Callable[[Problem, Any], Work],
-    reads_filters: Callable[[Tensor], bool],
-) -> Callable[[Callable[[Form, Any, Chip], None]], Algorithm]:
-    return lambda function: Algorithm(function, configs, work, reads_filters)
+def algorithm(*parts: Any, **named_parts: Any) -> Callable[[Function], Algorithm]:
+    """Decorates a kernel function with the rest of an `Algorithm`."""
+    return lambda function: Algorithm(function, *parts, **named_parts)

@@ -1,75 +1,167 @@
-"""What the Hopper kernels have in common on the host: the problems that TMA can take, and the tilings on offer."""
+"""What the Hopper kernels have in common: the problems that they take, the tilings on offer, and the way out."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
-from typing import Literal
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, Literal
 
-from tilewright.problem import Problem, Tensor, round_up
+from tilewright.kernels.algorithm import Unsuitable
+from tilewright.kernels.repack import Packing
+from tilewright.lang import i32, shared
+from tilewright.problem import VECTOR_BYTES, Problem, Tensor, ceil_div, round_up
 from tilewright.targets import Chip
 from tilewright.targets.nvidia import wgmma
 from tilewright.targets.nvidia.dialect import SHARED_ALIGNMENT_BYTES
-from tilewright.tiles.epilogue import SQUARE, piece_pixels, staging_bytes
-from tilewright.tiles.form import Form, Tiling
+from tilewright.targets.nvidia.swizzle import SPANS_BYTES
+from tilewright.targets.nvidia.threads import LANES, WARPGROUP_WARPS
+from tilewright.tiles import squares, tma_writer, warp_writer
+from tilewright.tiles.crew import CONSUMER_GROUPS, Crew, Staffing
+from tilewright.tiles.form import Form, form_of
+from tilewright.tiles.pixels import Pixels, Runs, Strips
 from tilewright.tiles.tensor_maps import can_describe
-from tilewright.tiles.warpgroup_gemm import MAX_SUM_REGISTERS, sum_registers
+from tilewright.tiles.tiling import HopperTiling
+from tilewright.tiles.tma_writer import TmaWriter
+from tilewright.tiles.warp_writer import TransposingWriter, WarpWriter
+from tilewright.tiles.warpgroup_gemm import sum_registers
 
 Multicast = Literal["none", "filters", "pixels"]
 
+# One warpgroup issues the TMA copies, and needs few registers for that.
+TMA_STAFFING = Staffing(producer_groups=1, producer_registers=40, consumer_registers=232)
+
 MAX_STAGES = 16
+ENOUGH_STAGES = 6
 
-_TILE_PIXELS = (32, 64, 96, 112, 128, 144, 160, 176, 192, 208, 224, 256)
-_FILTERS_AND_PINGPONG = ((64, True), (128, True), (128, False))
-
-# Pixels are numbered in an i32, and the last cluster's tiles may run past the end.
-_MAX_PIXELS = 2**31 - 4 * wgmma.MAX_COLUMNS
-
-
-def tma_reads(tensor: Tensor) -> bool:
-    """Whether TMA can load a tensor as it lies. A matrix may also be transposed."""
-    return can_describe(tensor) or (len(tensor.shape) == 2 and can_describe(tensor.permuted((1, 0))))
+# Tile sizes for the operand on wgmma's rows (with whether to ping-pong), and for the other.
+_FILTER_ROWS = ((64, True), (128, True), (128, False), (256, False))
+_PIXEL_COLUMNS = (32, 64, 96, 112, 128, 144, 160, 176, 192, 208, 224, 256)
+_PIXEL_ROWS, _FILTER_COLUMNS = (64, 128, 192, 256), (8, 16, 32, 48, 64, 80, 96, 128)
 
 
-def check_supported(problem: Problem, chip: Chip) -> None:
-    input, output = problem.input, problem.output
+def check_supported(problem: Problem, chip: Chip) -> Form:
+    form = form_of(problem)
     if chip.target != "sm90":
-        raise NotImplementedError(f"only Hopper GPUs (sm90) have kernels yet, and {chip.name} is {chip.target}")
-    if input.dtype not in ("float16", "bfloat16"):
-        raise NotImplementedError(f"{input.dtype} operands have no GPU kernel yet: use float16 or bfloat16")
-    if problem.terms == 0 or input.size == 0:
-        raise NotImplementedError(f"an empty {input.name} with an output that is not empty has no GPU kernel yet")
-    if problem.filters % 8 or (problem.rank and problem.channels % 8):
-        raise NotImplementedError(
-            "channel counts and matrix widths that are not multiples of 8 have no GPU kernel yet: "
-            f"there are {problem.channels} going in and {problem.filters} coming out"
-        )
-    if not tma_reads(input) or not can_describe(output):
-        culprit = output if tma_reads(input) else input
-        raise NotImplementedError(
-            "channels-first, oddly strided and unaligned arrays have no GPU kernel yet: images must be channels-last, "
-            f"and every row must start on a 16-byte boundary, but {culprit.name} has shape {culprit.shape}, "
-            f"strides {culprit.strides} and an address aligned to {culprit.alignment_bytes} bytes"
-        )
-    if problem.pixels > _MAX_PIXELS:
-        raise NotImplementedError(
-            f"an output of {problem.pixels} pixels has no GPU kernel yet: the most is {_MAX_PIXELS}"
+        raise Unsuitable(f"it needs Hopper (sm90), and {chip.name} is {chip.target}")
+    if form.product_type is None:
+        raise Unsuitable("it cannot multiply IEEE fp32")
+    if problem.input.size == 0 or form.index_type != i32:
+        raise Unsuitable("it takes neither empty inputs nor extents and pixel counts near 2^31")
+    if problem.input.batch and not tma_reads(problem.weight, problem.input.dtype):
+        raise Unsuitable(f"TMA cannot read the batch {problem.weight.name}, with strides {problem.weight.strides}")
+    return form
+
+
+def check_tma_reads_input(problem: Problem) -> None:
+    input = problem.input
+    if problem.padding_mode != "zeros":
+        raise Unsuitable(f"TMA pads only with zeros, not by {problem.padding_mode!r}")
+    if not tma_reads(input, input.dtype):
+        raise Unsuitable(
+            f"TMA needs adjacent channels in rows that start on 16-byte boundaries, but {input.name} has shape "
+            f"{input.shape}, strides {input.strides} and an address aligned to {input.alignment_bytes} bytes"
         )
 
 
-def tilings(problem: Problem, form: Form, multicasts: tuple[Multicast, ...]) -> Iterator[Tiling]:
-    """Every tiling that fits the registers and is not far larger than the problem, stored in one pass."""
-    depth = next((depth for depth in (16, 32) if problem.channels <= depth), 64)
-    for (filters, pingpong), pixels, multicast in itertools.product(_FILTERS_AND_PINGPONG, _TILE_PIXELS, multicasts):
-        tiling = Tiling(filters, pixels, depth, pingpong, multicast, store_passes=1)
-        oversized = filters * tiling.blocks_sharing_pixels >= 2 * round_up(problem.filters, wgmma.ROWS)
-        if not oversized and sum_registers(form, tiling) <= MAX_SUM_REGISTERS:
+def tma_reads(tensor: Tensor, dtype: str) -> bool:
+    """Whether TMA can load a tensor for wgmma as it lies. A 16-bit matrix may also be transposed."""
+    transposable = len(tensor.shape) == 2 and tensor.itemsize == 2
+    return tensor.dtype == dtype and (can_describe(tensor) or (transposable and can_describe(tensor.permuted((1, 0)))))
+
+
+def packing(problem: Problem, config: Any, chip: Chip) -> Packing | None:
+    input = problem.input
+    return None if tma_reads(problem.weight, input.dtype) else Packing(input.dtype, VECTOR_BYTES // input.itemsize)
+
+
+def channel_blocks(problem: Problem, tiling: HopperTiling) -> int:
+    return ceil_div(problem.weight.shape[1], tiling.depth)
+
+
+def step_depth(channels: int, itemsize: int) -> int:
+    """The deepest step that pads the channels by no more than a fifth over the least padding."""
+    padded = {span // itemsize: round_up(channels, span // itemsize) for span in SPANS_BYTES}
+    return max(depth for depth, size in padded.items() if size <= 1.2 * min(padded.values()))
+
+
+def _shapes(filters: int) -> Iterator[tuple[int, int, Literal["filters", "pixels"], bool]]:
+    for (rows, pingpong), columns in itertools.product(_FILTER_ROWS, _PIXEL_COLUMNS):
+        yield rows, columns, "filters", pingpong
+    # With the pixels on the rows, only the width that wastes least is worth offering.
+    columns = min(_FILTER_COLUMNS, key=lambda size: ceil_div(filters, size) * (size + 16))
+    if filters <= 2 * _FILTER_COLUMNS[-1]:
+        yield from ((columns, rows, "pixels", True) for rows in _PIXEL_ROWS)
+
+
+def tilings(
+    problem: Problem, form: Form, depth: int, multicasts: tuple[Multicast, ...], staffing: Staffing
+) -> Iterator[HopperTiling]:
+    """Every tiling that fits the registers and is not far larger than the problem, with threads to store it."""
+    transposed_filters = not can_describe(problem.weight) and tma_reads(problem.weight, problem.input.dtype)
+    for (filters, pixels, on_rows, pingpong), multicast in itertools.product(_shapes(problem.filters), multicasts):
+        tiling = HopperTiling(filters, pixels, depth, on_rows, pingpong, multicast, store_passes=0)
+        oversized = filters * tiling.blocks_sharing_pixels >= 2 * round_up(problem.filters, min(filters, wgmma.ROWS))
+        # A block's share of an operand must be whole groups of rows, or whole panels if it is transposed.
+        whole = wgmma.ROWS if transposed_filters else wgmma.GROUP_ROWS * tiling.blocks_sharing_filters
+        # With the pixels on the rows, a thread also has many filters' biases and addresses to hold.
+        registers = sum_registers(form, tiling) + (4 * form.output.type.bytes if on_rows == "pixels" else 0)
+        if not oversized and filters % whole == 0 and registers <= staffing.sum_registers:
             yield tiling
 
 
-def ring_room_bytes(form: Form, tiling: Tiling, chip: Chip) -> int:
-    """The shared memory left for stages; none if the epilogue cannot take this many passes."""
-    if piece_pixels(tiling) % SQUARE:
-        return 0
+def _transposes(form: Form, tiling: HopperTiling) -> bool:
+    return form.output.type.bytes == 2 and tiling.on_rows == "filters"
+
+
+def _warp_buffer_bytes(form: Form, tiling: HopperTiling) -> int:
+    size = (wgmma.WARP_ROWS, tiling.group_shape[1])
+    return warp_writer.buffer_bytes(form, *(size if tiling.on_rows == "pixels" else size[::-1]))
+
+
+def ring_room_bytes(form: Form, tiling: HopperTiling, chip: Chip) -> int:
+    """The shared memory that the way out leaves for stages."""
+    if tiling.store_passes:
+        buffer_bytes = tma_writer.staging_bytes(form, tiling)
+    else:
+        buffer_bytes = CONSUMER_GROUPS * WARPGROUP_WARPS * _warp_buffer_bytes(form, tiling)
     # Each of up to three sets of barriers lies between two aligned buffers.
-    return chip.shared_bytes - 3 * SHARED_ALIGNMENT_BYTES - staging_bytes(form, tiling)
+    return chip.shared_bytes - 3 * SHARED_ALIGNMENT_BYTES - buffer_bytes
+
+
+def ways_out(
+    form: Form, tiling: HopperTiling, chip: Chip, stages_in: Callable[[int], int], least: int = 3
+) -> Iterator[tuple[HopperTiling, int]]:
+    """The tiling with each way of storing that buys another stage, and the stages that then fit in so many bytes."""
+    by_tma = form.output.suits_tma and _transposes(form, tiling)
+    for passes in (1, 2, 4) if by_tma else (0,):
+        stored = replace(tiling, store_passes=passes)
+        if passes and tma_writer.piece_pixels(stored) % squares.SIDE:
+            return
+        stages = min(stages_in(ring_room_bytes(form, stored, chip)), MAX_STAGES)
+        if stages >= least:
+            yield stored, stages
+            if (least := stages + 1) > ENOUGH_STAGES:
+                return
+
+
+def stage_bytes(form: Form, tiling: HopperTiling, rows: int) -> int:
+    return round_up(rows * tiling.depth * form.itemsize, SHARED_ALIGNMENT_BYTES)
+
+
+def resident_steps(problem: Problem, tiling: HopperTiling, taps: int) -> int | None:
+    """How many stages would hold all the filters, if every tile uses the same ones."""
+    steps = channel_blocks(problem, tiling) * taps
+    same = problem.filters <= tiling.filters and problem.groups == 1 and tiling.cluster == 1
+    # More stages' barriers would not fit between two buffers.
+    return steps if same and steps <= 64 else None
+
+
+def writer_for(form: Form, tiling: HopperTiling, pixels: Pixels, crew: Crew) -> TmaWriter | WarpWriter:
+    if tiling.store_passes:
+        assert isinstance(pixels, Runs | Strips)
+        return TmaWriter(form, tiling, pixels, crew)
+    size_bytes = _warp_buffer_bytes(form, tiling)
+    buffer = shared("staging", CONSUMER_GROUPS * WARPGROUP_WARPS * size_bytes) + crew.warp * size_bytes
+    writer = TransposingWriter if _transposes(form, tiling) else WarpWriter
+    return writer(form, pixels, buffer, crew.lane, LANES)

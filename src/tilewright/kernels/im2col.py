@@ -11,97 +11,88 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
+from tilewright import rewrites
 from tilewright.kernels import hopper
-from tilewright.kernels.algorithm import Work, algorithm
-from tilewright.lang import loop, parameter
+from tilewright.kernels.algorithm import HopperWork, Unsuitable, algorithm
 from tilewright.problem import Problem, ceil_div
 from tilewright.targets import Chip
 from tilewright.targets.nvidia.tensor_map import IM2COL_BITS, MAX_TRAVERSAL_STRIDE
-from tilewright.tiles.crew import THREADS, crew_for
-from tilewright.tiles.epilogue import Epilogue, TmaWriter
-from tilewright.tiles.form import Form, Tiling
+from tilewright.tiles.crew import crew_for
+from tilewright.tiles.form import Form, form_of
 from tilewright.tiles.layouts import RowMajor
-from tilewright.tiles.loaders import filter_loader, im2col_corners, run_loader
 from tilewright.tiles.pixels import Runs
 from tilewright.tiles.ring import Ring
-from tilewright.tiles.schedule import Schedule, cluster_tiles
+from tilewright.tiles.schedule import Schedule, tile_count
 from tilewright.tiles.taps import LiveTaps
+from tilewright.tiles.tiling import HopperTiling
+from tilewright.tiles.tma_loaders import filter_loader, im2col_corners, run_loader
 from tilewright.tiles.warpgroup_gemm import WarpgroupGemm
 from tilewright.tiles.window import Window
 
 
 @dataclass(frozen=True)
-class Config(Tiling):
+class Config(HopperTiling):
     stages: int
 
 
 def _check_window(problem: Problem) -> None:
-    bits = IM2COL_BITS[problem.rank]
-    lower, upper = im2col_corners(problem)
+    bits, (lower, upper) = IM2COL_BITS[problem.rank], im2col_corners(problem)
+    limit = 1 << bits - 1
     if max(problem.stride) > MAX_TRAVERSAL_STRIDE:
-        raise NotImplementedError(f"strides over {MAX_TRAVERSAL_STRIDE} have no GPU kernel yet: got {problem.stride}")
-    if (
-        any(corner not in range(-(1 << bits - 1), 1 << bits - 1) for corner in lower + upper)
-        or max(problem.reach) >> bits
-    ):
-        raise NotImplementedError(
-            f"a window that TMA cannot express has no GPU kernel yet: padding {problem.padding} with "
-            f"{problem.taps} taps and dilation {problem.dilation} reaches more than {1 << bits - 1} past an edge"
-        )
+        raise Unsuitable(f"TMA takes strides up to {MAX_TRAVERSAL_STRIDE}, not {problem.stride}")
+    if not all(-limit <= corner < limit for corner in lower + upper) or max(problem.reach) >> bits:
+        raise Unsuitable(f"TMA cannot start or end a window more than {limit} from the input's edge")
 
 
 def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
     hopper.check_supported(problem, chip)
+    problem = rewrites.pointwise_as_batch(problem)
+    hopper.check_tma_reads_input(problem)
     if problem.rank:
         _check_window(problem)
-    form = Form.of(problem)
-    for tiling in hopper.tilings(problem, form, ("none", "filters", "pixels")):
-        if form.input_transposed and tiling.pixels % RowMajor.PANEL_ROWS:
+    form, depth = form_of(problem), hopper.step_depth(problem.channels, problem.input.itemsize)
+    for tiling in hopper.tilings(problem, form, depth, ("none", "filters", "pixels"), hopper.TMA_STAFFING):
+        if ceil_div(problem.channels, depth) < problem.splits or (
+            not form.input.suits_tma and tiling.pixels % RowMajor.PANEL_ROWS
+        ):
             continue
-        stage_bytes = (tiling.filters + tiling.pixels) * tiling.depth * form.type.bytes
-        stage_bytes += -stage_bytes % 1024
-        last = 2
-        for passes in (1, 2, 4):
-            split = replace(tiling, store_passes=passes)
-            stages = min(hopper.ring_room_bytes(form, split, chip) // stage_bytes, hopper.MAX_STAGES)
-            if stages > last and last < 6:
-                last = stages
-                yield Config(**vars(split), stages=stages)
+        size_bytes = hopper.stage_bytes(form, tiling, tiling.filters) + hopper.stage_bytes(form, tiling, tiling.pixels)
+        for stored, stages in hopper.ways_out(form, tiling, chip, size_bytes.__rfloordiv__):
+            yield Config(**vars(stored), stages=stages)
 
 
-def work(problem: Problem, config: Config) -> Work:
+def work(problem: Problem, config: Config, chip: Chip) -> HopperWork:
     row_bytes = config.depth * problem.input.itemsize
     requested_rows = config.filters / config.blocks_sharing_filters + config.pixels / config.blocks_sharing_pixels
-    return Work(
+    return HopperWork(
         config,
-        tiles=math.prod(cluster_tiles(problem, config, Runs(config.pixels).count(problem))) * config.cluster,
-        steps_per_tile=ceil_div(problem.channels, config.depth) * math.prod(problem.taps),
+        tiles=tile_count(problem, config, ceil_div(problem.pixels, config.pixels)),
+        steps_per_tile=ceil_div(hopper.channel_blocks(problem, config), problem.splits) * math.prod(problem.taps),
         lookahead_steps=config.stages - 1,
         received_bytes=(config.filters + config.pixels) * row_bytes,
         requested_bytes=requested_rows * row_bytes,
     )
 
 
-@algorithm(configs, work, hopper.tma_reads)
+@algorithm(configs, work, hopper.packing, view=rewrites.pointwise_as_batch)
 def im2col(form: Form, config: Config, chip: Chip) -> None:
-    crew = crew_for(config)
-    runs = Runs(config.pixels)
-    schedule = Schedule(config, runs, THREADS, chip)
-    window = Window(form.rank)
-    live_taps = LiveTaps(form, config, window)
-    channel_blocks = parameter("channel_blocks", lambda problem: ceil_div(problem.channels, config.depth))
+    crew = crew_for(config, hopper.TMA_STAFFING)
+    runs, window = Runs(form, config.pixels), Window(form)
+    schedule = Schedule(form, config, runs, lambda problem: hopper.channel_blocks(problem, config))
+    schedule.launch_persistent(hopper.TMA_STAFFING.threads, chip.sms)
+    live_taps = LiveTaps(form, config, window, runs)
 
-    filters, pixels = filter_loader(form, config), run_loader(form, config, window)
+    filters, pixels = filter_loader(form, config), run_loader(form, config, window, runs)
     ring = Ring("operands", config.stages, [filters, pixels], crew.readers)
-    epilogue, writer = Epilogue(form), TmaWriter(form, config, runs, crew)
+    writer = hopper.writer_for(form, config, runs, crew)
     crew.start()
 
     with crew.producers(), crew.producer(0):
         for tile in schedule:
             filters_at, pixels_at, taps = filters.locate(tile), pixels.locate(tile), live_taps.of(tile)
-            for channel in loop(0, channel_blocks * config.depth, config.depth, "channel"):
+            for channel in tile.each_step("channel", config.depth):
                 for tap in taps:
                     with ring.filling() as stage:
                         filters.load(stage, filters_at, channel, tap)
@@ -110,14 +101,13 @@ def im2col(form: Form, config: Config, chip: Chip) -> None:
 
     with crew.consumers():
         for tile in schedule:
-            steps = channel_blocks * live_taps.of(tile).count()
+            steps = tile.steps * live_taps.of(tile).count()
             with crew.taking_tile({ring: steps}):
                 gemm = WarpgroupGemm(form, config, crew, [ring])
-                outputs = epilogue.outputs(gemm.fragment, tile)
-                with crew.multiplying():
-                    for _ in gemm.steps(steps, terms=config.depth):
-                        with gemm.reading(ring) as stage:
-                            gemm.accumulate(stage[filters], stage[pixels])
-                gemm.finish()
-                writer.write(outputs, tile)
-        writer.wait()
+                with writer.storing(gemm.fragments, tile):
+                    with crew.multiplying():
+                        for _ in gemm.steps(steps, terms=config.depth):
+                            with gemm.reading(ring) as stage:
+                                gemm.accumulate(stage[filters], stage[pixels])
+                    gemm.finish()
+        writer.finish()

@@ -1,4 +1,4 @@
-"""Copies filters of any strides into the workspace, channels-last, with each row of channels 16-byte aligned.
+"""Copies filters of any strides into the workspace, channels-last, with the channels padded by zeros.
 
 A thread copies the taps of one channel of one filter. In PyTorch's default layout those are adjacent, so a warp reads
 one stretch of memory, and each of its stores is to adjacent channels.
@@ -7,66 +7,76 @@ one stretch of memory, and each of its stores is to adjacent channels.
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import lru_cache
 
-from tilewright.lang import (
-    Value,
-    block_index,
-    grid,
-    i64,
-    load,
-    loop,
-    parameter,
-    pointer,
-    store,
-    thread_index,
-)
-from tilewright.problem import VECTOR_BYTES, Problem, Tensor, ceil_div, channels_last, round_up
-from tilewright.targets.nvidia.threads import follow_previous_kernel
+from tilewright.lang import Type, block_index, grid, i64, load, loop, parameter, pointer, store, thread_index
+from tilewright.problem import Ints, Problem, Tensor, ceil_div, channels_last, round_up
+from tilewright.targets import Chip
+from tilewright.targets.capabilities import follow_previous_kernel
 from tilewright.tiles.divide import Divisor
-from tilewright.tiles.form import Form
+from tilewright.tiles.strided import Strided
 
-WORKSPACE = "workspace"
+PACKED = "packed_filters"
 
 THREADS = 128
 LOADS_IN_FLIGHT = 9
 
 
-def packed(weight: Tensor) -> Tensor:
-    filters, channels, *taps = weight.shape
-    pitch = round_up(channels, VECTOR_BYTES // weight.itemsize)
-    padded = Tensor.dense(WORKSPACE, weight.dtype, (filters, pitch, *taps), channels_last(len(weight.shape)))
-    return replace(padded, shape=weight.shape)
+@dataclass(frozen=True)
+class Packing:
+    """The channels are padded to a `multiple`. With a `fold`, blocks of so many taps become one tap of more channels."""
+
+    dtype: str
+    multiple: int
+    fold: Ints = ()
+
+    def of(self, weight: Tensor) -> Tensor:
+        filters, channels, *taps = weight.shape
+        fold = self.fold or (1,) * len(taps)
+        shape = (filters, round_up(channels * math.prod(fold), self.multiple), *map(ceil_div, taps, fold))
+        return Tensor.dense(PACKED, self.dtype, shape, channels_last(len(shape)))
 
 
-def repack(form: Form) -> None:
-    def stride_bytes(dimension: int) -> Value:
-        return parameter("stride_bytes", lambda p: p.weight.strides[dimension] * form.type.bytes, i64)
+@lru_cache(maxsize=64)
+def packed(problem: Problem, packing: Packing | None) -> Problem:
+    """The problem that is left once its filters are packed."""
+    if packing is None:
+        return problem
+    dilation = (
+        tuple(map(math.prod, zip(problem.dilation, packing.fold, strict=True))) if packing.fold else problem.dilation
+    )
+    return replace(problem, weight=packing.of(problem.weight), dilation=dilation, fold=packing.fold)
 
-    source, destination = pointer("source", lambda problem: problem.weight.name), pointer(WORKSPACE)
-    filter_stride, channel_stride, *tap_strides = (stride_bytes(dimension) for dimension in range(form.rank + 2))
-    pitch_bytes = parameter("pitch_bytes", lambda p: round_up(p.channels * form.type.bytes, VECTOR_BYTES), i64)
-    channels = parameter("channels", lambda problem: problem.channels)
-    blocks_per_filter = Divisor.declare("blocks_per_filter", lambda problem: ceil_div(problem.channels, THREADS))
-    grid(lambda problem: problem.filters * ceil_div(problem.channels, THREADS), THREADS)
-    follow_previous_kernel()
 
-    taps = math.prod(form.taps)
-    filter, block = blocks_per_filter.divmod(block_index())
-    channel = block * THREADS + thread_index()
-    source += filter.to(i64) * filter_stride + channel.to(i64) * channel_stride
-    destination += filter.to(i64) * taps * pitch_bytes + channel.to(i64) * form.type.bytes
+def repack(source_type: Type, type: Type, taps: Ints, packing: Packing, chip: Chip) -> None:
+    source, destination = Strided("weight", lambda problem: problem.weight, len(taps)), pointer(PACKED)
+    channels = Divisor.declare("channels", lambda problem: problem.channels, i64)
+    slots = Divisor.declare("packed_channels", lambda problem: packing.of(problem.weight).shape[1], i64)
+    filters = parameter("filters", lambda problem: problem.filters, i64)
+    grid(lambda problem: ceil_div(math.prod(packing.of(problem.weight).shape[:2]), THREADS), THREADS)
+    follow_previous_kernel(chip)
 
-    for first in loop(0, taps, LOADS_IN_FLIGHT, "first_tap"):
+    fold = (packing.fold or (1,) * len(taps))[::-1]
+    sizes = [ceil_div(size, folded) for size, folded in zip(taps[::-1], fold, strict=True)]
+    count = math.prod(sizes)
+    filter, slot = slots.divmod(block_index().to(i64) * THREADS + thread_index().to(i64))
+    within_fold, channel = channels.divmod(slot)
+    start = source.start() + filter * source.row + channel * source.channel
+    destination += (filter * count * slots.value + slot) * type.bytes
+
+    for first in loop(0, count, LOADS_IN_FLIGHT, "first_tap"):
         copies = []
-        for tap in (first + index for index in range(min(taps, LOADS_IN_FLIGHT))):
-            address, rest, wanted = source, tap, (channel < channels) & (tap < taps)
-            for size, stride in zip(form.taps[::-1], tap_strides[::-1], strict=True):
-                address, rest = address + (rest % size).to(i64) * stride, rest // size
-            copies.append((destination + tap.to(i64) * pitch_bytes, load(form.type, address, wanted), wanted))
-        for copy in copies:
-            store(*copy)
-
-
-def with_packed_filters(problem: Problem) -> Problem:
-    return replace(problem, weight=packed(problem.weight))
+        for tap in (first + index for index in range(min(count, LOADS_IN_FLIGHT))):
+            wanted = (filter < filters) & (tap < count)
+            exists, position = wanted & (within_fold < math.prod(fold)), []
+            for axis, (size, folded) in enumerate(zip(sizes, fold, strict=True)):
+                outer = (tap // math.prod(sizes[:axis]) % size).to(i64)
+                position.append(
+                    outer * folded + within_fold // math.prod(fold[:axis]) % folded if folded > 1 else outer
+                )
+                exists &= position[-1] < taps[-1 - axis]
+            value = load(source_type, source.moved(start, position), exists)
+            copies.append((destination + tap.to(i64) * slots.value * type.bytes, value, wanted))
+        for address, value, wanted in copies:
+            store(address, value.to(type), wanted)

@@ -11,7 +11,7 @@ import numpy as np
 
 from tilewright.lang.machine import NOTHING_KNOWN, Blocked, Clock, Machine, whole_warp
 from tilewright.lang.tree import Operation
-from tilewright.lang.types import Type, boolean, i32, u32
+from tilewright.lang.types import Type, boolean, f32, i32, u32, u64
 from tilewright.lang.values import Number, Value, compute, operand, perform, type_of
 
 
@@ -49,12 +49,23 @@ def maximum(left: Number, right: Number) -> Value:
 
 
 def _high_product(left: Any, right: Any) -> Any:
-    return ((left.astype(np.uint64) * right) >> 32).astype(np.uint32)
+    exact = np.asarray(left).astype(object) * np.asarray(right).astype(object)
+    return np.asarray(exact >> 8 * left.itemsize).astype(left.dtype)
 
 
 def multiply_high(left: Number, right: Number) -> Value:
-    """The upper 32 bits of the product of two u32."""
-    return compute(_pure("multiply_high", _high_product, u32), operand(left, u32), operand(right, u32))
+    """The upper half of the product of two u32, or of two u64."""
+    type = u64 if type_of(left, right) == u64 else u32
+    return compute(_pure("multiply_high", _high_product, type), operand(left, type), operand(right, type))
+
+
+def _fused(left: Any, right: Any, addend: Any) -> Any:
+    return (left.astype(np.float64) * right + addend).astype(np.float32)
+
+
+def multiply_add(left: Number, right: Number, addend: Number) -> Value:
+    """`left * right + addend` in f32, with one rounding."""
+    return compute(_pure("fma", _fused, f32), *(operand(each, f32) for each in (left, right, addend)))
 
 
 @dataclass
@@ -87,3 +98,11 @@ _SYNC_BLOCK = Operation("sync_block", None, _sync_block)
 
 def sync_block() -> None:
     perform(_SYNC_BLOCK)
+
+
+_SYNC_WARP = Operation("sync_warp", None, lambda machine: whole_warp(machine, "the warp's barrier"))
+
+
+def sync_warp() -> None:
+    """Orders shared memory between the lanes of one warp."""
+    perform(_SYNC_WARP)

@@ -28,7 +28,7 @@ from tilewright.lang.tree import (
     When,
     walk,
 )
-from tilewright.lang.types import SCALARS, Type, boolean, f32, i64, u32
+from tilewright.lang.types import SCALARS, Type, boolean, f32, i64, u32, u32x4, u64
 
 INDENT = "    "
 
@@ -57,7 +57,7 @@ def _literal(constant: Constant) -> str:
         return f"__builtin_bit_cast(f32, {struct.unpack('I', struct.pack('f', value))[0]:#x}u)"
     if not type.is_integer:
         return f"{type.name}({int(type.numpy(value).view('uint16')):#x})"
-    return (f"{value:#x}" if abs(value) >= 1 << 18 else str(value)) + {u32: "u", i64: "ll"}.get(type, "")
+    return (f"{value:#x}" if abs(value) >= 1 << 18 else str(value)) + {u32: "u", i64: "ll", u64: "ull"}.get(type, "")
 
 
 def _operands(statement: Statement) -> tuple[Operand, ...]:
@@ -170,5 +170,5 @@ def print_kernel(kernel: Kernel, dialect: Dialect) -> str:
     printer = _Printer(kernel, dialect)
     signature = dialect.signature(kernel, [printer.name(parameter.symbol) for parameter in kernel.parameters])
     function = "\n".join([signature + " {", *printer.nested(kernel.body), "}"])
-    types = "\n".join(f"using {scalar.name} = {scalar.c_type};" for scalar in SCALARS)
+    types = "\n".join([*(f"using {scalar.name} = {scalar.c_type};" for scalar in SCALARS), u32x4.c_type])
     return "\n\n".join(filter(None, [types, dialect.prelude(kernel), *printer.helpers, function])) + "\n"

@@ -34,14 +34,18 @@ u16 = Type("u16", "unsigned short", np.uint16)
 i32 = Type("i32", "int", np.int32)
 u32 = Type("u32", "unsigned", np.uint32)
 i64 = Type("i64", "long long", np.int64)
+u64 = Type("u64", "unsigned long long", np.uint64)
 f32 = Type("f32", "float", np.float32)
 
 # These two only hold values: convert to f32 for arithmetic.
 f16 = Type("f16", "unsigned short", np.float16)
 bf16 = Type("bf16", "unsigned short", ml_dtypes.bfloat16)
 
-SCALARS = (u16, i32, u32, i64, f32, f16, bf16)
-STORAGE_ONLY = (f16, bf16)
+# Sixteen bytes that move as one. The emulator only copies them, and this is NumPy's one scalar of that size.
+u32x4 = Type("u32x4", "struct alignas(16) u32x4 { unsigned word[4]; };", np.complex128)
+
+SCALARS = (u16, i32, u32, i64, u64, f32, f16, bf16)
+STORAGE_ONLY = (f16, bf16, u32x4)
 
 
 def element_type(dtype: str) -> Type:

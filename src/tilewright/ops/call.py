@@ -6,8 +6,9 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ParamSpec
+from typing import Any, Literal, ParamSpec
 
+from tilewright import rewrites
 from tilewright.emulator import Run
 from tilewright.ops import host
 from tilewright.planning import preferences, store
@@ -25,16 +26,21 @@ P = ParamSpec("P")
 Arrays = Sequence[Any]
 
 
+# A call's problem, and the array that it returns: the same memory as the problem's output, perhaps in another shape.
+Described = tuple[Problem, Tensor]
+
+
 @dataclass(frozen=True, eq=False)
 class Operation:
-    """`describe(tensors, *options)` checks a call, whose arrays have these names, and gives its problem."""
+    """`describe(tensors, *options, precision)` checks a call, whose arrays have these names."""
 
     names: tuple[str, ...]
-    describe: Callable[..., Problem]
+    describe: Callable[..., Described]
+    tf32_flag: Literal["conv", "matmul"]
 
 
-# An operation, its arrays, and its other arguments. A plain tuple, because making a record would take a microsecond.
-Request = tuple[Operation, Arrays, tuple[Any, ...]]
+# An operation, its arrays, its other arguments and its precision. Making a record of them would take a microsecond.
+Request = tuple[Operation, Arrays, tuple[Any, ...], str | None]
 
 
 def _signatures(operation: Operation, arrays: Arrays) -> tuple[Arrays, tuple[Signature, ...]]:
@@ -49,7 +55,7 @@ def _signatures(operation: Operation, arrays: Arrays) -> tuple[Arrays, tuple[Sig
     return arrays, tuple(signatures)
 
 
-def _describe(operation: Operation, signatures: Sequence[Signature], options: Sequence[Any]) -> Problem:
+def _describe(operation: Operation, signatures: Sequence[Signature], options: Sequence[Any]) -> Described:
     kind, device = signatures[0][:2]
     tensors, first = [], operation.names[0]
     for name, signature in zip(operation.names, signatures, strict=False):
@@ -64,9 +70,10 @@ def _describe(operation: Operation, signatures: Sequence[Signature], options: Se
 class _KernelCall:
     """Runs a problem's best plan. Tuning needs real operands, so the plan is settled at the first call."""
 
-    def __init__(self, problem: Problem, kind: Kind, device: Any, engine: Engine, wishes: Preferences) -> None:
+    def __init__(self, described: Described, kind: Kind, device: Any, engine: Engine, wishes: Preferences) -> None:
+        problem, result = described
         self._kind, self._device, self._engine, self._wishes = kind, device, engine, wishes
-        self._new_output, self._stream = kind.allocator(problem.output, device), kind.stream_getter(device)
+        self._new_output, self._stream = kind.allocator(result, device), kind.stream_getter(device)
         self._plans = candidates(problem, engine.chip, wishes.forced)
         self._start: Start | None = None
 
@@ -98,23 +105,23 @@ class _KernelCall:
         start = plan.starter(self._engine)
         if not plan.workspace:
             return start
-        new_workspace, address = self._kind.allocator(plan.workspace[0], self._device), self._kind.address
+        allocators, address = [self._kind.allocator(each, self._device) for each in plan.workspace], self._kind.address
 
         def start_with_workspace(addresses: Sequence[int], stream: int) -> None:
             # The allocator hands this memory out again only to later work on the same stream.
-            workspace = new_workspace()
-            start([*addresses, address(workspace)], stream)
+            workspace = [allocate() for allocate in allocators]
+            start([*addresses, *map(address, workspace)], stream)
 
         return start_with_workspace
 
 
-def _host_call(problem: Problem, kind: Kind, device: Any) -> Callable[[Arrays], Any]:
-    new_output = kind.allocator(problem.output, device)
+def _host_call(described: Described, kind: Kind, device: Any) -> Callable[[Arrays], Any]:
+    problem, new_output = rewrites.simplified(described[0]), kind.allocator(described[1], device)
 
     def run(arrays: Arrays) -> Any:
         output = new_output()
         if problem.output.size:
-            host.convolve(problem, kind.host_view(output), *map(kind.host_view, arrays))
+            host.convolve(problem, [kind.address(array) for array in (*arrays, output)])
         return output
 
     return run
@@ -124,19 +131,25 @@ def _host_call(problem: Problem, kind: Kind, device: Any) -> Callable[[Arrays], 
 def _prepare(
     operation: Operation, signatures: Sequence[Signature], run: Run | None, wishes: Preferences, *options: Any
 ) -> Callable[[Arrays], Any]:
-    problem = _describe(operation, signatures, options)
+    described = _describe(operation, signatures, options)
     for name, signature in zip(operation.names, signatures, strict=False):
         if signature[-1]:
             raise NotImplementedError(f"there are no gradients yet, and {name} requires one: use torch.no_grad()")
     kind, device = signatures[0][:2]
     engine = engine_for(kind.gpu(device), run)
-    if engine is None or problem.output.size == 0:
-        return _host_call(problem, kind, device)
-    return _KernelCall(problem, kind, device, engine, wishes)
+    if engine is None or described[1].size == 0:
+        return _host_call(described, kind, device)
+    return _KernelCall(described, kind, device, engine, wishes)
 
 
-def _execute(operation: Operation, given: Arrays, options: tuple[Any, ...]) -> Any:
+def _precision(operation: Operation, signature: Signature, asked: str | None) -> str | None:
+    kind, _, dtype = signature[:3]
+    return kind.default_precision(dtype, operation.tf32_flag) if asked is None else asked
+
+
+def _execute(operation: Operation, given: Arrays, options: tuple[Any, ...], precision: str | None) -> Any:
     arrays, signatures = _signatures(operation, given)
+    options += (_precision(operation, signatures[0], precision),)
     try:
         call = _prepare(operation, signatures, emulation.current, preferences.current, *options)
     except TypeError:
@@ -167,10 +180,10 @@ def explain(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -
     For host arrays outside `emulate`, they are the plans for an H100.
     """
     if not callable(function) or function not in _requests:
-        raise TypeError(f"function must be tilewright's conv2d or matmul, not {function!r}")
-    operation, arrays, options = _requests[function](*arguments, **keywords)
+        raise TypeError(f"function must be one of tilewright's convolutions or its matmul, not {function!r}")
+    operation, arrays, options, precision = _requests[function](*arguments, **keywords)
     signatures = _signatures(operation, arrays)[1]
-    problem = _describe(operation, signatures, options)
+    problem, _ = _describe(operation, signatures, (*options, _precision(operation, signatures[0], precision)))
     kind, device = signatures[0][:2]
     engine = engine_for(kind.gpu(device), emulation.current)
     return (

@@ -41,9 +41,7 @@ def operands(first: Tensor, second: Tensor) -> None:
             raise NotImplementedError(f"8-bit operands are not supported yet, and {tensor.name} is {tensor.dtype}")
         if tensor.dtype not in _DTYPES:
             raise TypeError(f"{tensor.name} must be {', '.join(_DTYPES[:-1])} or {_DTYPES[-1]}, not {tensor.dtype}")
-    if (first.dtype, second.dtype) == ("float32", "float16"):
-        raise NotImplementedError(f"float32 {first.name} with float16 {second.name} is not supported yet")
-    if first.dtype != second.dtype:
+    if first.dtype != second.dtype and (first.dtype, second.dtype) != ("float32", "float16"):
         raise TypeError(f"{second.name} is {second.dtype}, but {first.name} is {first.dtype}")
 
 
@@ -63,9 +61,10 @@ def keywords(
     out_dtype: Any,
     in_layout: Any,
     out_layout: Any,
-    precision: Any,
     accumulate: Any,
-) -> None:
+    precision: Any,
+) -> bool:
+    """Whether TF32 is allowed."""
     one_of("precision", precision, (None, "ieee", "tf32"))
     one_of("accumulate", accumulate, ("fp32", "fp16"))
     if not isinstance(beta, numbers.Real):
@@ -82,3 +81,4 @@ def keywords(
     }
     if missing := [name for name, is_given in given.items() if is_given]:
         raise NotImplementedError(f"not supported yet: {', '.join(missing)}")
+    return bool(precision == "tf32")

@@ -2,63 +2,81 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.problem import Ints, Problem, ceil_div
+from tilewright.problem import Ints, Problem, Tensor, ceil_div
+from tilewright.tiles.form import IEEE_PROMOTION_TERMS
 
 TILE_ELEMENTS = 1 << 20
 
-# Long fp32 sums are taken in parts of this many terms, which keeps their error within the contract.
-PART_TERMS = 4096
+
+def _view(tensor: Tensor, address: int) -> NDArray[Any]:
+    """The tensor's memory, with the batch axes first and the channels last."""
+    span, (first, *rest) = tensor.span_bytes, tensor.axes
+    axes = (*tensor.batch, first, *rest[1:], *rest[:1])
+    shape, strides = [size for size, _ in axes], [stride * tensor.itemsize for _, stride in axes]
+    if not span:
+        return np.empty(shape, tensor.dtype)
+    memory = np.asarray((ctypes.c_uint8 * len(span)).from_address(address + span.start))
+    return np.ndarray(shape, tensor.dtype, memory, -span.start, strides)
 
 
-def _tiles(problem: Problem) -> Iterator[tuple[range, ...]]:
-    """Boxes of (samples, *positions), grown from the fastest dimension until they are full."""
-    extents = (problem.samples, *problem.output_size)
-    room, cuts = max(TILE_ELEMENTS // max(problem.filters, min(problem.channels, PART_TERMS)), 1), []
-    for extent in reversed(extents):
+def _tiles(problem: Problem) -> Iterator[tuple[slice, ...]]:
+    """Boxes of (*batch, samples, *positions), grown from the last dimension until they are full."""
+    room = max(TILE_ELEMENTS // max(problem.filters, min(problem.channels, IEEE_PROMOTION_TERMS)), 1)
+    cuts = []
+    for extent in reversed((*(size for size, _ in problem.output.batch), problem.samples, *problem.output_size)):
         size = min(extent, room)
-        cuts.append([range(start, min(start + size, extent)) for start in range(0, extent, size)])
+        cuts.append([slice(start, min(start + size, extent)) for start in range(0, extent, size)])
         room //= size
     return itertools.product(*reversed(cuts))
 
 
-def _overlap(problem: Problem, positions: list[range], tap: Ints) -> tuple[list[slice], list[slice]] | None:
-    """The part of a tile for which a tap is not in the padding, and the inputs that it sees there."""
-    in_tile, in_input = [], []
-    for axis, wanted in enumerate(positions):
-        stride, shift = problem.stride[axis], tap[axis] * problem.dilation[axis] - problem.padding[axis][0]
+def _seen(problem: Problem, axis: int, wanted: slice, tap: int) -> tuple[slice, slice | NDArray[np.intp]]:
+    """Along one axis: the part of a tile for which a tap sees any input, and the inputs that it sees."""
+    size, stride = problem.input_size[axis], problem.stride[axis]
+    shift = tap * problem.dilation[axis] - problem.padding_before[axis]
+    if problem.padding_mode == "zeros":
         start = max(wanted.start, ceil_div(-shift, stride))
-        stop = min(wanted.stop, ceil_div(problem.input_size[axis] - shift, stride))
-        if start >= stop:
-            return None
-        in_tile.append(slice(start - wanted.start, stop - wanted.start))
-        in_input.append(slice(start * stride + shift, (stop - 1) * stride + shift + 1, stride))
-    return in_tile, in_input
+        count = max(min(wanted.stop, ceil_div(size - shift, stride)) - start, 0)
+        first = start * stride + shift
+        return slice(start - wanted.start, start - wanted.start + count), slice(first, first + count * stride, stride)
+    at = np.arange(wanted.start, wanted.stop) * stride + shift
+    reflected, wrapped, nearest = size - 1 - abs(size - 1 - abs(at)), at % size, at.clip(0, size - 1)
+    return slice(None), {"reflect": reflected, "circular": wrapped, "replicate": nearest}[problem.padding_mode]
 
 
-def convolve(
-    problem: Problem, output: NDArray[Any], input: NDArray[Any], weight: NDArray[Any], bias: NDArray[Any] | None = None
+def _add_tap(
+    problem: Problem, sums: NDArray[Any], input: NDArray[Any], filters: NDArray[Any], tile: Sequence[slice], tap: Ints
 ) -> None:
-    """The arrays are the caller's. A matrix product's `weight` is therefore (C, K), unlike the problem's."""
-    input, output = np.moveaxis(input, 1, -1), np.moveaxis(output, 1, -1)
-    filters = (np.moveaxis(weight, (1, 0), (-2, -1)) if problem.rank else weight).astype(np.float32, order="C")
+    """`filters` is (*batch, K, C), and `input` holds only this tile's batch and samples."""
+    for axis, wanted in enumerate(tile):
+        before = (slice(None),) * (input.ndim - 1 - problem.rank + axis)
+        outputs, inputs = _seen(problem, axis, wanted, tap[axis])
+        sums, input = sums[*before, outputs], input[*before, inputs]
+    batch = filters.shape[:-2]
+    for first in range(0, problem.channels if sums.size else 0, IEEE_PROMOTION_TERMS):
+        part = slice(first, first + IEEE_PROMOTION_TERMS)
+        rows = (
+            input[..., part].astype(np.float32, order="C").reshape(*batch, math.prod(input.shape[len(batch) : -1]), -1)
+        )
+        sums += (rows @ filters[..., part].astype(np.float32).swapaxes(-1, -2)).reshape(sums.shape)
+
+
+def convolve(problem: Problem, addresses: Sequence[int]) -> None:
+    input, weight, *bias, output = map(_view, problem.operands, addresses)
+    batch_axes = len(problem.output.batch)
     with np.errstate(all="ignore"):
         for tile in _tiles(problem):
-            box = tuple(slice(part.start, part.stop) for part in tile)
-            sums = np.zeros(output[box].shape, np.float32)
+            sums = np.zeros(output[tile].shape, np.float32)
             for tap in np.ndindex(problem.taps):
-                if (overlap := _overlap(problem, list(tile[1:]), tap)) is None:
-                    continue
-                target, seen = sums[:, *overlap[0]], input[box[0], *overlap[1]]
-                for first in range(0, problem.channels, PART_TERMS):
-                    part = slice(first, first + PART_TERMS)
-                    rows = seen[..., part].astype(np.float32, order="C").reshape(math.prod(seen.shape[:-1]), -1)
-                    target += (rows @ filters[tap][part]).reshape(target.shape)
-            output[box] = sums if bias is None else sums + bias.astype(np.float32)
+                filters = weight[*tile[:batch_axes], :, *tap]
+                _add_tap(problem, sums, input[tile[: batch_axes + 1]], filters, tile[batch_axes + 1 :], tap)
+            output[tile] = sums + bias[0].astype(np.float32) if bias else sums

@@ -13,8 +13,6 @@ def _missing(name: str, what: str) -> Callable[..., NoReturn]:
     return refuse
 
 
-conv1d = _missing("conv1d", "1-D convolution")
-conv3d = _missing("conv3d", "3-D convolution")
 conv_transpose1d = _missing("conv_transpose1d", "transposed convolution")
 conv_transpose2d = _missing("conv_transpose2d", "transposed convolution")
 conv_transpose3d = _missing("conv_transpose3d", "transposed convolution")

@@ -2,42 +2,52 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
+from tilewright import rewrites
 from tilewright.kernels import ALGORITHMS, Algorithm
-from tilewright.planning import cost, store
-from tilewright.planning.plan import Plan, as_seen_by
+from tilewright.kernels.algorithm import Unsuitable
+from tilewright.planning import store
+from tilewright.planning.plan import Plan
 from tilewright.planning.preferences import Forced
 from tilewright.problem import Problem
 from tilewright.targets import Chip
 
+SPLITS = (2, 4, 8, 16, 64)
+MAX_PARTS_BYTES = 32 << 20
 
-def _plans(algorithm: Algorithm, problem: Problem, chip: Chip) -> list[Plan]:
-    seen = as_seen_by(algorithm, problem)
-    return [
-        Plan(algorithm, config, problem, chip, cost.predicted_us(algorithm.work(seen, config), seen, chip))
-        for config in algorithm.configs(seen, chip)
-    ]
+# Each part of a split sum must be worth a launch's fixed costs.
+MIN_SPLIT_TERMS = 256
+
+
+def _plans(algorithm: Algorithm, problem: Problem, chip: Chip) -> Iterator[Plan]:
+    for config in algorithm.configs(problem, chip):
+        yield Plan(algorithm, config, 1, problem, chip)
+    for splits in SPLITS:
+        parts = rewrites.in_parts(problem, splits)
+        # With more outputs than this, the largest tiles would already fill the chip.
+        crowded = parts.output.size > chip.sms * 128 * 256
+        if crowded or parts.output.bytes > MAX_PARTS_BYTES or problem.terms < splits * MIN_SPLIT_TERMS:
+            return
+        plans = (Plan(algorithm, config, splits, problem, chip) for config in algorithm.configs(parts, chip))
+        yield from (plan for plan in plans if plan.work.tiles <= max(2 * chip.sms, splits))
 
 
 def _every_plan(problem: Problem, chip: Chip) -> list[Plan]:
-    plans, refusals = [], []
+    plans: list[Plan] = []
     for algorithm in ALGORITHMS.values():
-        try:
-            plans += _plans(algorithm, problem, chip)
-        except NotImplementedError as refusal:
-            refusals.append(refusal)
-    if not plans:
-        # The first algorithm is the most general, so its reason is the one that names what is missing.
-        raise refusals[0]
+        with suppress(Unsuitable):
+            plans.extend(_plans(algorithm, problem, chip))
     return plans
 
 
 def _forced_plans(forced: Forced, problem: Problem, chip: Chip) -> list[Plan]:
     cannot = f"the forced kernel {forced.algorithm.name!r} cannot run this problem"
     try:
-        plans = _plans(forced.algorithm, problem, chip)
-    except NotImplementedError as refusal:
+        plans = list(_plans(forced.algorithm, problem, chip))
+    except Unsuitable as refusal:
         raise ValueError(f"{cannot}: {refusal}") from None
     if not plans:
         raise ValueError(f"{cannot}: none of its configs fits the chip")
@@ -55,7 +65,7 @@ def _forced_plans(forced: Forced, problem: Problem, chip: Chip) -> list[Plan]:
 
 def candidates(problem: Problem, chip: Chip, forced: Forced | None = None) -> list[Plan]:
     """The stored winner, if there is one, and then the rest in the cost model's order."""
-    problem = problem.simplified()
+    problem = rewrites.simplified(problem)
     plans = _forced_plans(forced, problem, chip) if forced else _every_plan(problem, chip)
     if winner := store.load(problem, chip):
         for index, plan in enumerate(plans):

@@ -1,44 +1,65 @@
-"""Predicts a plan's time from counts, with no timing.
+"""Predicts a kernel's time from counts, with no timing.
 
-A step takes as long as the slowest of the tensor cores, shared memory and the loads. The busiest block's steps and
-stores, or else the traffic to L2 or to device memory, set the whole time.
+A step takes as long as the slowest of the tensor cores, shared memory and the loads. The busiest SM's steps and stores,
+or else the traffic to L2 or to device memory, set the whole time.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tilewright.kernels.algorithm import Work
+from tilewright.kernels.algorithm import HopperWork, PortableWork, Work
 from tilewright.problem import Problem, ceil_div
 from tilewright.targets import Chip
 from tilewright.targets.nvidia import wgmma
+from tilewright.tiles.form import Access, form_of
 
-# What one Hopper SM does in a cycle.
-PRODUCTS_PER_CYCLE = 2048
+# What one Hopper SM does in a cycle: 16-bit products on the tensor cores, plain ones, and bytes of shared memory.
+PRODUCTS_PER_CYCLE, FMAS_PER_CYCLE = 2048, 128
 SHARED_BYTES_PER_CYCLE = 128
 
 
 @dataclass(frozen=True)
 class Rates:
-    """Fitted by least squares to 3,400 timings of 48 layers on an H100, 19 of them from outside the suite.
+    """Fitted by least squares to timings on an H100. Other chips take the same figures, which need only rank plans.
 
     The limits add up through `_slowest`, so each alone looks higher than the chip's own.
     """
 
+    sharpness: float = 2.54
     cycles_per_us: float = 1710
     launch_us: float = 1.74
     cluster_launch_us: float = 0.245
+    l2_bytes_per_us: float = 13.6e6
+    memory_bytes_per_us: float = 3.24e6
+    pass_launch_us: float = 1.7
+    pass_bytes_per_us: float = 1.5e6
+
     step_cycles: float = 2.5
     cluster_step_cycles: float = 12.7
     shortest_step_cycles: float = 126
     load_latency_cycles: float = 922
     received_bytes_per_cycle: float = 178
     requested_bytes_per_cycle: float = 283
-    l2_bytes_per_us: float = 13.6e6
-    memory_bytes_per_us: float = 3.24e6
-    store_cycles_per_output: float = 0.068
-    store_pass_cycles: float = 270
-    sharpness: float = 2.54
+
+    gather_start_cycles: float = 1500
+    gather_place_cycles: float = 1
+    gather_load_cycles: float = 0.1
+    gather_sector_cycles: float = 0.02
+
+    tma_store_pass_cycles: float = 270
+    tma_store_cycles: float = 0.068
+    vector_store_cycles: float = 0.12
+    channel_store_cycles: float = 0.6
+    row_store_cycles: float = 0.25
+    store_address_cycles: float = 2
+
+    portable_product_cycles: float = 1.6
+    portable_fma_cycles: float = 1.4
+    portable_step_cycles: float = 600
+    portable_tile_cycles: float = 1500
+    portable_shared_cycles: float = 1.0
+    portable_scalar_load_cycles: float = 0.1
 
 
 RATES = Rates()
@@ -49,38 +70,81 @@ def _slowest(*times: float) -> float:
     return float(sum(time**RATES.sharpness for time in times) ** (1 / RATES.sharpness))
 
 
-def _step_cycles(work: Work, itemsize: int) -> float:
-    tiling, rates = work.tiling, RATES
-    read_bytes = tiling.filters // wgmma.ROWS * (wgmma.ROWS + tiling.pixels) * tiling.depth * itemsize
+def _thread_store_cycles(output: Access, outputs: int) -> float:
+    each = {
+        "vectors": RATES.vector_store_cycles,
+        "channels": RATES.channel_store_cycles,
+        "rows": RATES.row_store_cycles,
+    }
+    return outputs * each[output.along]
+
+
+def _hopper_step_cycles(work: HopperWork, itemsize: int) -> float:
+    tiling, rates, (rows, columns) = work.tiling, RATES, work.tiling.group_shape
+    row_bytes, groups = tiling.depth * itemsize, tiling.filters // tiling.group_filters
     multiplying = max(
-        tiling.filters * tiling.pixels * tiling.depth / PRODUCTS_PER_CYCLE,
-        read_bytes / SHARED_BYTES_PER_CYCLE,
+        tiling.filters * tiling.pixels * row_bytes / 2 / PRODUCTS_PER_CYCLE,
+        groups * rows // wgmma.ROWS * (wgmma.ROWS + columns) * row_bytes / SHARED_BYTES_PER_CYCLE,
     )
-    return (
-        rates.step_cycles
-        + rates.cluster_step_cycles * (tiling.cluster > 1)
-        + _slowest(
-            multiplying,
-            rates.shortest_step_cycles,
-            work.received_bytes / rates.received_bytes_per_cycle,
-            work.requested_bytes / rates.requested_bytes_per_cycle,
-            rates.load_latency_cycles / work.lookahead_steps,
-        )
+    load_cycles = rates.gather_load_cycles + rates.gather_sector_cycles * work.sectors_per_load
+    limits = (
+        multiplying,
+        rates.shortest_step_cycles,
+        work.received_bytes / rates.received_bytes_per_cycle,
+        work.requested_bytes / rates.requested_bytes_per_cycle,
+        rates.load_latency_cycles / work.lookahead_steps,
+        work.gathered_places * (rates.gather_place_cycles + work.loads_per_place * load_cycles),
     )
+    return rates.step_cycles + rates.cluster_step_cycles * (tiling.cluster > 1) + _slowest(*limits)
 
 
-def predicted_us(work: Work, problem: Problem, chip: Chip) -> float:
-    tiling, rates = work.tiling, RATES
+def _hopper_cycles(work: HopperWork, problem: Problem, chip: Chip) -> float:
+    tiling, rates, outputs = work.tiling, RATES, work.tiling.group_filters * work.tiling.pixels
     waves = ceil_div(work.tiles, chip.sms // tiling.cluster * tiling.cluster)
-    main_loop = work.steps_per_tile * _step_cycles(work, problem.input.itemsize)
-    store = tiling.group_filters * tiling.pixels * rates.store_cycles_per_output
-    store += tiling.store_passes * rates.store_pass_cycles
-    if tiling.pingpong:
-        cycles = (waves - 1) * max(main_loop, (main_loop + store) / 2) + main_loop + store
+    main_loop = work.steps_per_tile * _hopper_step_cycles(work, problem.input.itemsize)
+    if tiling.store_passes:
+        store = outputs * rates.tma_store_cycles + tiling.store_passes * rates.tma_store_pass_cycles
     else:
-        cycles = waves * (main_loop + store)
-    l2_bytes = work.tiles * work.steps_per_tile * work.requested_bytes + problem.output.bytes
-    busy_us = _slowest(
-        cycles / rates.cycles_per_us, l2_bytes / rates.l2_bytes_per_us, problem.bytes / rates.memory_bytes_per_us
+        store = _thread_store_cycles(form_of(problem).output, outputs) + tiling.pixels * rates.store_address_cycles
+    # In ping-pong one group's store hides behind the other's main loop, but each group still has both to do.
+    between_tiles = (
+        _slowest(main_loop, (main_loop + store) / 2) / _slowest(1, 0.5) if tiling.pingpong else main_loop + store
     )
-    return rates.launch_us + rates.cluster_launch_us * (tiling.cluster > 1) + busy_us
+    return rates.gather_start_cycles * (work.gathered_places > 0) + (waves - 1) * between_tiles + main_loop + store
+
+
+def _portable_cycles(work: PortableWork, problem: Problem, chip: Chip) -> float:
+    tiling, rates, form, size = work.tiling, RATES, form_of(problem), work.instruction.type.bytes
+    products, rows = tiling.filters * tiling.pixels * tiling.depth, tiling.filters + tiling.pixels
+    if work.instruction.registers == 1:
+        multiplying = products / FMAS_PER_CYCLE * rates.portable_fma_cycles
+    else:
+        multiplying = products * size / 2 / PRODUCTS_PER_CYCLE * rates.portable_product_cycles
+    warp_side = (tiling.filters * tiling.pixels / work.warps) ** 0.5
+    shared = (2 * rows + work.warps * 2 * warp_side) * tiling.depth * size / SHARED_BYTES_PER_CYCLE
+    scalar_rows = tiling.pixels * (form.input.along != "vectors") + tiling.filters * (form.weight.along != "vectors")
+    loading = shared * rates.portable_shared_cycles + scalar_rows * tiling.depth * rates.portable_scalar_load_cycles
+
+    # Blocks on one SM hide each other's latency, and share its throughput.
+    tiles = ceil_div(work.tiles, chip.sms)
+    resident = min(tiles, max(65536 // (work.warps * chip.lanes * (work.sum_registers + 110)), 1))
+    step = _slowest(multiplying, loading, rates.portable_step_cycles / resident)
+    store = _thread_store_cycles(form.output, tiling.filters * tiling.pixels) / 2
+    return tiles * (work.steps_per_tile * step + store + rates.portable_tile_cycles / resident)
+
+
+def main_kernel_us(work: Work, problem: Problem, chip: Chip) -> float:
+    tiling, rates = work.tiling, RATES
+    if isinstance(work, HopperWork):
+        cycles, step_bytes = _hopper_cycles(work, problem, chip), work.requested_bytes
+    else:
+        cycles = _portable_cycles(work, problem, chip)
+        step_bytes = (tiling.filters + tiling.pixels) * tiling.depth * problem.input.itemsize
+    l2_bytes = work.tiles * work.steps_per_tile * step_bytes + problem.output.bytes
+    limits = cycles / rates.cycles_per_us, l2_bytes / rates.l2_bytes_per_us, problem.bytes / rates.memory_bytes_per_us
+    return rates.launch_us + rates.cluster_launch_us * (tiling.cluster > 1) + _slowest(*limits)
+
+
+def pass_us(scratch_bytes: int) -> float:
+    """A small kernel that fills or sums a piece of the workspace."""
+    return RATES.pass_launch_us + scratch_bytes / RATES.pass_bytes_per_us

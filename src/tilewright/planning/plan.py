@@ -8,27 +8,28 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from tilewright.kernels import Algorithm, repack
-from tilewright.lang import Launch, trace
+from tilewright.kernels.algorithm import Work
+from tilewright.kernels.sum_parts import sum_parts
+from tilewright.lang import Launch, element_type, trace
+from tilewright.planning import cost
 from tilewright.problem import Problem, Tensor
+from tilewright.rewrites import in_parts
 from tilewright.runtime.engines import Engine, Start, source_of
 from tilewright.targets import Chip
-from tilewright.tiles.form import Form
+from tilewright.tiles.form import form_of
 
 _traced = lru_cache(maxsize=512)(trace)
 
 
-def as_seen_by(algorithm: Algorithm, problem: Problem) -> Problem:
-    """The problem that is left once the filters lie as the algorithm needs them."""
-    return problem if algorithm.reads_filters(problem.weight) else repack.with_packed_filters(problem)
-
-
 @dataclass(frozen=True, repr=False)
 class Plan:
+    """The filters are repacked if need be, the main kernel runs, and the parts are summed if the sums were split."""
+
     algorithm: Algorithm
     settings: Any
+    splits: int
     problem: Problem
     chip: Chip
-    predicted_us: float
     measured_us: float | None = None
 
     @property
@@ -37,27 +38,52 @@ class Plan:
 
     @property
     def config(self) -> dict[str, Any]:
-        return dict(vars(self.settings))
+        return {**vars(self.settings), "splits": self.splits}
 
-    @property
-    def source(self) -> str:
-        return source_of(self.launches[-1].kernel)
+    @cached_property
+    def _packing(self) -> repack.Packing | None:
+        return self.algorithm.packing(self.problem, self.settings, self.chip)
+
+    @cached_property
+    def main_problem(self) -> Problem:
+        """What the main kernel computes."""
+        return _viewed(self.algorithm, repack.packed(in_parts(self.problem, self.splits), self._packing))
+
+    @cached_property
+    def work(self) -> Work:
+        return self.algorithm.work(self.main_problem, self.settings, self.chip)
+
+    @cached_property
+    def predicted_us(self) -> float:
+        passes = sum(cost.pass_us(scratch.bytes) for scratch in self.workspace)
+        return cost.main_kernel_us(self.work, self.main_problem, self.chip) + passes
 
     @cached_property
     def workspace(self) -> tuple[Tensor, ...]:
-        """Nothing, or one array of bytes."""
-        weight = as_seen_by(self.algorithm, self.problem).weight
-        if weight == self.problem.weight:
-            return ()
-        return (Tensor(weight.name, "uint8", (len(weight.span_bytes),), (1,)),)
+        """Arrays of bytes."""
+        main = self.main_problem
+        scratch = [main.weight] * (self._packing is not None) + [main.output] * (self.splits > 1)
+        return tuple(Tensor(tensor.name, "uint8", (tensor.bytes,), (1,)) for tensor in scratch)
+
+    @cached_property
+    def _main_launch(self) -> Launch:
+        return _traced(self.algorithm.function, form_of(self.main_problem), self.settings, self.chip).bind(
+            self.main_problem
+        )
+
+    @property
+    def source(self) -> str:
+        return source_of(self._main_launch.kernel)
 
     @cached_property
     def launches(self) -> Sequence[Launch]:
-        problem = as_seen_by(self.algorithm, self.problem)
-        main = _traced(self.algorithm.function, Form.of(problem), self.settings, self.chip).bind(problem)
-        if not self.workspace:
-            return [main]
-        return [_traced(repack.repack, Form.of(problem)).bind(self.problem), main]
+        problem, launches = self.problem, [self._main_launch]
+        if packing := self._packing:
+            types = element_type(problem.weight.dtype), element_type(packing.dtype)
+            launches.insert(0, _traced(repack.repack, *types, problem.taps, packing, self.chip).bind(problem))
+        if self.splits > 1:
+            launches.append(_traced(sum_parts, form_of(problem), self.splits, self.chip).bind(problem))
+        return launches
 
     def starter(self, engine: Engine) -> Start:
         """It takes the addresses of the problem's operands, then of the workspace."""
@@ -68,3 +94,8 @@ class Plan:
         config = ", ".join(f"{name}={value!r}" for name, value in self.config.items())
         measured = "" if self.measured_us is None else f", measured {self.measured_us:.1f} us"
         return f"<{self.kernel}({config}): predicted {self.predicted_us:.1f} us{measured}>"
+
+
+@lru_cache(maxsize=64)
+def _viewed(algorithm: Algorithm, problem: Problem) -> Problem:
+    return algorithm.view(problem)

@@ -28,11 +28,13 @@ def _subject(problem: Problem, chip: Chip) -> dict[str, Any]:
     tensors = {"input": problem.input, "weight": problem.weight, "output": problem.output}
     return {
         "chip": f"{chip.name}, {chip.sms} SMs",
-        **{role: [t.dtype, t.shape, t.strides, t.alignment_bytes] for role, t in tensors.items()},
+        **{role: [t.dtype, t.shape, t.strides, t.alignment_bytes, t.batch] for role, t in tensors.items()},
         "bias": problem.bias is not None,
         "stride": problem.stride,
         "padding": problem.padding,
         "dilation": problem.dilation,
+        "padding_mode": problem.padding_mode,
+        "tf32": problem.allows_tf32,
     }
 
 

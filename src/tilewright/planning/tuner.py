@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,7 +12,7 @@ from tilewright.problem import Tensor, ceil_div
 from tilewright.runtime.engines import Gpu
 from tilewright.targets.nvidia import stopwatch
 
-CONTENDERS, HEATS = 24, 3
+CONTENDERS, OF_EACH_KIND, HEATS = 20, 2, 3
 FINALISTS, FINALS = 5, 11
 
 MAX_COPIES = 24
@@ -29,7 +30,9 @@ class Bench:
         self._owners: list[Any] = []
         problem = plans[0].problem
         *tensors, output = problem.operands
-        self._workspace = self._scratch(max((each.bytes for plan in plans for each in plan.workspace), default=1))
+        sizes = sorted((each.bytes, each.name) for plan in plans for each in plan.workspace)
+        largest = {name: size_bytes for size_bytes, name in sizes}
+        self._workspace = {name: self._scratch(size_bytes) for name, size_bytes in largest.items()}
         self._sets = [[*inputs, self._scratch(output.bytes)]]
         footprint = sum(len(tensor.span_bytes) for tensor in problem.operands)
         for _ in range(min(3 * gpu.chip.l2_bytes // footprint, MAX_COPIES - 1)):
@@ -48,11 +51,11 @@ class Bench:
         return start - span.start
 
     def _contender(self, plan: Plan, laps: int) -> Callable[[int], None]:
-        start = plan.starter(self._gpu)
+        start, workspace = plan.starter(self._gpu), [self._workspace[each.name] for each in plan.workspace]
 
         def run(stream: int) -> None:
             for addresses in self._sets * laps:
-                start([*addresses, self._workspace], stream)
+                start([*addresses, *workspace], stream)
 
         return run
 
@@ -66,7 +69,19 @@ class Bench:
         return [replace(plan, measured_us=time / (laps * len(self._sets))) for time, plan in ranked]
 
 
+def _contenders(plans: Sequence[Plan]) -> list[Plan]:
+    """The best by the cost model, and a few of each other kind that comes close: it ranks unlike plans least well."""
+    chosen: list[Plan] = []
+    kinds: Counter[tuple[Any, ...]] = Counter()
+    for plan in plans:
+        kind = plan.kernel, plan.splits > 1, plan.config.get("on_rows")
+        if len(chosen) < CONTENDERS or (kinds[kind] < OF_EACH_KIND and plan.predicted_us < 1.5 * plans[0].predicted_us):
+            chosen.append(plan)
+            kinds[kind] += 1
+    return chosen
+
+
 def fastest(plans: Sequence[Plan], gpu: Gpu, inputs: Sequence[int], stream: int, allocate: Allocate) -> Plan:
-    contenders = plans[:CONTENDERS]
+    contenders = _contenders(plans)
     bench = Bench(contenders, gpu, inputs, stream, allocate)
     return bench.race(bench.race(contenders, HEATS)[:FINALISTS], FINALS)[0]

@@ -10,7 +10,6 @@ from operator import attrgetter
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tilewright.problem import VECTOR_BYTES, Tensor
 
@@ -46,8 +45,9 @@ class Kind(ABC):
         """A function that gives the handle of the caller's current stream."""
         return lambda: 0
 
-    def host_view(self, array: Any) -> NDArray[Any]:
-        return np.asarray(array)
+    def default_precision(self, dtype: Any, flag: str) -> str | None:
+        """Gives "tf32" if the library's own settings allow that for this type, in its "conv" or its "matmul"."""
+        return None
 
 
 class NumPy(Kind):
@@ -143,10 +143,16 @@ class PyTorch(Kind):
         # torch.cuda.current_stream() takes 6 us, which is half of a whole call.
         return partial(self._torch._C._cuda_getCurrentRawStream, device.index)
 
-    def host_view(self, array: Any) -> NDArray[Any]:
-        if array.dtype == self._torch.bfloat16:
-            return np.asarray(array.detach().view(self._torch.int16)).view("bfloat16")
-        return np.asarray(array.detach())
+    def default_precision(self, dtype: Any, flag: str) -> str | None:
+        if dtype is not self._torch.float32:
+            return None
+        # The older `allow_tf32` raises if it is read after these have been set.
+        backends = self._torch.backends
+        return (
+            "tf32"
+            if (backends.cudnn.conv if flag == "conv" else backends.cuda.matmul).fp32_precision == "tf32"
+            else None
+        )
 
 
 _CLASSES = {("numpy", "ndarray"): NumPy, ("cupy", "ndarray"): CuPy, ("torch", "Tensor"): PyTorch}

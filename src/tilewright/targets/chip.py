@@ -14,11 +14,22 @@ class Chip:
     l2_bytes: int
     lanes: int = 32
 
+    @property
+    def generation(self) -> int:
+        """NVIDIA's compute capability, times ten."""
+        return int(self.target.removeprefix("sm"))
+
 
 H100 = Chip("NVIDIA H100 80GB HBM3", "sm90", sms=132, shared_bytes=227 * 1024, l2_bytes=50 << 20)
 
-_CHIPS = {"sm90": H100}
-_PLANNED = ("sm75", "sm80", "sm86", "sm89", "gfx908", "gfx90a", "gfx942", "vortex8", "vortex32")
+_CHIPS = {
+    "sm75": Chip("NVIDIA T4", "sm75", sms=40, shared_bytes=64 * 1024, l2_bytes=4 << 20),
+    "sm80": Chip("NVIDIA A100", "sm80", sms=108, shared_bytes=163 * 1024, l2_bytes=40 << 20),
+    "sm86": Chip("NVIDIA GeForce RTX 3090", "sm86", sms=82, shared_bytes=99 * 1024, l2_bytes=6 << 20),
+    "sm89": Chip("NVIDIA GeForce RTX 4090", "sm89", sms=128, shared_bytes=99 * 1024, l2_bytes=72 << 20),
+    "sm90": H100,
+}
+_PLANNED = ("gfx908", "gfx90a", "gfx942", "vortex8", "vortex32")
 
 
 def named_chip(target: str) -> Chip:

@@ -1,21 +1,36 @@
-"""Who does what in a warp-specialised block: two warpgroups consume, and a third holds the producers."""
+"""Who does what in a warp-specialised block: two warpgroups consume, and the others produce."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 from tilewright.lang import Int, Value, Variable, otherwise, shared, sync_block, thread_index, warp_index, when
 from tilewright.targets.nvidia import mbarrier, threads
 from tilewright.targets.nvidia.threads import LANES, WARPGROUP_THREADS, WARPGROUP_WARPS
-from tilewright.tiles.form import Tiling
 from tilewright.tiles.ring import Ring
+from tilewright.tiles.tiling import HopperTiling
 
 CONSUMER_GROUPS = 2
-THREADS = (CONSUMER_GROUPS + 1) * WARPGROUP_THREADS
 
-# Three warpgroups start with 168 registers a thread; these two figures share out the same total.
-PRODUCER_REGISTERS, CONSUMER_REGISTERS = 40, 232
+
+@dataclass(frozen=True)
+class Staffing:
+    """How many warpgroups produce, and how the SM's 65,536 registers are shared out, for each thread."""
+
+    producer_groups: int
+    producer_registers: int
+    consumer_registers: int
+
+    @property
+    def threads(self) -> int:
+        return (CONSUMER_GROUPS + self.producer_groups) * WARPGROUP_THREADS
+
+    @property
+    def sum_registers(self) -> int:
+        """The rest go to addresses, cursors and the epilogue."""
+        return self.consumer_registers - 40
 
 
 class Crew:
@@ -23,17 +38,21 @@ class Crew:
 
     readers = CONSUMER_GROUPS * WARPGROUP_WARPS
 
-    def __init__(self, tiling: Tiling) -> None:
-        self._tiling = tiling
-        self._warp = warp_index().named("warp")
+    def __init__(self, tiling: HopperTiling, staffing: Staffing) -> None:
+        self._tiling, self._staffing = tiling, staffing
+        self.warp = warp_index().named("warp")
         self.lane = (thread_index() % LANES).named("lane")
-        self.group = (self._warp >> 2).named("group")
-        self.warp_in_group = (self._warp & WARPGROUP_WARPS - 1).named("warp_in_group")
+        self.group = (self.warp >> 2).named("group")
+        self.warp_in_group = (self.warp & WARPGROUP_WARPS - 1).named("warp_in_group")
 
     @property
     def first_filter(self) -> Int:
         """Where this warpgroup's share of a tile begins."""
         return self.group * self._tiling.group_filters
+
+    @property
+    def producer_warp(self) -> Value:
+        return self.warp - CONSUMER_GROUPS * WARPGROUP_WARPS
 
     def start(self) -> None:
         """Ends the set-up. Every part must have been made, and none may have touched global memory."""
@@ -46,21 +65,21 @@ class Crew:
 
     @contextmanager
     def producers(self) -> Iterator[None]:
-        with when(self.group == CONSUMER_GROUPS):
-            threads.give_up_registers(keep=PRODUCER_REGISTERS)
+        with when(self.group >= CONSUMER_GROUPS):
+            threads.give_up_registers(keep=self._staffing.producer_registers)
             yield
 
     @contextmanager
     def producer(self, index: int) -> Iterator[None]:
         """Inside `producers`: one thread, in a warp of its own."""
-        with when(self.warp_in_group == index), when(threads.elected()):
+        with when(self.producer_warp == index), when(threads.elected()):
             yield
 
     @contextmanager
     def consumers(self) -> Iterator[None]:
         """Comes straight after `producers`."""
         with otherwise():
-            threads.take_registers(CONSUMER_REGISTERS)
+            threads.take_registers(self._staffing.consumer_registers)
             yield
 
     def leads_group(self) -> Value:
@@ -86,8 +105,8 @@ class PingPong(Crew):
 
     readers = WARPGROUP_WARPS
 
-    def __init__(self, tiling: Tiling) -> None:
-        super().__init__(tiling)
+    def __init__(self, tiling: HopperTiling, staffing: Staffing) -> None:
+        super().__init__(tiling, staffing)
         self._turns = shared("turns", CONSUMER_GROUPS * mbarrier.BYTES)
         self._mine = Variable("mine", self.group == 0)
         self._phase = Variable("turn_phase", self.group ^ 1)
@@ -117,5 +136,5 @@ class PingPong(Crew):
             mbarrier.arrive(self._turns + (self.group ^ 1) * mbarrier.BYTES)
 
 
-def crew_for(tiling: Tiling) -> Crew:
-    return PingPong(tiling) if tiling.pingpong else Crew(tiling)
+def crew_for(tiling: HopperTiling, staffing: Staffing) -> Crew:
+    return (PingPong if tiling.pingpong else Crew)(tiling, staffing)

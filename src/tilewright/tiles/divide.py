@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tilewright.lang import Value, i32, multiply_high, parameter, select, u32
+from tilewright.lang import Type, Value, i32, multiply_high, parameter, select, u32, u64
 from tilewright.problem import Problem
 
 
-def magic_numbers(divisor: int) -> tuple[int, int]:
-    """The multiplier, less 2^32, and the shift. They are exact for every dividend below 2^31."""
+def magic_numbers(divisor: int, bits: int = 32) -> tuple[int, int]:
+    """The multiplier, less 2^bits, and the shift. They are exact for every dividend below 2^(bits - 1)."""
     shift = (divisor - 1).bit_length()
-    return (((1 << shift) - divisor) << 32) // divisor + 1, shift
+    return (((1 << shift) - divisor) << bits) // divisor + 1, shift
 
 
 @dataclass(frozen=True)
@@ -22,11 +22,12 @@ class Divisor:
     shift: Value
 
     @classmethod
-    def declare(cls, name: str, value: Callable[[Problem], int]) -> Divisor:
+    def declare(cls, name: str, value: Callable[[Problem], int], type: Type = i32) -> Divisor:
+        unsigned, bits = u32 if type == i32 else u64, 8 * type.bytes
         return cls(
-            parameter(name, value),
-            parameter(f"{name}_multiplier", lambda problem: magic_numbers(value(problem))[0], u32),
-            parameter(f"{name}_shift", lambda problem: magic_numbers(value(problem))[1], u32),
+            parameter(name, value, type),
+            parameter(f"{name}_multiplier", lambda problem: magic_numbers(value(problem), bits)[0], unsigned),
+            parameter(f"{name}_shift", lambda problem: magic_numbers(value(problem), bits)[1], unsigned),
         )
 
     def unless(self, condition: Value, other: Divisor) -> Divisor:
@@ -37,8 +38,8 @@ class Divisor:
         )
 
     def quotient(self, dividend: Value) -> Value:
-        unsigned = dividend.to(u32)
-        return (multiply_high(unsigned, self.multiplier) + unsigned >> self.shift).to(i32)
+        unsigned = dividend.to(self.multiplier.type)
+        return (multiply_high(unsigned, self.multiplier) + unsigned >> self.shift).to(self.value.type)
 
     def divmod(self, dividend: Value) -> tuple[Value, Value]:
         quotient = self.quotient(dividend)

@@ -5,25 +5,26 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tilewright.lang import Registers, Value
+from tilewright.lang import Int, Registers, Value
 
 
 @dataclass(frozen=True)
 class Fragment:
-    """A thread's share of a tile's sums.
+    """A rectangle of a tile's sums, held by one warp. Every pair in it is a (pixel, filter).
 
-    `pixel` and `filter` place the thread's first sum in the tile, and `registers` finds each sum by its (pixel, filter)
-    distance from that one.
+    `origin` places the rectangle in the tile, and `lane` places a thread's first sum in the rectangle. `registers` finds
+    each of the thread's sums by its distance from that one.
     """
 
-    pixel: Value
-    filter: Value
+    size: tuple[int, int]
+    origin: tuple[Int, Int]
+    lane: tuple[Value, Value]
     registers: Mapping[tuple[int, int], tuple[Registers, int]]
 
     def __getitem__(self, offset: tuple[int, int]) -> Value:
         array, index = self.registers[offset]
         return array[index]
 
-    @property
-    def filter_offsets(self) -> list[int]:
-        return sorted({filter for _, filter in self.registers})
+    def transposed(self) -> Fragment:
+        registers = {(across, down): register for (down, across), register in self.registers.items()}
+        return Fragment(self.size[::-1], self.origin[::-1], self.lane[::-1], registers)

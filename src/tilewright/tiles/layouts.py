@@ -5,13 +5,16 @@ A tile has rows (filters or pixels) and a depth (the channels of one step).
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import ClassVar
 
 from tilewright.lang import Int, Value
 from tilewright.problem import round_up
 from tilewright.targets.nvidia import wgmma
 from tilewright.targets.nvidia.dialect import SHARED_ALIGNMENT_BYTES
+from tilewright.targets.nvidia.swizzle import CHUNK_BYTES, swizzled
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,11 @@ class DepthMajor(_Layout):
     def row_offset_bytes(self, row: Int) -> Int:
         return row * (self.depth * self.itemsize)
 
+    @property
+    def block_bytes(self) -> int:
+        """From one wgmma's 64 rows to the next one's."""
+        return wgmma.ROWS // wgmma.GROUP_ROWS * self.pitch * self.depth * self.itemsize
+
     def depth_offset_bytes(self, channel: int) -> int:
         return channel * self.itemsize
 
@@ -58,6 +66,10 @@ class RowMajor(_Layout):
         """`row` must start a panel."""
         return row * (self.depth * self.itemsize)
 
+    @property
+    def block_bytes(self) -> int:
+        return self.PANEL_ROWS * self.depth * self.itemsize
+
     def depth_offset_bytes(self, channel: int) -> int:
         return channel * self.PANEL_ROWS * self.itemsize
 
@@ -76,3 +88,18 @@ class SharedTile:
 
     def shifted(self, rows: Int) -> SharedTile:
         return replace(self, address=self.address + self.layout.row_offset_bytes(rows))
+
+    def descriptor(self) -> Value:
+        return self.layout.descriptor(self.address)
+
+
+def chunk_address(tile: Value, row_bytes: int, row: Value, chunk: Int) -> Callable[[int], Value]:
+    """The address of a 16-byte chunk in a swizzled tile, as a function of how many rows below `row` it is."""
+    offset = row * row_bytes + chunk * CHUNK_BYTES
+
+    # The pattern repeats after 8 rows. Whole repeats stay outside the XOR, and so become an instruction's immediate.
+    @cache
+    def within_pattern(rows: int) -> Value:
+        return tile + swizzled(offset + rows * row_bytes, row_bytes)
+
+    return lambda rows: within_pattern(rows % 8) + rows // 8 * 8 * row_bytes

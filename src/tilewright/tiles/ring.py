@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
-from tilewright.lang import Int, Value, Variable, loop, shared, thread_index, when
-from tilewright.targets.nvidia import mbarrier
+from tilewright.lang import Int, Value, Variable, loop, shared, sync_warp, thread_index, when
+from tilewright.targets.nvidia import mbarrier, tma
 from tilewright.targets.nvidia.dialect import SHARED_ALIGNMENT_BYTES
 from tilewright.targets.nvidia.threads import LANES, in_block
 from tilewright.tiles.layouts import Layout, SharedTile
@@ -37,9 +37,9 @@ class Stage:
 
 
 class Ring:
-    """Each stage holds one tile for each loader. `readers` counts the warps of one block that read a stage."""
+    """Each stage holds one tile for each loader. `readers` and `writers` count one block's warps."""
 
-    def __init__(self, name: str, stages: int, loaders: Sequence[Loader], readers: int) -> None:
+    def __init__(self, name: str, stages: int, loaders: Sequence[Loader], readers: int, writers: int = 1) -> None:
         self._stages, self._loaders = stages, loaders
         self._blocks = max(loader.blocks for loader in loaders)
         self._stage_bytes = sum(loader.layout.aligned_bytes for loader in loaders)
@@ -48,7 +48,7 @@ class Ring:
         self._empty = shared(f"{name}_empty", stages * mbarrier.BYTES)
         self.index, self._phase = Variable(f"{name}_stage", 0), Variable(f"{name}_phase", 0)
         with when((thread := thread_index()) < stages):
-            mbarrier.barrier_init(self._full + thread * mbarrier.BYTES, 1)
+            mbarrier.barrier_init(self._full + thread * mbarrier.BYTES, writers)
             mbarrier.barrier_init(self._empty + thread * mbarrier.BYTES, readers * self._blocks)
 
     def _stage(self) -> Stage:
@@ -77,6 +77,18 @@ class Ring:
         stage = self._stage()
         mbarrier.arrive_expecting(stage.full, sum(loader.layout.bytes for loader in self._loaders))
         yield stage
+        self._advance()
+
+    @contextmanager
+    def writing(self) -> Iterator[Stage]:
+        """As `filling`, for each of the warps that write a stage with ordinary stores."""
+        self._wait_until_empty()
+        stage = self._stage()
+        yield stage
+        tma.fence_proxy()
+        sync_warp()
+        with when(thread_index() % LANES == 0):
+            mbarrier.arrive(stage.full)
         self._advance()
 
     def drain(self) -> None:

@@ -1,20 +1,21 @@
-"""Deals tiles out to persistent blocks.
+"""Deals tiles out to blocks.
 
 Tiles are numbered in bands of filters, and within a band the filters run fastest. The tiles in flight at one time then
-cover a squarish part of the output, and so share most of their operands in L2.
+cover a squarish part of the output, and so share most of their operands in L2. Batches and splits run slowest.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from tilewright.lang import Int, Value, block_count, block_index, grid, loop, parameter
+from tilewright.lang import Int, Value, block_count, block_index, grid, i32, loop, minimum, parameter
 from tilewright.problem import Problem, ceil_div
-from tilewright.targets import Chip
-from tilewright.tiles.divide import Divisor
-from tilewright.tiles.form import Tiling
+from tilewright.tiles.divide import Divisor, unravel
+from tilewright.tiles.form import Form
 from tilewright.tiles.pixels import Pixels
+from tilewright.tiles.tiling import Tiling
 
 # The side of the square that one wave of large tiles covers on a chip of 132 SMs.
 BAND_FILTERS = 2048
@@ -27,9 +28,17 @@ class Tile:
     # The first tile of pixels that any block of this cluster has, and this block's place in the cluster.
     cluster_pixels: Value
     rank: Int
+    # The place in the batch, and then the split if there are any.
+    batch: list[Value]
+    # The part of the sums that this tile is to take.
+    first_step: Int
+    steps: Value
+
+    def each_step(self, name: str, size: int = 1) -> Iterator[Value]:
+        return loop(self.first_step * size, (self.steps + self.first_step) * size, size, name)
 
 
-def cluster_tiles(problem: Problem, tiling: Tiling, pixel_tiles: int) -> tuple[int, int]:
+def _cluster_tiles(problem: Problem, tiling: Tiling, pixel_tiles: int) -> tuple[int, int]:
     """How many clusters' worth of tiles there are along the filters and along the pixels.
 
     An odd count leaves one block of a pair with a tile beyond the output. It loads zeros and stores nothing.
@@ -38,26 +47,47 @@ def cluster_tiles(problem: Problem, tiling: Tiling, pixel_tiles: int) -> tuple[i
     return along_filters, ceil_div(pixel_tiles, tiling.blocks_sharing_filters)
 
 
-class Schedule:
-    """Sets the launch to at most one block for each SM. Iterating gives this block's tiles."""
+def tile_count(problem: Problem, tiling: Tiling, pixel_tiles: int) -> int:
+    return math.prod(_cluster_tiles(problem, tiling, pixel_tiles)) * tiling.cluster * problem.groups
 
-    def __init__(self, tiling: Tiling, pixels: Pixels, threads: int, chip: Chip) -> None:
-        self._tiling = tiling
+
+class Schedule:
+    """`steps` counts the steps of a whole sum, in whatever unit the kernel lets it be split."""
+
+    def __init__(self, form: Form, tiling: Tiling, pixels: Pixels, steps: Callable[[Problem], int]) -> None:
+        self._tiling, self._split = tiling, form.split
         band = BAND_FILTERS // (tiling.filters * tiling.blocks_sharing_pixels)
 
         def counts(problem: Problem) -> tuple[int, int]:
-            return cluster_tiles(problem, tiling, pixels.count(problem))
+            return _cluster_tiles(problem, tiling, pixels.count(problem))
 
-        def total(problem: Problem) -> int:
-            along_filters, along_pixels = counts(problem)
-            return along_filters * along_pixels
+        def batch_size(axis: int) -> Divisor:
+            return Divisor.declare("batch", lambda problem: problem.output.batch[axis][0])
 
-        self._total = parameter("tiles", total)
+        self._count: Callable[[Problem], int] = lambda problem: tile_count(problem, tiling, pixels.count(problem))
+        self._total = parameter("tiles", lambda problem: self._count(problem) // tiling.cluster)
         self._band_tiles = Divisor.declare("band_tiles", lambda p: min(band, counts(p)[0]) * counts(p)[1])
         self._width = Divisor.declare("band_width", lambda p: min(band, counts(p)[0]))
         self._last_width = Divisor.declare("last_band_width", lambda p: (counts(p)[0] - 1) % band + 1)
         self._last_band = parameter("last_band", lambda p: (counts(p)[0] - 1) // band)
-        grid(lambda p: min(total(p), chip.sms // tiling.cluster) * tiling.cluster, threads, tiling.cluster)
+        self._steps = parameter("steps", lambda problem: steps(problem) // problem.splits)
+        self._groups = []
+        if axes := form.batch_axes + form.split:
+            self._groups = [
+                Divisor.declare("group_tiles", lambda p: math.prod(counts(p))),
+                *map(batch_size, range(axes - 1)),
+            ]
+        if form.split:
+            self._longer_splits = parameter("longer_splits", lambda problem: steps(problem) % problem.splits)
+
+    def launch_persistent(self, threads: int, sms: int) -> None:
+        """At most one block for each SM. Iterating over the schedule then gives a block's tiles."""
+        cluster = self._tiling.cluster
+        grid(lambda problem: min(self._count(problem), sms // cluster * cluster), threads, cluster)
+
+    def launch_each(self, threads: int) -> None:
+        """One block for each tile, which is `first`."""
+        grid(self._count, threads, self._tiling.cluster)
 
     def __iter__(self) -> Iterator[Tile]:
         cluster = self._tiling.cluster
@@ -69,11 +99,19 @@ class Schedule:
 
     def _tile(self, number: Value) -> Tile:
         tiling = self._tiling
+        number, *batch = unravel(number, self._groups)
         band, within = self._band_tiles.divmod(number)
         along_pixels, along_filters = self._width.unless(band == self._last_band, self._last_width).divmod(within)
         rank = block_index() % tiling.cluster if tiling.cluster > 1 else 0
         filters = (band * self._width.value + along_filters) * tiling.blocks_sharing_pixels
-        filters += rank if tiling.multicast == "pixels" else 0
+        filters += rank if tiling.blocks_sharing_pixels > 1 else 0
         cluster_pixels = along_pixels * tiling.blocks_sharing_filters
-        pixels = cluster_pixels + (rank if tiling.multicast == "filters" else 0)
-        return Tile((filters * tiling.filters).named("first_filter"), pixels.named("pixel_tile"), cluster_pixels, rank)
+        pixels = (cluster_pixels + (rank if tiling.blocks_sharing_filters > 1 else 0)).named("pixel_tile")
+
+        first_step: Int = 0
+        steps = self._steps
+        if self._split:
+            first_step = batch[-1] * steps + minimum(batch[-1], self._longer_splits)
+            steps += (batch[-1] < self._longer_splits).to(i32)
+        first_filter = (filters * tiling.filters).named("first_filter")
+        return Tile(first_filter, pixels, cluster_pixels, rank, batch, first_step, steps)

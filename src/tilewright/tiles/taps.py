@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tilewright.lang import Int, Value, loop, maximum, minimum, parameter, select
-from tilewright.tiles.divide import Divisor, unravel
-from tilewright.tiles.form import Form, Tiling
+from tilewright.lang import Int, Value, loop, maximum, minimum, select
+from tilewright.tiles.divide import Divisor
+from tilewright.tiles.form import Form
+from tilewright.tiles.pixels import Runs
 from tilewright.tiles.schedule import Tile
+from tilewright.tiles.tiling import Tiling
 from tilewright.tiles.window import Window
 
 Tap = tuple[Value, ...]
@@ -41,27 +43,25 @@ class LiveTaps:
     With a wide dilation that is a good part of the work: a quarter, for a dilation of 24 on 65 rows.
     """
 
-    def __init__(self, form: Form, tiling: Tiling, window: Window) -> None:
-        self._tiling, self._window = tiling, window
+    def __init__(self, form: Form, tiling: Tiling, window: Window, runs: Runs) -> None:
+        self._tiling, self._window, self._runs = tiling, window, runs
         if form.rank:
             self._dilation = Divisor.declare("row_dilation", lambda problem: problem.dilation[0])
-            self._input_rows = parameter("input_rows", lambda problem: problem.input_size[0])
 
     def of(self, tile: Tile) -> TapRanges:
         window, tiling = self._window, self._tiling
         if not window.taps:
             return TapRanges(())
-        first_pixel = tile.cluster_pixels * tiling.pixels
-        last_pixel = first_pixel + (tiling.pixels * tiling.blocks_sharing_filters - 1)
-        *_, top, first_sample = unravel(first_pixel, window.output_size)
-        *_, bottom, last_sample = unravel(last_pixel, window.output_size)
-        one_sample = first_sample == last_sample
-        top, bottom = select(one_sample, top, 0), select(one_sample, bottom, window.output_size[-1].value - 1)
+        first = self._runs.pixel(tile.cluster_pixels, 0)
+        last = self._runs.pixel(tile.cluster_pixels, tiling.pixels * tiling.blocks_sharing_filters - 1)
+        one_sample = first.sample == last.sample
+        top = select(one_sample, first.position[-1], 0)
+        bottom = select(one_sample, last.position[-1], self._runs.output_size[-1].value - 1)
 
         # Tap r of output row p reads input row p * stride - padding + r * dilation.
         stride, padding, dilation = window.stride[-1], window.padding[-1], self._dilation
         start = dilation.quotient(maximum(padding - bottom * stride, 0) + dilation.value - 1)
-        stop = dilation.quotient(maximum(self._input_rows - 1 + padding - top * stride, 0)) + 1
+        stop = dilation.quotient(maximum(window.input_size[-1] - 1 + padding - top * stride, 0)) + 1
         stop = minimum(stop, window.taps[-1]).named("tap_stop")
         # A tile that sees nothing but padding keeps one row, so that its sums are still set.
         start = minimum(start, stop - 1).named("tap_start")

@@ -51,7 +51,8 @@ def version() -> tuple[int, int]:
 def options(target: str) -> tuple[str, ...]:
     # wgmma and setmaxnreg exist only in the architecture-specific form of sm90.
     architecture = {"sm90": "sm_90a"}.get(target, target.replace("sm", "sm_"))
-    return f"--gpu-architecture={architecture}", "--std=c++17", "--ptxas-options=--verbose"
+    # Warnings 177 and 550 are about unused variables, which traced parts leave for the compiler to remove.
+    return f"--gpu-architecture={architecture}", "--std=c++17", "--diag-suppress=177,550", "--ptxas-options=--verbose"
 
 
 def compile_source(source: str, target: str) -> Binary:

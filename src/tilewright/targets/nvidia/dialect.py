@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from tilewright.lang import Kernel, Type, f32
+from tilewright.lang import Kernel, Type, bf16, f16, f32, u64
 from tilewright.lang.printer import print_kernel
 from tilewright.lang.tree import Operation, Spelling
 from tilewright.lang.types import SCALARS
-from tilewright.targets.nvidia.ptx import Instruction
 
 # The longest swizzle pattern repeats every 1024 bytes, and tiles must start where it does.
 SHARED_ALIGNMENT_BYTES = 1024
@@ -21,7 +20,8 @@ _SPELLINGS = {
     "select": Spelling("{0} ? {1} : {2}", infix=True),
     "minimum": Spelling("min({0}, {1})"),
     "maximum": Spelling("max({0}, {1})"),
-    "multiply_high": Spelling("__umulhi({0}, {1})"),
+    "fma": Spelling("__fmaf_rn({0}, {1}, {2})"),
+    "sync_warp": Spelling("__syncwarp()"),
     "sync_block": Spelling("__syncthreads()"),
 }
 
@@ -36,12 +36,23 @@ __device__ __forceinline__ void store_{space}({address} address, T value, bool m
 }}"""
 
 
-def _conversion(operation: Operation, source: Type) -> Spelling | None:
-    result = operation.result
-    assert result is not None
-    text = f"cvt{'' if result == f32 else '.rn'}.{result}.{source} $result, $value;"
-    converter = Instruction(f"{source}_to_{result}", text, operation.meaning, {"value": source}, result, pure=True)
-    return converter.operation.spelling
+_CONVERSIONS = {
+    (f16, f32): 'f32 y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y;',
+    (f32, f16): 'f16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y;',
+    (bf16, f32): "return __uint_as_float(u32(x) << 16);",
+    (f32, bf16): """#if __CUDA_ARCH__ >= 800
+    bf16 y; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y;
+    #else
+    const u32 bits = __float_as_uint(x);
+    return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    #endif""",
+}
+
+
+def _conversion(source: Type, result: Type) -> Spelling:
+    name = f"{source}_to_{result}"
+    helper = f"__device__ __forceinline__ {result} {name}({source} x) {{\n    {_CONVERSIONS[source, result]}\n}}"
+    return Spelling(f"{name}({{0}})", helper)
 
 
 class Cuda:
@@ -71,9 +82,11 @@ class Cuda:
             )
             call = f"{name}<{operation.result}>({{0}}, {{1}})" if access == "load" else f"{name}({{0}}, {{1}}, {{2}})"
             return Spelling(call, helper)
-        spelling = _conversion(operation, operands[0]) if name == "convert" else _SPELLINGS[name]
-        assert spelling is not None
-        return spelling
+        if name == "convert" and operation.result:
+            return _conversion(operands[0], operation.result)
+        if name == "multiply_high":
+            return Spelling("__umul64hi({0}, {1})" if operation.result == u64 else "__umulhi({0}, {1})")
+        return _SPELLINGS[name]
 
 
 def cuda_source(kernel: Kernel) -> str:

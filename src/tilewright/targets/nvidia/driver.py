@@ -84,8 +84,9 @@ def _encode(map: TensorMap) -> Any:
     def narrow(values: Sequence[int]) -> list[Any]:
         return [cu.cuuint32_t(value) for value in values]
 
+    element = "TFLOAT32" if map.rounds_to_tf32 else f"UINT{8 * map.itemsize}"
     array = (
-        getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * map.itemsize}"),
+        getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
         len(map.shape),
         map.address,
         wide(map.shape),

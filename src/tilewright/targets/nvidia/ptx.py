@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from string import Template
 from typing import Any
 
-from tilewright.lang import Number, Registers, Type, Value, bf16, boolean, f16, f32, i32, i64, u16, u32
+from tilewright.lang import Number, Registers, Type, Value, bf16, boolean, f16, f32, i32, i64, u16, u32, u32x4
 from tilewright.lang.tree import Operation, Spelling
 from tilewright.lang.values import compute, operand, perform
 
@@ -35,9 +35,15 @@ def _input(name: str, type: Type) -> str:
     return f'"{_CONSTRAINTS[type]}"({name})' if type in _CONSTRAINTS else f'"l"(&{name})'
 
 
+def _results(type: Type | None) -> list[str]:
+    if type == u32x4:
+        return [f'"=r"(result.word[{index}])' for index in range(4)]
+    return [f'"={_CONSTRAINTS[type]}"(result)'] if type else []
+
+
 def _inline_function(name: str, text: str, operands: dict[str, Type | InOut], result: Type | None, pure: bool) -> str:
-    outputs = [f'"={_CONSTRAINTS[result]}"(result)'] if result else []
-    numbers = {"result": "%0"}
+    outputs = _results(result)
+    numbers = {"result": "{%0, %1, %2, %3}" if result == u32x4 else "%0"}
     for key, kind in operands.items():
         if isinstance(kind, InOut):
             numbers[key] = "{" + ", ".join(f"%{len(outputs) + index}" for index in range(kind.length)) + "}"

@@ -18,6 +18,7 @@ from tilewright.targets.nvidia.swizzle import SPANS_BYTES
 TENSOR_MAP = Type("TensorMap", "struct alignas(64) TensorMap { char opaque[128]; };", object)
 
 ALIGNMENT_BYTES = 16
+MAX_RANK = 5
 MAX_BOX = 256
 MAX_TRAVERSAL_STRIDE = 8
 MAX_STRIDE_BYTES = 2**40
@@ -33,7 +34,8 @@ Coordinates = NDArray[np.int64]
 class TensorMap:
     """A copy moves a box. In shared memory it is dense, and swizzled by the length of its rows.
 
-    `strides_bytes` leaves out the first dimension, whose elements are adjacent.
+    `strides_bytes` leaves out the first dimension, whose elements are adjacent. With `rounds_to_tf32`, fp32
+    elements are rounded as they are loaded, where the tensor cores would cut them short.
     """
 
     operand: str
@@ -41,6 +43,7 @@ class TensorMap:
     shape: Ints
     strides_bytes: Ints
     box: Ints
+    rounds_to_tf32: bool = field(default=False, kw_only=True)
     address: int = field(default=0, kw_only=True)
 
     def __post_init__(self) -> None:

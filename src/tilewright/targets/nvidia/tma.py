@@ -16,6 +16,7 @@ from tilewright.lang import Int, Type, Value, i32, u16
 from tilewright.lang.machine import RANK_SHIFT, Addresses, Machine
 from tilewright.targets.nvidia import groups
 from tilewright.targets.nvidia.mbarrier import barrier_at
+from tilewright.targets.nvidia.mma import rounded_to_tf32
 from tilewright.targets.nvidia.ptx import InOut, Instruction, instruction
 from tilewright.targets.nvidia.swizzle import CHUNK_BYTES, swizzled
 from tilewright.targets.nvidia.tensor_map import ALIGNMENT_BYTES, TENSOR_MAP, Coordinates, TensorMap
@@ -59,6 +60,8 @@ def _load(rank: int, im2col: bool, blocks: int) -> Instruction:
             addresses, inside = _elements(machine, map, place[0], rows)
             data = np.zeros((*inside.shape, map.itemsize), np.uint8)
             data[inside] = machine.read_global(addresses, map.itemsize)
+            if map.rounds_to_tf32:
+                data = rounded_to_tf32(data.view(np.float32), ties="even").view(np.uint8)
             chunks = _chunks(machine, map, tile, len(rows))
             for block in range(blocks) if blocks > 1 else [machine.rank]:
                 shift = (block - machine.rank) << RANK_SHIFT

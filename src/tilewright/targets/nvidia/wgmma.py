@@ -15,9 +15,10 @@ from numpy.typing import NDArray
 from tilewright.lang import Registers, Type, Value, boolean, f32, i64
 from tilewright.lang.machine import RANK_SHIFT, Addresses, Machine, RegisterFile, uniform, whole_warp
 from tilewright.targets.nvidia import groups
+from tilewright.targets.nvidia.mma import operand_values, sum_positions
 from tilewright.targets.nvidia.ptx import InOut, Instruction, instruction
 from tilewright.targets.nvidia.swizzle import CHUNK_BYTES, swizzled
-from tilewright.targets.nvidia.threads import LANES, WARPGROUP_WARPS
+from tilewright.targets.nvidia.threads import WARPGROUP_WARPS
 
 ROWS = 64
 WARP_ROWS = ROWS // WARPGROUP_WARPS
@@ -43,22 +44,6 @@ def descriptor(address: Value, span_bytes: int, group_bytes: int, panel_bytes: i
 
 def advanced(descriptor: Value, offset_bytes: int) -> Value:
     return descriptor + (offset_bytes >> 4)
-
-
-def lane_origin(lane: Any) -> tuple[Any, Any]:
-    """The row and column, in its warp's 16 rows, of a lane's first sum."""
-    return lane // 4, lane % 4 * 2
-
-
-def register_offset(register: Any) -> tuple[Any, Any]:
-    """The rows and columns from a lane's first sum to the sum in this register."""
-    return register // 2 % 2 * 8, register // 4 * 8 + register % 2
-
-
-@cache
-def _sum_positions(columns: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    origin, offset = lane_origin(np.arange(LANES)), register_offset(np.arange(columns // 2)[:, None])
-    return origin[0] + offset[0], origin[1] + offset[1]
 
 
 @lru_cache(maxsize=4096)
@@ -99,14 +84,14 @@ class Wgmma:
     def _read(self, machine: Machine, descriptor: Any, first_row: int, rows: int, transposed: bool) -> NDArray[Any]:
         chunks = _chunks(uniform(machine, descriptor, "a wgmma descriptor"), first_row, rows, transposed)
         data = machine.read_shared(chunks + (machine.rank << RANK_SHIFT), CHUNK_BYTES, groups.queue(machine, "wgmma"))
-        values = data.view(self.type.numpy).astype(np.float32)
+        values = operand_values(data, self.type)
         return values.reshape(self.depth, rows).T if transposed else values.reshape(rows, self.depth)
 
     def meaning(self, machine: Machine, sums: RegisterFile, a: Any, b: Any, accumulate: Any) -> None:
         whole_warp(machine, "wgmma")
         left = self._read(machine, a, machine.warp % WARPGROUP_WARPS * WARP_ROWS, WARP_ROWS, self.a_transposed)
         right = self._read(machine, b, 0, self.columns, self.b_transposed)
-        product = (left @ right.T)[_sum_positions(self.columns)]
+        product = (left @ right.T)[sum_positions(self.columns)]
         sums.values = sums.values + product if uniform(machine, accumulate, "wgmma's accumulate flag") else product
         machine.lend(sums, groups.queue(machine, "wgmma"))
 
@@ -115,7 +100,8 @@ class Wgmma:
 def _instruction(shape: Wgmma) -> Instruction:
     size = f"m{ROWS}n{shape.columns}k{shape.depth}"
     mnemonic = f"wgmma.mma_async.sync.aligned.{size}.f32.{shape.type}.{shape.type}"
-    flags = f"1, 1, {shape.a_transposed:d}, {shape.b_transposed:d}"
+    # Only 16-bit operands can be transposed.
+    flags = f"1, 1, {shape.a_transposed:d}, {shape.b_transposed:d}" if shape.type.bytes == 2 else "1, 1"
     text = f"{{ .reg .pred p; setp.ne.b32 p, $accumulate, 0; {mnemonic} $sums, $a, $b, p, {flags}; }}"
     operands: dict[str, Type | InOut] = {"sums": InOut(f32, shape.registers), "a": i64, "b": i64, "accumulate": boolean}
     name = f"wgmma_{size}_{shape.type}{'_at' * shape.a_transposed}{'_bt' * shape.b_transposed}"

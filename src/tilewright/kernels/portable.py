@@ -1,0 +1,177 @@
+"""Implicit GEMM for any chip and any problem, on whichever warp-level instruction the chip has for the type.
+
+Tiles:    `filters` by a run of `pixels` consecutive output pixels, one for each block. Each warp sums a rectangle.
+Memory:   two swizzled buffers, each with `depth` terms of both operands. While one is multiplied, the next step's
+          operands are on their way to the other: through registers, or past them where the chip and the layout allow.
+          The way out then reuses the buffers.
+Barriers: one for the whole block in each step, which both publishes the new buffer and frees the old.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from tilewright.kernels.algorithm import PortableWork, algorithm
+from tilewright.kernels.repack import Packing, packed
+from tilewright.lang import Value, shared, sync_block, thread_index, warp_index
+from tilewright.problem import VECTOR_BYTES, Problem, ceil_div, channels_last, merged
+from tilewright.targets import Chip
+from tilewright.targets.capabilities import follow_previous_kernel, warp_instruction
+from tilewright.targets.warp_instruction import WarpInstruction
+from tilewright.tiles import warp_writer
+from tilewright.tiles.form import IEEE_PROMOTION_TERMS, PROMOTION_TERMS, Access, Form, form_of
+from tilewright.tiles.operands import Filters, Image, sum_sizes
+from tilewright.tiles.pixels import Runs
+from tilewright.tiles.schedule import Schedule, tile_count
+from tilewright.tiles.staged_loader import DirectLoader, loader_for
+from tilewright.tiles.strided import chunk_channels
+from tilewright.tiles.tiling import Tiling
+from tilewright.tiles.warp_gemm import WarpGemm
+from tilewright.tiles.warp_writer import WarpWriter
+
+# (filters, pixels) for a block and for a warp.
+_SHAPES = (
+    ((128, 256), (64, 64)),
+    ((128, 128), (64, 64)),
+    ((64, 256), (64, 64)),
+    ((128, 192), (64, 48)),
+    ((128, 160), (32, 80)),
+    ((128, 96), (64, 48)),
+    ((128, 128), (64, 32)),
+    ((64, 128), (64, 32)),
+    ((64, 64), (32, 32)),
+    ((32, 128), (32, 32)),
+    ((16, 128), (16, 32)),
+)
+_ROW_BYTES = (64, 128)
+
+# Of a thread's 255 registers, what sums and loads in flight may take. Addresses and operands need the rest.
+_REGISTER_BUDGET = 176
+
+
+@dataclass(frozen=True)
+class Config(Tiling):
+    warp_filters: int
+    warp_pixels: int
+
+    @property
+    def warps(self) -> int:
+        return self.filters // self.warp_filters * (self.pixels // self.warp_pixels)
+
+
+def _instruction(form: Form, chip: Chip) -> WarpInstruction:
+    return warp_instruction(chip, form.product_type)
+
+
+def _promotion_terms(form: Form, chip: Chip) -> int | None:
+    if _instruction(form, chip) == warp_instruction(chip, None):
+        return IEEE_PROMOTION_TERMS if form.long_ieee_sum else None
+    return PROMOTION_TERMS if form.long_sum else None
+
+
+def _sum_registers(form: Form, config: Config, chip: Chip) -> int:
+    return config.warp_filters * config.warp_pixels // chip.lanes * (2 if _promotion_terms(form, chip) else 1)
+
+
+def _steps(problem: Problem, config: Config, chip: Chip) -> int:
+    type = _instruction(form_of(problem), chip).type
+    return ceil_div(math.prod(sum_sizes(problem, type)), config.depth // chunk_channels(type))
+
+
+def _shared_bytes(form: Form, config: Config, chip: Chip) -> int:
+    buffers = 2 * (config.filters + config.pixels) * config.depth * _instruction(form, chip).type.bytes
+    return max(buffers, config.warps * warp_writer.buffer_bytes(form, config.warp_pixels, config.warp_filters))
+
+
+def packing(problem: Problem, config: Config | None, chip: Chip) -> Packing | None:
+    """A convolution's filters must lie as one matrix, with whole chunks for each tap."""
+    weight, chunk = problem.weight, chunk_channels(_instruction(form_of(problem), chip).type)
+    terms = merged(weight.axes[dimension] for dimension in channels_last(len(weight.shape))[:-1])
+    as_matrix = terms is not None and weight.strides[1] == 1 and problem.channels % chunk == 0
+    return None if as_matrix or not problem.rank or not weight.size else Packing(weight.dtype, chunk)
+
+
+def _loader_registers(access: Access, rows: int, config: Config, instruction: WarpInstruction, chip: Chip) -> float:
+    """What is in flight, and three registers for each row's address and mask."""
+    chunk = chunk_channels(instruction.type)
+    whole = access.along == "vectors" and access.type == instruction.type
+    in_flight = 0 if loader_for(access, instruction, chip) is DirectLoader else 4 if whole else chunk
+    return rows * config.depth / chunk / (config.warps * chip.lanes) * (in_flight + 3)
+
+
+def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
+    form = form_of(packed(problem, packing(problem, None, chip)))
+    instruction = _instruction(form, chip)
+    for ((filters, pixels), warp), row_bytes in itertools.product(_SHAPES, _ROW_BYTES):
+        config = Config(filters, pixels, row_bytes // instruction.type.bytes, *warp)
+        sides = (form.weight, filters), (form.input, pixels)
+        registers = _sum_registers(form, config, chip) + sum(
+            _loader_registers(*side, config, instruction, chip) for side in sides
+        )
+        # A lane of plain FMA holds a whole chunk of each of its rows and columns.
+        registers += 56 if instruction.registers == 1 else 0
+        rows_at_once = config.warps * chip.lanes * VECTOR_BYTES // row_bytes
+        if (
+            registers <= _REGISTER_BUDGET
+            and _shared_bytes(form, config, chip) <= chip.shared_bytes
+            and all(rows < rows_at_once or rows % rows_at_once == 0 for _, rows in sides)
+            and filters < 2 * max(problem.filters, 16)
+            and (problem.splits == 1 or _steps(problem, config, chip) >= 2 * problem.splits)
+        ):
+            yield config
+
+
+def work(problem: Problem, config: Config, chip: Chip) -> PortableWork:
+    form, steps = form_of(problem), ceil_div(_steps(problem, config, chip), problem.splits)
+    tiles = tile_count(problem, config, ceil_div(problem.pixels, config.pixels))
+    return PortableWork(
+        config, tiles, steps, _instruction(form, chip), config.warps, _sum_registers(form, config, chip)
+    )
+
+
+@algorithm(configs, work, packing)
+def portable(form: Form, config: Config, chip: Chip) -> None:
+    instruction, threads = _instruction(form, chip), config.warps * chip.lanes
+    row_bytes = config.depth * instruction.type.bytes
+    runs = Runs(form, config.pixels)
+    schedule = Schedule(form, config, runs, lambda problem: _steps(problem, config, chip))
+    schedule.launch_each(threads)
+
+    buffers = shared("buffers", _shared_bytes(form, config, chip), alignment_bytes=1024)
+    buffer_bytes, pixels_offset = (config.filters + config.pixels) * row_bytes, config.filters * row_bytes
+    warp, lane, tile = warp_index().named("warp"), (thread_index() % chip.lanes).named("lane"), schedule.first()
+    filters, pixels = (
+        loader_for(operand.access, instruction, chip)(operand, instruction, chip, rows, row_bytes, threads, tile)
+        for operand, rows in (
+            (Filters(form, instruction.type), config.filters),
+            (Image(form, instruction.type, runs), config.pixels),
+        )
+    )
+
+    @contextmanager
+    def loading(buffer: Value) -> Iterator[None]:
+        """Encloses the work that hides the next step's loads."""
+        finishes = [filters.start(buffer), pixels.start(buffer + pixels_offset)]
+        yield
+        for finish in finishes:
+            finish()
+        sync_block()
+
+    across, terms = config.filters // config.warp_filters, _promotion_terms(form, chip)
+    size = config.warp_pixels, config.warp_filters
+    origin = warp // across * config.warp_pixels, warp % across * config.warp_filters
+    gemm = WarpGemm(instruction, size, origin, lane, row_bytes, terms and terms // config.depth)
+    writer = WarpWriter(form, runs, buffers + warp * warp_writer.buffer_bytes(form, *size), lane, chip.lanes)
+    follow_previous_kernel(chip)
+
+    with writer.storing(gemm.fragments, tile):
+        with loading(buffers):
+            pass
+        for step in gemm.steps(tile.steps):
+            current, following = buffers + (step & 1) * buffer_bytes, buffers + (step & 1 ^ 1) * buffer_bytes
+            with loading(following):
+                gemm.accumulate(current, current + pixels_offset)

@@ -1,0 +1,114 @@
+"""Tiles in which every tap is a fixed distance away, whatever the image's size.
+
+The image is cut into upright bands. The rows of all bands and samples are laid end to end, each followed by its halo,
+and a tile is a run of these places. The inputs that it needs are then one slightly longer run, the patch, and each tap
+reads the patch from a later start. The places in the halos are multiplied too, and their results are dropped.
+
+With a stride, taps see different phases of the input. Those that are one `period` apart share a phase and so a patch.
+A dimension that shares nothing has a period as long as the filter: a patch for each tap, and no halo.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+
+from tilewright.lang import Int, Value, Variable, loop, parameter
+from tilewright.problem import Ints, Problem, ceil_div
+from tilewright.tiles.divide import Divisor, unravel
+from tilewright.tiles.form import Form
+from tilewright.tiles.pixels import Pixel
+from tilewright.tiles.taps import Tap, TapRanges
+from tilewright.tiles.window import per_dimension
+
+
+@dataclass(frozen=True)
+class BandGeometry:
+    """The tuples are in the problem's order of dimensions."""
+
+    periods: Ints
+    # In places: from one tap of a patch to the next, and from one turn of a dimension to the next.
+    tap_distances: Ints
+    pitches: Ints
+    width: int
+    bands: int
+    places: int
+    halo: int
+
+
+@lru_cache(maxsize=256)
+def band_geometry(problem: Problem, shared_dimensions: int, bands: int) -> BandGeometry:
+    """Taps share a patch along the `shared_dimensions` fastest dimensions."""
+    width = ceil_div(problem.output_size[-1], bands)
+    periods, distances, pitches = [], [], []
+    place_stride, halo_places = 1, 0
+    for axis in range(problem.rank):
+        taps, stride, dilation = (each[-1 - axis] for each in (problem.taps, problem.stride, problem.dilation))
+        period = min(stride // math.gcd(stride, dilation), taps) if axis < shared_dimensions else taps
+        distance = period * dilation // stride if period < taps else 0
+        halo = (ceil_div(taps, period) - 1) * distance
+        pitch = (problem.output_size[-1 - axis] if axis else width) + halo
+        if problem.padding_mode == "zeros" and stride == 1 and not problem.fold and (axis or bands == 1):
+            # The zeros before the next row can stand for those after this one.
+            pitch -= min(halo, *problem.padding[-1 - axis])
+        periods.append(period)
+        distances.append(distance * place_stride)
+        pitches.append(pitch)
+        halo_places += halo * place_stride
+        place_stride *= pitch
+    places = place_stride * bands * problem.samples
+    return BandGeometry(
+        tuple(periods[::-1]), tuple(distances[::-1]), tuple(pitches[::-1]), width, bands, places, halo_places
+    )
+
+
+class Bands:
+    def __init__(self, form: Form, pixels: int, geometry: Callable[[Problem], BandGeometry]) -> None:
+        self.pixels, self._geometry = pixels, geometry
+        self._periods = per_dimension("period", form.rank, lambda p: geometry(p).periods, parameter)
+        self._taps = per_dimension("taps", form.rank, lambda problem: problem.taps, parameter)
+        self._distances = per_dimension("tap_distance", form.rank, lambda p: geometry(p).tap_distances, parameter)
+        self._digits = per_dimension("pitch", form.rank, lambda p: geometry(p).pitches, Divisor.declare)
+        self._digits.append(Divisor.declare("bands", lambda problem: geometry(problem).bands))
+        self._size = per_dimension("output", form.rank, lambda problem: problem.output_size, parameter)
+        self._width = parameter("band_width", lambda problem: geometry(problem).width)
+        self._samples = parameter("samples", lambda problem: problem.samples)
+        self.patch_places = parameter("patch_places", lambda problem: pixels + geometry(problem).halo)
+        self.patch_count = parameter("patch_count", lambda problem: math.prod(geometry(problem).periods))
+        self.tap_count = parameter("tap_count", lambda problem: math.prod(problem.taps))
+
+    def count(self, problem: Problem) -> int:
+        return ceil_div(self._geometry(problem).places, self.pixels)
+
+    def _locate(self, tile: Value, index: Int) -> tuple[Pixel, Value]:
+        column, *rest, band, sample = unravel(tile * self.pixels + index, self._digits)
+        return Pixel([band * self._width + column, *rest], sample, sample < self._samples), column
+
+    def place(self, tile: Value, index: Int) -> Pixel:
+        """The output position that a place stands for. In a halo, that is past the band or the image."""
+        return self._locate(tile, index)[0]
+
+    def pixel(self, tile: Value, index: Int) -> Pixel:
+        place, column = self._locate(tile, index)
+        exists = place.exists & (column < self._width)
+        for at, size in zip(place.position, self._size, strict=True):
+            exists &= at < size
+        return Pixel(place.position, place.sample, exists)
+
+    def patches(self) -> TapRanges:
+        """Loops over the patches. Each is named by its first tap."""
+        return TapRanges(tuple((0, period) for period in self._periods))
+
+    def taps(self, patch: Tap) -> Iterator[tuple[Tap, Int]]:
+        """Loops over a patch's taps, each with the place in the patch from which it reads."""
+        if not patch:
+            yield (), 0
+            return
+        axis = len(patch) - 1
+        start = Variable("tap_start", 0)
+        for outer in loop(patch[axis], self._taps[axis], self._periods[axis], "tap"):
+            for inner, inner_start in self.taps(patch[:axis]):
+                yield (*inner, outer), start + inner_start
+            start.set(start + self._distances[axis])

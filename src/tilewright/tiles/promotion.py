@@ -1,0 +1,32 @@
+"""Keeping long sums accurate."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+from tilewright.lang import Int, Registers, Value, loop, minimum
+
+
+def clear(arrays: Sequence[Registers]) -> None:
+    for array in arrays:
+        for index in range(len(array)):
+            array[index] = 0.0
+
+
+def promoted_steps(
+    count: Int,
+    period: int,
+    sums: Sequence[Registers],
+    totals: Sequence[Registers],
+    restart: Callable[[], None],
+    settle: Callable[[], None] = lambda: None,
+) -> Iterator[Value]:
+    """A loop of `count` steps, in which the sums are restarted, settled and added to the totals once in each period."""
+    clear(totals)
+    for first in loop(0, count, period, "first_step"):
+        restart()
+        yield from loop(first, minimum(first + period, count), name="step")
+        settle()
+        for total, partial in zip(totals, sums, strict=True):
+            for index in range(len(total)):
+                total[index] += partial[index]

@@ -1,0 +1,87 @@
+"""The portable loaders, from global memory to swizzled shared memory.
+
+Each thread owns one chunk of a step in several rows, so it keeps one cursor along the sum, and a little about each row.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+from tilewright.lang import Value, store, thread_index, when
+from tilewright.problem import VECTOR_BYTES
+from tilewright.targets import Chip
+from tilewright.targets.capabilities import direct_copies
+from tilewright.targets.warp_instruction import WarpInstruction
+from tilewright.tiles.form import Access
+from tilewright.tiles.layouts import chunk_address
+from tilewright.tiles.operands import Operand
+from tilewright.tiles.schedule import Tile
+from tilewright.tiles.strided import chunk_channels, finish_chunk, load_chunk
+
+
+class StagedLoader:
+    """Takes one operand's tiles, of `rows` rows by `row_bytes`, through registers."""
+
+    def __init__(
+        self,
+        operand: Operand,
+        instruction: WarpInstruction,
+        chip: Chip,
+        rows: int,
+        row_bytes: int,
+        threads: int,
+        tile: Tile,
+    ) -> None:
+        self._operand, self._instruction, self._chip, self._row_bytes = operand, instruction, chip, row_bytes
+        chunks, thread = row_bytes // VECTOR_BYTES, thread_index()
+        span = threads // chunks
+        along_rows = operand.access.along == "rows"
+        self._row, self._chunk = (thread % span, thread // span) if along_rows else (thread // chunks, thread % chunks)
+        self._takes_part = True if span <= rows else self._row < rows
+        self._rows = {below: operand.row(tile, self._row, below) for below in range(0, rows, span)}
+        index_type = operand.channels.type
+        first_step = tile.first_step.to(index_type) if isinstance(tile.first_step, Value) else tile.first_step
+        self._cursor = operand.cursor(self._chunk.to(index_type) + first_step * chunks, chunks)
+
+    def _next_chunks(self) -> Iterator[tuple[int, Value, Value]]:
+        """For each of this thread's rows, its address in the next step and whether it is there to be read."""
+        step_exists = self._cursor.exists() & self._takes_part
+        for below, row in self._rows.items():
+            address, wanted = row(self._cursor)
+            yield below, address, step_exists & wanted
+        self._cursor.advance()
+
+    def start(self, tile: Value) -> Callable[[], None]:
+        """Starts loading the next step into `tile`, and gives the function that completes it."""
+        access, type, prepare = self._operand.access, self._instruction.type, self._instruction.prepare
+        remaining = self._operand.channels - self._cursor.digits[0] * chunk_channels(type)
+        step = self._operand.tensor.channel
+        loaded = {
+            below: load_chunk(access, type, address, step, wanted, None if access.along == "vectors" else remaining)
+            for below, address, wanted in self._next_chunks()
+        }
+
+        def finish() -> None:
+            destination = chunk_address(tile, self._row_bytes, self._row, self._chunk)
+            for below, values in loaded.items():
+                store(destination(below), finish_chunk(values, type, prepare), self._takes_part)
+
+        return finish
+
+
+class DirectLoader(StagedLoader):
+    """The same, where whole chunks need no change and the chip can copy them past the registers."""
+
+    def start(self, tile: Value) -> Callable[[], None]:
+        copies, destination = direct_copies(self._chip), chunk_address(tile, self._row_bytes, self._row, self._chunk)
+        assert copies is not None
+        for below, address, wanted in self._next_chunks():
+            target = destination(below)
+            with when(self._takes_part):
+                copies.start(target, address, wanted)
+        return copies.wait
+
+
+def loader_for(access: Access, instruction: WarpInstruction, chip: Chip) -> type[StagedLoader]:
+    unchanged = access.along == "vectors" and access.type == instruction.type and instruction.prepare is None
+    return DirectLoader if unchanged and direct_copies(chip) else StagedLoader

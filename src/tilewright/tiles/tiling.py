@@ -1,0 +1,57 @@
+"""Ways to cut a problem into tiles."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A block computes tiles of `filters` by `pixels` outputs, taking `depth` terms of each sum in one step."""
+
+    filters: int
+    pixels: int
+    depth: int
+
+    @property
+    def blocks_sharing_filters(self) -> int:
+        return 1
+
+    @property
+    def blocks_sharing_pixels(self) -> int:
+        return 1
+
+    @property
+    def cluster(self) -> int:
+        return self.blocks_sharing_filters * self.blocks_sharing_pixels
+
+
+@dataclass(frozen=True)
+class HopperTiling(Tiling):
+    # The operand on wgmma's side of 64 rows. The other's tile may be any multiple of 8.
+    on_rows: Literal["filters", "pixels"]
+    # The two consumer warpgroups take whole tiles in turns, instead of half of each tile's filters.
+    pingpong: bool
+    # The operand that a pair of blocks have in common. Each loads half of it into both.
+    multicast: Literal["none", "filters", "pixels"]
+    # TMA stores a tile in this many passes, from a buffer that much smaller. With none, threads store it.
+    store_passes: int
+
+    @property
+    def group_filters(self) -> int:
+        """The filters that one warpgroup works on."""
+        return self.filters if self.pingpong else self.filters // 2
+
+    @property
+    def group_shape(self) -> tuple[int, int]:
+        """One warpgroup's share of a tile, as wgmma's rows and columns."""
+        return (self.group_filters, self.pixels) if self.on_rows == "filters" else (self.pixels, self.group_filters)
+
+    @property
+    def blocks_sharing_filters(self) -> int:
+        return 2 if self.multicast == "filters" else 1
+
+    @property
+    def blocks_sharing_pixels(self) -> int:
+        return 2 if self.multicast == "pixels" else 1

@@ -1,0 +1,62 @@
+"""One warp's share of one tile, summed by any warp-level instruction. Pixels are its rows, and filters its columns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tilewright.lang import Int, Registers, Value, f32, loop
+from tilewright.problem import VECTOR_BYTES
+from tilewright.targets.warp_instruction import Map, WarpInstruction
+from tilewright.tiles.fragment import Fragment
+from tilewright.tiles.layouts import chunk_address
+from tilewright.tiles.promotion import clear, promoted_steps
+
+
+class WarpGemm:
+    """`size` and `origin` are (pixels, filters). With a `period`, the sums are promoted after that many steps."""
+
+    def __init__(
+        self,
+        instruction: WarpInstruction,
+        size: tuple[int, int],
+        origin: tuple[Value, Value],
+        lane: Value,
+        row_bytes: int,
+        period: int | None,
+    ) -> None:
+        self._instruction, self._origin, self._lane = instruction, origin, lane
+        self._row_bytes, self._period = row_bytes, period
+        self._rows, self._columns = range(0, size[0], instruction.rows), range(0, size[1], instruction.columns)
+        corners = [(row, column) for row in self._rows for column in self._columns]
+        self._sums = {corner: Registers("sums", f32, instruction.registers) for corner in corners}
+        self._totals = (
+            {each: Registers("totals", f32, instruction.registers) for each in corners} if period else self._sums
+        )
+
+        registers = {}
+        for (row, column), totals in self._totals.items():
+            for index in range(instruction.registers):
+                down, across = instruction.register_offset(index)
+                registers[row + down, column + across] = totals, index
+        self.fragments = [Fragment(size, origin, instruction.lane_origin(lane), registers)]
+
+    def steps(self, count: Int) -> Iterator[Value]:
+        sums = list(self._sums.values())
+        if self._period:
+            return promoted_steps(count, self._period, sums, list(self._totals.values()), lambda: clear(sums))
+        clear(sums)
+        return loop(0, count, name="step")
+
+    def _fetch(self, tile: Value, first_row: Value, source: Map, rows: range, chunk: int) -> dict[int, Value]:
+        lane_row, lane_chunk = source(self._lane)
+        address = chunk_address(tile, self._row_bytes, first_row + lane_row, lane_chunk + chunk)
+        return {row: self._instruction.fetch(address(row)) for row in rows}
+
+    def accumulate(self, filters: Value, pixels: Value) -> None:
+        """Takes the shared addresses of the two tiles."""
+        instruction = self._instruction
+        for chunk in range(0, self._row_bytes // VECTOR_BYTES, instruction.chunks):
+            a = self._fetch(pixels, self._origin[0], instruction.a_source, self._rows, chunk)
+            b = self._fetch(filters, self._origin[1], instruction.b_source, self._columns, chunk)
+            for (row, column), sums in self._sums.items():
+                instruction.multiply(sums, a[row], b[column])
