@@ -65,7 +65,7 @@ def test_layers_in_both_layouts(anywhere, name):
         ("im2col", (2, 72, 11, 9, 136, 2, 1)),
         ("halo", (1, 72, 9, 13, 136, 1, 2)),
         ("halo", (2, 24, 3, 7, 9, 56, 2, 2, 2)),
-        ("gather", (2, 20, 5, 9, 133, 2, 2)),
+        ("gather", (2, 20, 4, 6, 69, 2, 2)),
         ("gather", (1, 3, 3, 55, 24, 2, 2)),
         ("portable", (2, 24, 11, 9, 136, 2, 2)),
         ("portable", (2, 13, 11, 9, 133, 2, 2)),
@@ -98,7 +98,7 @@ def test_each_target_uses_its_own_instruction(target, dtype, precision, instruct
     with Place(target) as place:
         check_conv(*place.layer(1, 16, 6, 6, 16, 2, 2, dtype=dtype), precision)
     assert any((on_sm75 if target == "sm75" else instruction) in name for name in place.run.instructions)
-    assert not any(name.startswith(("wgmma", "griddepcontrol", "cp.async")) for name in place.run.instructions)
+    assert not any(name.startswith(("wgmma", "griddepcontrol", "cp.async.bulk")) for name in place.run.instructions)
 
 
 def test_the_portable_main_loop_has_no_bank_conflicts():
@@ -156,8 +156,9 @@ def test_positions_near_two_to_the_31(anywhere):
     assert_close(y, exact)
 
 
-def test_filters_in_the_default_layout_are_repacked(kernels):
-    x, w, _ = kernels.layer(1, 136, 6, 6, 16, 5, 3)
+@pytest.mark.parametrize("channels", [136, 133])
+def test_filters_in_the_default_layout_are_repacked(kernels, channels):
+    x, w, _ = kernels.layer(1, channels, 6, 6, 16, 5, 3)
     check_conv(x, w.contiguous())
     if kernels.run:
         assert kernels.run.launches[0].kernel == "tw_repack"
@@ -244,6 +245,17 @@ def test_the_output_has_pytorchs_strides(shape, first):
     if w.dim() == 5 and first != (0, 1):
         expected = expected.contiguous(memory_format=torch.channels_last_3d)
     assert convolution(w)(x.float(), w.float()).stride() == expected.stride()
+
+
+@pytest.mark.parametrize(("width", "padding"), [(6, (1, 1)), (8, (2, 3)), (4, (3, 0)), (98, (0, 1)), (102, (1, 1))])
+def test_gathering_pairs_of_pixels(kernels, width, padding):
+    x, w, _ = kernels.layer(2, 19, 2, width, 8, 2, 3)
+    x, window = among_nans(x, [0, 1, 2, 3], (0, 1, 1, 2)), {"padding": (1, padding)}
+    with tw.force("gather", run=2, splits=1):
+        plans = tw.explain(tw.conv2d, x, w, **window)
+    for dimensions, bands in {(plan.config["shared_dimensions"], plan.config["bands"]) for plan in plans}:
+        with tw.force("gather", run=2, shared_dimensions=dimensions, bands=bands):
+            check_conv(x, w, **window)
 
 
 def test_folded_taps_spread_a_nan_no_further_than_its_sample(kernels):

@@ -19,6 +19,18 @@ class Unsuitable(Exception):
 
 
 @dataclass(frozen=True)
+class Gathering:
+    """What threads load. A run is the places that one load fills, and a share is the runs that a warp takes at once."""
+
+    patches_per_step: float
+    patch_runs: float
+    share_runs: int
+    loads_per_run: int
+    sectors_per_load: float
+    patches: int
+
+
+@dataclass(frozen=True)
 class HopperWork:
     """What a config does for a problem, as counts for the cost model. A step is one stage's products."""
 
@@ -30,10 +42,7 @@ class HopperWork:
     # What TMA brings to a block's shared memory in an average step, and the part of it that the block asks L2 for.
     received_bytes: float
     requested_bytes: float
-    # In an average step: the places that threads gather, their loads for each, and the memory sectors of one warp's load.
-    gathered_places: float = 0
-    loads_per_place: int = 0
-    sectors_per_load: float = 0
+    gathering: Gathering | None = None
 
 
 @dataclass(frozen=True)

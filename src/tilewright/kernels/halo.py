@@ -69,7 +69,7 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
     hopper.check_tma_reads_input(problem)
     depth = hopper.step_depth(problem.channels, form.itemsize)
     if math.prod(problem.taps[-2:]) * depth <= PROMOTION_TERMS and ceil_div(problem.channels, depth) >= problem.splits:
-        for tiling in hopper.tilings(problem, form, depth, ("none", "filters"), hopper.TMA_STAFFING):
+        for tiling in hopper.tilings(problem, form, depth, ("none", "filters")):
             yield from _fittings(problem, form, tiling, chip)
 
 

@@ -23,7 +23,7 @@ from tilewright.tiles.pixels import Pixels, Runs, Strips
 from tilewright.tiles.tensor_maps import can_describe
 from tilewright.tiles.tiling import HopperTiling
 from tilewright.tiles.tma_writer import TmaWriter
-from tilewright.tiles.warp_writer import TransposingWriter, WarpWriter
+from tilewright.tiles.warp_writer import FilterRowWriter, WarpWriter
 from tilewright.tiles.warpgroup_gemm import sum_registers
 
 Multicast = Literal["none", "filters", "pixels"]
@@ -94,8 +94,18 @@ def _shapes(filters: int) -> Iterator[tuple[int, int, Literal["filters", "pixels
         yield from ((columns, rows, "pixels", True) for rows in _PIXEL_ROWS)
 
 
+def consumer_registers(form: Form, tiling: HopperTiling) -> int:
+    """The sums, and what addresses, cursors and the way out take. Threads that store need more than TMA does."""
+    by_threads = 8 if tiling.on_rows == "filters" else 8 * form.output.type.bytes
+    return round_up(sum_registers(form, tiling), 8) + 40 + (0 if tiling.store_passes else by_threads)
+
+
 def tilings(
-    problem: Problem, form: Form, depth: int, multicasts: tuple[Multicast, ...], staffing: Staffing
+    problem: Problem,
+    form: Form,
+    depth: int,
+    multicasts: tuple[Multicast, ...],
+    registers: int = TMA_STAFFING.consumer_registers,
 ) -> Iterator[HopperTiling]:
     """Every tiling that fits the registers and is not far larger than the problem, with threads to store it."""
     transposed_filters = not can_describe(problem.weight) and tma_reads(problem.weight, problem.input.dtype)
@@ -104,14 +114,13 @@ def tilings(
         oversized = filters * tiling.blocks_sharing_pixels >= 2 * round_up(problem.filters, min(filters, wgmma.ROWS))
         # A block's share of an operand must be whole groups of rows, or whole panels if it is transposed.
         whole = wgmma.ROWS if transposed_filters else wgmma.GROUP_ROWS * tiling.blocks_sharing_filters
-        # With the pixels on the rows, a thread also has many filters' biases and addresses to hold.
-        registers = sum_registers(form, tiling) + (4 * form.output.type.bytes if on_rows == "pixels" else 0)
-        if not oversized and filters % whole == 0 and registers <= staffing.sum_registers:
+        by_tma = replace(tiling, store_passes=int(_suits_tma_store(form, tiling)))
+        if not oversized and filters % whole == 0 and consumer_registers(form, by_tma) <= registers:
             yield tiling
 
 
-def _transposes(form: Form, tiling: HopperTiling) -> bool:
-    return form.output.type.bytes == 2 and tiling.on_rows == "filters"
+def _suits_tma_store(form: Form, tiling: HopperTiling) -> bool:
+    return form.output.suits_tma and form.output.type.bytes == 2 and tiling.on_rows == "filters"
 
 
 def _warp_buffer_bytes(form: Form, tiling: HopperTiling) -> int:
@@ -133,8 +142,7 @@ def ways_out(
     form: Form, tiling: HopperTiling, chip: Chip, stages_in: Callable[[int], int], least: int = 3
 ) -> Iterator[tuple[HopperTiling, int]]:
     """The tiling with each way of storing that buys another stage, and the stages that then fit in so many bytes."""
-    by_tma = form.output.suits_tma and _transposes(form, tiling)
-    for passes in (1, 2, 4) if by_tma else (0,):
+    for passes in (1, 2, 4) if _suits_tma_store(form, tiling) else (0,):
         stored = replace(tiling, store_passes=passes)
         if passes and tma_writer.piece_pixels(stored) % squares.SIDE:
             return
@@ -163,5 +171,5 @@ def writer_for(form: Form, tiling: HopperTiling, pixels: Pixels, crew: Crew) -> 
         return TmaWriter(form, tiling, pixels, crew)
     size_bytes = _warp_buffer_bytes(form, tiling)
     buffer = shared("staging", CONSUMER_GROUPS * WARPGROUP_WARPS * size_bytes) + crew.warp * size_bytes
-    writer = TransposingWriter if _transposes(form, tiling) else WarpWriter
+    writer = FilterRowWriter if tiling.on_rows == "filters" else WarpWriter
     return writer(form, pixels, buffer, crew.lane, LANES)

@@ -53,7 +53,7 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
     if problem.rank:
         _check_window(problem)
     form, depth = form_of(problem), hopper.step_depth(problem.channels, problem.input.itemsize)
-    for tiling in hopper.tilings(problem, form, depth, ("none", "filters", "pixels"), hopper.TMA_STAFFING):
+    for tiling in hopper.tilings(problem, form, depth, ("none", "filters", "pixels")):
         if ceil_div(problem.channels, depth) < problem.splits or (
             not form.input.suits_tma and tiling.pixels % RowMajor.PANEL_ROWS
         ):

@@ -11,9 +11,9 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from tilewright.kernels.algorithm import PortableWork, algorithm
 from tilewright.kernels.repack import Packing, packed
@@ -24,7 +24,7 @@ from tilewright.targets.capabilities import follow_previous_kernel, warp_instruc
 from tilewright.targets.warp_instruction import WarpInstruction
 from tilewright.tiles import warp_writer
 from tilewright.tiles.form import IEEE_PROMOTION_TERMS, PROMOTION_TERMS, Access, Form, form_of
-from tilewright.tiles.operands import Filters, Image, sum_sizes
+from tilewright.tiles.operands import Filters, Image, has_tap_masks, sum_sizes
 from tilewright.tiles.pixels import Runs
 from tilewright.tiles.schedule import Schedule, tile_count
 from tilewright.tiles.staged_loader import DirectLoader, loader_for
@@ -112,8 +112,9 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
         registers = _sum_registers(form, config, chip) + sum(
             _loader_registers(*side, config, instruction, chip) for side in sides
         )
-        # A lane of plain FMA holds a whole chunk of each of its rows and columns.
-        registers += 56 if instruction.registers == 1 else 0
+        # A lane of plain FMA holds a whole chunk of each of its rows and columns, and rows without masks their positions.
+        registers += 72 if instruction.registers == 1 else 0
+        registers += 0 if has_tap_masks(form) else 24
         rows_at_once = config.warps * chip.lanes * VECTOR_BYTES // row_bytes
         if (
             registers <= _REGISTER_BUDGET
@@ -145,20 +146,19 @@ def portable(form: Form, config: Config, chip: Chip) -> None:
     buffer_bytes, pixels_offset = (config.filters + config.pixels) * row_bytes, config.filters * row_bytes
     warp, lane, tile = warp_index().named("warp"), (thread_index() % chip.lanes).named("lane"), schedule.first()
     filters, pixels = (
-        loader_for(operand.access, instruction, chip)(operand, instruction, chip, rows, row_bytes, threads, tile)
+        loader_for(operand.access, instruction, chip)(operand, instruction, rows, row_bytes, threads, tile)
         for operand, rows in (
             (Filters(form, instruction.type), config.filters),
             (Image(form, instruction.type, runs), config.pixels),
         )
     )
 
-    @contextmanager
-    def loading(buffer: Value) -> Iterator[None]:
-        """Encloses the work that hides the next step's loads."""
-        finishes = [filters.start(buffer), pixels.start(buffer + pixels_offset)]
-        yield
-        for finish in finishes:
-            finish()
+    def starts(buffer: Value) -> list[Callable[[], None]]:
+        return [partial(pixels.start, buffer + pixels_offset), partial(filters.start, buffer)]
+
+    def finish_loading() -> None:
+        pixels.finish()
+        filters.finish()
         sync_block()
 
     across, terms = config.filters // config.warp_filters, _promotion_terms(form, chip)
@@ -169,9 +169,10 @@ def portable(form: Form, config: Config, chip: Chip) -> None:
     follow_previous_kernel(chip)
 
     with writer.storing(gemm.fragments, tile):
-        with loading(buffers):
-            pass
+        for start in starts(buffers):
+            start()
+        finish_loading()
         for step in gemm.steps(tile.steps):
             current, following = buffers + (step & 1) * buffer_bytes, buffers + (step & 1 ^ 1) * buffer_bytes
-            with loading(following):
-                gemm.accumulate(current, current + pixels_offset)
+            gemm.accumulate(current, current + pixels_offset, meanwhile=starts(following))
+            finish_loading()

@@ -10,7 +10,18 @@ import math
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from tilewright.lang import Type, block_index, grid, i64, load, loop, parameter, pointer, store, thread_index
+from tilewright.lang import (
+    Type,
+    block_index,
+    grid,
+    i64,
+    load,
+    loop,
+    parameter,
+    pointer,
+    store,
+    thread_index,
+)
 from tilewright.problem import Ints, Problem, Tensor, ceil_div, channels_last, round_up
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel

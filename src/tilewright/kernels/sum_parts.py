@@ -26,8 +26,8 @@ def sum_parts(form: Form, splits: int, chip: Chip) -> None:
     follow_previous_kernel(chip)
 
     index, type = block_index() * THREADS + thread_index(), form.output.type
-    finish = epilogue.for_filter(filters.divmod(filter_stride.quotient(index))[1])
+    terms = epilogue.terms(filters.divmod(filter_stride.quotient(index))[1])
     first, *rest = [
         load(f32, parts + (size * part + index).to(i64) * f32.bytes, index < size) for part in range(splits)
     ]
-    store(output + index.to(i64) * type.bytes, finish(sum(rest, first)).to(type), index < size)
+    store(output + index.to(i64) * type.bytes, epilogue.apply(sum(rest, first), terms).to(type), index < size)

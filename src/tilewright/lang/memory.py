@@ -21,7 +21,7 @@ def _space(address: Value) -> str:
 
 
 @cache
-def _load(space: str, type: Type) -> Operation:
+def load_operation(space: str, type: Type) -> Operation:
     def meaning(machine: Machine, address: Any, mask: Any) -> Any:
         lanes = machine.active & mask
         read = machine.read_global if space == "global" else machine.read_shared
@@ -45,7 +45,7 @@ def _store(space: str) -> Operation:
 
 def load(type: Type, address: Value, mask: Value | bool = True) -> Value:
     """The value at `address`; zero, with nothing read, where the mask is false."""
-    return compute(_load(_space(address), type), operand(address, address.type), operand(mask, boolean))
+    return compute(load_operation(_space(address), type), operand(address, address.type), operand(mask, boolean))
 
 
 def store(address: Value, value: Value, mask: Value | bool = True) -> None:

@@ -6,9 +6,11 @@ or else the traffic to L2 or to device memory, set the whole time.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
-from tilewright.kernels.algorithm import HopperWork, PortableWork, Work
+from tilewright.kernels.algorithm import Gathering, HopperWork, PortableWork, Work
+from tilewright.kernels.gather_configs import GATHERING_WARPS
 from tilewright.problem import Problem, ceil_div
 from tilewright.targets import Chip
 from tilewright.targets.nvidia import wgmma
@@ -43,9 +45,10 @@ class Rates:
     requested_bytes_per_cycle: float = 283
 
     gather_start_cycles: float = 1500
-    gather_place_cycles: float = 1
-    gather_load_cycles: float = 0.1
-    gather_sector_cycles: float = 0.02
+    gather_trip_cycles: float = 1200
+    gather_run_cycles: float = 0.5
+    gather_load_cycles: float = 0.06
+    gather_sector_cycles: float = 0.015
 
     tma_store_pass_cycles: float = 270
     tma_store_cycles: float = 0.068
@@ -79,6 +82,15 @@ def _thread_store_cycles(output: Access, outputs: int) -> float:
     return outputs * each[output.along]
 
 
+def _gather_cycles(work: Gathering) -> float:
+    """Each warp's share takes a trip to memory. Only the warps whose shares lie in a free patch can make theirs."""
+    rates, shares = RATES, math.ceil(work.patch_runs / work.share_runs)
+    each_load = rates.gather_load_cycles + rates.gather_sector_cycles * work.sectors_per_load
+    trips = shares * _slowest(1 / GATHERING_WARPS, 1 / (shares * (work.patches - 1)))
+    issuing = shares * work.share_runs * (rates.gather_run_cycles + work.loads_per_run * each_load)
+    return work.patches_per_step * (trips * rates.gather_trip_cycles + issuing)
+
+
 def _hopper_step_cycles(work: HopperWork, itemsize: int) -> float:
     tiling, rates, (rows, columns) = work.tiling, RATES, work.tiling.group_shape
     row_bytes, groups = tiling.depth * itemsize, tiling.filters // tiling.group_filters
@@ -86,14 +98,13 @@ def _hopper_step_cycles(work: HopperWork, itemsize: int) -> float:
         tiling.filters * tiling.pixels * row_bytes / 2 / PRODUCTS_PER_CYCLE,
         groups * rows // wgmma.ROWS * (wgmma.ROWS + columns) * row_bytes / SHARED_BYTES_PER_CYCLE,
     )
-    load_cycles = rates.gather_load_cycles + rates.gather_sector_cycles * work.sectors_per_load
     limits = (
         multiplying,
         rates.shortest_step_cycles,
         work.received_bytes / rates.received_bytes_per_cycle,
         work.requested_bytes / rates.requested_bytes_per_cycle,
         rates.load_latency_cycles / work.lookahead_steps,
-        work.gathered_places * (rates.gather_place_cycles + work.loads_per_place * load_cycles),
+        _gather_cycles(work.gathering) if work.gathering else 0,
     )
     return rates.step_cycles + rates.cluster_step_cycles * (tiling.cluster > 1) + _slowest(*limits)
 
@@ -110,7 +121,7 @@ def _hopper_cycles(work: HopperWork, problem: Problem, chip: Chip) -> float:
     between_tiles = (
         _slowest(main_loop, (main_loop + store) / 2) / _slowest(1, 0.5) if tiling.pingpong else main_loop + store
     )
-    return rates.gather_start_cycles * (work.gathered_places > 0) + (waves - 1) * between_tiles + main_loop + store
+    return rates.gather_start_cycles * (work.gathering is not None) + (waves - 1) * between_tiles + main_loop + store
 
 
 def _portable_cycles(work: PortableWork, problem: Problem, chip: Chip) -> float:

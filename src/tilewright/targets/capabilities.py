@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import NamedTuple
-
-from tilewright.lang import Type, Value
+from tilewright.lang import Type
 from tilewright.targets.chip import Chip
-from tilewright.targets.nvidia import async_copy, mma, threads
+from tilewright.targets.nvidia import mma, threads
 from tilewright.targets.warp_instruction import WarpInstruction, plain_fma
 
 
@@ -20,14 +17,3 @@ def follow_previous_kernel(chip: Chip) -> None:
     """On chips that can, lets all that comes before this overlap the end of the stream's previous kernel."""
     if chip.generation >= 90:
         threads.follow_previous_kernel()
-
-
-class DirectCopies(NamedTuple):
-    """`start(shared, global, wanted)` copies 16 bytes or writes zeros. `wait` waits for all of this thread's copies."""
-
-    start: Callable[[Value, Value, Value], None]
-    wait: Callable[[], None]
-
-
-def direct_copies(chip: Chip) -> DirectCopies | None:
-    return DirectCopies(async_copy.copy_chunk, async_copy.wait_for_copies) if chip.generation >= 80 else None

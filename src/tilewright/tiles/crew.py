@@ -27,11 +27,6 @@ class Staffing:
     def threads(self) -> int:
         return (CONSUMER_GROUPS + self.producer_groups) * WARPGROUP_THREADS
 
-    @property
-    def sum_registers(self) -> int:
-        """The rest go to addresses, cursors and the epilogue."""
-        return self.consumer_registers - 40
-
 
 class Crew:
     """Consumers that work on each tile together, half of its filters each."""

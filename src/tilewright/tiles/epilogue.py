@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Sequence
 
 from tilewright.lang import Value, f32, i64, load, parameter, pointer
 from tilewright.problem import Problem, Tensor
@@ -14,12 +13,14 @@ from tilewright.tiles.schedule import Tile
 # A thread's outputs, by their (pixel, filter) offsets in a fragment.
 Outputs = Callable[[int, int], Value]
 
-EARLY_FILTERS = 4
-
 
 def _bias(problem: Problem) -> Tensor:
     assert problem.bias is not None
     return problem.bias
+
+
+def term_count(form: Form) -> int:
+    return int(form.bias_type is not None)
 
 
 class Epilogue:
@@ -30,18 +31,17 @@ class Epilogue:
             self._bias = pointer("bias")
             self._stride_bytes = parameter("bias_stride_bytes", lambda p: _bias(p).strides[0] * _bias(p).itemsize, i64)
 
-    def for_filter(self, filter: Value) -> Callable[[Value], Value]:
-        """Starts the loads that this filter's outputs need."""
+    def terms(self, filter: Value) -> list[Value]:
+        """Starts loading what this filter's outputs need besides their sums. There are `term_count` values."""
         if self._bias_type is None:
-            return lambda total: total
-        bias = load(self._bias_type, self._bias + filter.to(i64) * self._stride_bytes, filter < self.filters)
-        return lambda total: total + bias.to(f32)
+            return []
+        return [load(self._bias_type, self._bias + filter.to(i64) * self._stride_bytes, filter < self.filters)]
+
+    def apply(self, total: Value, terms: Sequence[Value]) -> Value:
+        return total + terms[0].to(f32) if terms else total
 
     def outputs(self, sums: Fragment, tile: Tile) -> Outputs:
-        """If a thread has few filters, their loads start now. More would hold too many registers, and wait until used."""
+        """Each thread loads the terms of all its filters now, so they had better be few."""
         first = tile.first_filter + sums.origin[1] + sums.lane[1]
-        function = cache(lambda offset: self.for_filter(first + offset))
-        if len(offsets := sorted({filter for _, filter in sums.registers})) <= EARLY_FILTERS:
-            for offset in offsets:
-                function(offset)
-        return lambda pixel, filter: function(filter)(sums[pixel, filter])
+        terms = {offset: self.terms(first + offset) for offset in sums.filter_offsets}
+        return lambda pixel, filter: self.apply(sums[pixel, filter], terms[filter])

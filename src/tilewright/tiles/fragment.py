@@ -25,6 +25,10 @@ class Fragment:
         array, index = self.registers[offset]
         return array[index]
 
+    @property
+    def filter_offsets(self) -> list[int]:
+        return sorted({filter for _, filter in self.registers})
+
     def transposed(self) -> Fragment:
         registers = {(across, down): register for (down, across), register in self.registers.items()}
         return Fragment(self.size[::-1], self.origin[::-1], self.lane[::-1], registers)

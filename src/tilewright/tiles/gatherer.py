@@ -1,31 +1,40 @@
 """The loader for inputs that TMA cannot read: warps gather a patch from any strides, with the padding mode applied.
 
-A thread takes one place of the patch, and loads all of the step's channels there before it stores any. Neighbouring
-lanes take neighbouring places, which in a channels-first tensor are neighbouring addresses.
+A thread takes a few places of the patch, and loads all of the step's channels there before it stores any: memory's
+latency is the limit, so it keeps as many loads in flight as its registers hold. Neighbouring lanes take neighbouring
+places, which in a channels-first tensor are neighbouring addresses.
 """
 
 from __future__ import annotations
 
 import itertools
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
 from tilewright.lang import (
     Value,
     Variable,
     constant,
     i64,
-    load,
     loop,
     otherwise,
+    pack,
     parameter,
     select,
     store,
     thread_index,
+    u32,
+    unpack,
     when,
 )
+from tilewright.problem import Problem
+from tilewright.targets.nvidia.loads import load_with_neighbours
 from tilewright.targets.nvidia.mma import round_to_tf32, tf32
 from tilewright.targets.nvidia.threads import LANES
 from tilewright.tiles.bands import Bands
-from tilewright.tiles.form import Form
+from tilewright.tiles.form import Form, form_of
 from tilewright.tiles.layouts import DepthMajor, chunk_address
 from tilewright.tiles.pixels import Pixel
 from tilewright.tiles.ring import Stage
@@ -34,34 +43,96 @@ from tilewright.tiles.strided import Strided, chunk_channels, finish_chunk, load
 from tilewright.tiles.taps import Tap
 from tilewright.tiles.window import Window
 
+# A gathering thread's registers for its loops, and for each of its runs besides the loads.
+LOOP_REGISTERS, RUN_REGISTERS = 28, 6
+MAX_RUNS = 4
+
+# The loaded values of each chunk of one place.
+Chunks = list[list[Value]]
+
+# For a run of neighbouring places: their chunks, and whether to store those and not zeros.
+Loaded = tuple[list[Chunks], Value]
+
+
+def can_load_pairs(problem: Problem) -> bool:
+    """Whether the 16-bit inputs come in aligned pairs along the rows. A pair fills a register, so twice as much flies."""
+    input = problem.input
+    even = all(count % 2 == 0 for count in (input.shape[-1], *(stride for size, stride in input.axes[:-1] if size > 1)))
+    adjacent = input.strides[-1] == problem.stride[-1] == 1 and problem.padding_mode == "zeros" and not problem.fold
+    return (
+        input.itemsize == 2
+        and input.alignment_bytes >= 4
+        and even
+        and adjacent
+        and form_of(problem).input.along == "rows"
+    )
+
+
+def loads_per_run(form: Form, depth: int) -> int:
+    if form.fold:
+        return math.prod(form.fold) * (form.thin_channels or 0)
+    return depth // chunk_channels(form.input.type) if form.input.along == "vectors" else depth
+
+
+def runs_per_thread(form: Form, depth: int, registers: int) -> int:
+    each = loads_per_run(form, depth) * (4 if form.input.along == "vectors" and not form.fold else 1)
+    # Rounding to TF32 takes registers of its own.
+    each += each // 2 if form.product_type == tf32 else 0
+    return max(min((registers - LOOP_REGISTERS) // (each + RUN_REGISTERS), MAX_RUNS), 1)
+
 
 class Gatherer:
-    """`warp` is this one's index among the `warps` that gather."""
+    """A thread takes `runs` runs of `run` places at a time. `warp` is this one's index among the `warps` that gather."""
 
     blocks = 1
 
-    def __init__(self, form: Form, depth: int, places: int, bands: Bands, warp: Value, warps: int) -> None:
+    def __init__(
+        self, form: Form, layout: DepthMajor, bands: Bands, run: int, runs: int, warp: Value, warps: int
+    ) -> None:
         self._form, self._type, self._bands, self._window = form, form.input.type, bands, Window(form)
-        self.layout = DepthMajor(places, depth, form.itemsize)
+        self.layout, self._run, self._warp_places, self._warps = layout, run, runs * run * LANES, warps
         self._input = Strided("input", lambda problem: problem.input, form.rank)
         self._channels = parameter("channels", lambda problem: problem.channels)
-        self._round_places = warps * LANES
-        # The warps take 32 places each in rotation, carrying on from patch to patch, so that none has more to do.
-        self._next = Variable("next_places", warp * LANES)
+        # The warps take their places in rotation, carrying on from patch to patch, so that none has more to do.
+        self._next = Variable("next_share", warp)
 
     def load(self, stage: Stage, tile: Tile, channel: Value, patch: Tap) -> None:
-        bands = self._bands
-        end = bands.patch_places + (LANES - 1) & -LANES
-        for first in loop(self._next, end, self._round_places, "first_place"):
-            index = first + thread_index() % LANES
-            place = bands.place(tile.pixels, index)
-            with when(index < bands.patch_places):
-                if self._form.fold:
-                    self._store(stage, index, self._folded_chunks(place, patch))
-                else:
-                    self._copy_channels(stage, index, place, channel, patch)
-            self._next.set(first + self._round_places)
-        self._next.set(self._next - end)
+        shares = (self._bands.patch_places + (self._warp_places - 1)) // self._warp_places
+        for share in loop(self._next, shares, self._warps, "share"):
+            first = share * self._warp_places + thread_index() % LANES * self._run
+            if self._form.fold:
+                self._copy(stage, tile, first, lambda place: self._folded_taps(place, patch))
+            else:
+                # Only the last step's loads need a mask for their channel.
+                remaining = self._channels - channel
+                with when(remaining >= self.layout.depth):
+                    self._copy(stage, tile, first, lambda place: self._step_channels(place, patch, channel, None))
+                with otherwise():
+                    self._copy(
+                        stage,
+                        tile,
+                        first,
+                        partial(self._step_channels, patch=patch, channel=channel, remaining=remaining),
+                    )
+            self._next.set(share + self._warps)
+        self._next.set(self._next - shares)
+
+    def _copy(self, stage: Stage, tile: Tile, first: Value, load_run: Callable[[Pixel], Loaded]) -> None:
+        prepare = round_to_tf32 if self._form.product_type == tf32 else None
+        loaded = {}
+        for below in range(0, self._warp_places, LANES * self._run):
+            place, in_patch = self._bands.place(tile.pixels, first + below), first + below < self._bands.patch_places
+            loaded[below] = load_run(replace(place, exists=place.exists & in_patch)), in_patch
+        row_bytes, zeros = self.layout.depth * self.layout.itemsize, pack([constant(0, u32)] * 4)
+        address = partial(chunk_address, stage[self].address, row_bytes, first)
+        for below, ((run, wanted), in_patch) in loaded.items():
+            chunks = [(row, *each) for row, place in enumerate(run, below) for each in enumerate(place)]
+            with when(wanted):
+                for row, number, chunk in chunks:
+                    store(address(number)(row), finish_chunk(chunk, self._type, prepare))
+            with when(in_patch & ~wanted):
+                for row, number, _ in chunks:
+                    store(address(number)(row), zeros)
 
     def _address(self, place: Pixel, patch: Tap, within_fold: tuple[int, ...]) -> tuple[Value, Value]:
         window, position, wanted = self._window, [], place.exists
@@ -71,58 +142,30 @@ class Gatherer:
             wanted &= inside
         return self._input.moved(self._input.start() + place.sample.to(i64) * self._input.row, position), wanted
 
-    def _copy_channels(self, stage: Stage, index: Value, place: Pixel, channel: Value, patch: Tap) -> None:
-        address, wanted = self._address(place, patch, (0,) * len(patch))
-        step = self._input.channel
-        address += channel.to(i64) * step
+    def _step_channels(self, place: Pixel, patch: Tap, channel: Value, remaining: Value | None) -> Loaded:
+        (address, wanted), step = self._address(place, patch, (0,) * len(patch)), self._input.channel
+        # A place in the padding loads the first pixel and drops it, which is cheaper than a mask on every load.
+        address = select(wanted, address, self._input.start()) + channel.to(i64) * step
+        access, chunks = self._form.input if self._run == 1 else replace(self._form.input, type=u32), []
+        for first in range(0, self.layout.depth, chunk_channels(self._type)):
+            rest = None if remaining is None else remaining - first
+            chunks.append(
+                load_chunk(access, self._type, address + step * first, step, True, rest, load_with_neighbours)
+            )
+        if self._run == 1:
+            return [chunks], wanted
+        pairs = [[unpack(pair, self._type) for pair in chunk] for chunk in chunks]
+        return [[[pair[side] for pair in chunk] for chunk in pairs] for side in range(2)], wanted
 
-        def copy(remaining: Value | None) -> None:
-            chunks = [
-                load_chunk(
-                    self._form.input,
-                    self._type,
-                    address + step * first,
-                    step,
-                    True,
-                    None if remaining is None else remaining - first,
-                )
-                for first in range(0, self.layout.depth, chunk_channels(self._type))
-            ]
-            self._store(stage, index, chunks)
-
-        # Branching once here leaves the usual case with no mask on any of its loads.
-        remaining = select(wanted, self._channels - channel, 0)
-        with when(remaining >= self.layout.depth):
-            copy(None)
-        with otherwise():
-            with when(wanted):
-                copy(remaining)
-            with otherwise():
-                self._store(stage, index, self._padded([]))
-
-    def _folded_chunks(self, place: Pixel, patch: Tap) -> list[list[Value]]:
+    def _folded_taps(self, place: Pixel, patch: Tap) -> Loaded:
         """A thin input's few channels, for each of the taps that are folded into one."""
-        form, values = self._form, []
+        form, values, width = self._form, [], chunk_channels(self._type)
         offsets = [
             range(0, dilation, dilation // taps) for taps, dilation in zip(form.fold, form.dilation, strict=True)
         ]
         for within_fold in itertools.product(*offsets):
             address, wanted = self._address(place, patch, within_fold[::-1])
-            values += [
-                load(self._type, address + self._input.channel * c, wanted) for c in range(form.thin_channels or 0)
-            ]
-        return self._padded(values)
-
-    def _padded(self, values: list[Value]) -> list[list[Value]]:
-        values, width = (
-            values + [constant(0, self._type)] * (self.layout.depth - len(values)),
-            chunk_channels(self._type),
-        )
-        return [values[first : first + width] for first in range(0, len(values), width)]
-
-    def _store(self, stage: Stage, index: Value, chunks: list[list[Value]]) -> None:
-        prepare = round_to_tf32 if self._form.product_type == tf32 else None
-        row_bytes = self.layout.depth * self.layout.itemsize
-        for number, loaded in enumerate(chunks):
-            address = chunk_address(stage[self].address, row_bytes, index, number)(0)
-            store(address, finish_chunk(loaded, self._type, prepare))
+            for channel in range(form.thin_channels or 0):
+                values.append(load_with_neighbours(self._type, address + self._input.channel * channel, wanted))
+        values += [constant(0, self._type)] * (self.layout.depth - len(values))
+        return [[values[first : first + width] for first in range(0, len(values), width)]], place.exists

@@ -120,6 +120,10 @@ class Filters:
         return lambda cursor: (start + cursor.offset + pitch * below, filter < self._filters - below)
 
 
+def has_tap_masks(form: Form) -> bool:
+    return form.padding_mode == "zeros" and sum(form.taps) <= MASK_BITS
+
+
 class Image:
     """What the taps see from each output pixel. With no taps, it is a matrix."""
 
@@ -127,7 +131,7 @@ class Image:
         self.access, self._form, self._type, self._pixels, self._window = form.input, form, type, pixels, Window(form)
         self.tensor = Strided("input", lambda problem: problem.input, form.rank, form.batch_axes)
         self.channels = parameter("channels", lambda problem: problem.channels, form.index_type)
-        self._by_masks = form.padding_mode == "zeros" and sum(form.taps) <= MASK_BITS
+        self._by_masks = has_tap_masks(form)
 
     def cursor(self, start: Value, step: int) -> Cursor:
         # Without masks the taps are placed row by row, and add nothing to the offset.

@@ -5,12 +5,12 @@ Each thread owns one chunk of a step in several rows, so it keeps one cursor alo
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from tilewright.lang import Value, store, thread_index, when
 from tilewright.problem import VECTOR_BYTES
 from tilewright.targets import Chip
-from tilewright.targets.capabilities import direct_copies
+from tilewright.targets.nvidia import async_copy
 from tilewright.targets.warp_instruction import WarpInstruction
 from tilewright.tiles.form import Access
 from tilewright.tiles.layouts import chunk_address
@@ -26,13 +26,12 @@ class StagedLoader:
         self,
         operand: Operand,
         instruction: WarpInstruction,
-        chip: Chip,
         rows: int,
         row_bytes: int,
         threads: int,
         tile: Tile,
     ) -> None:
-        self._operand, self._instruction, self._chip, self._row_bytes = operand, instruction, chip, row_bytes
+        self._operand, self._instruction, self._row_bytes = operand, instruction, row_bytes
         chunks, thread = row_bytes // VECTOR_BYTES, thread_index()
         span = threads // chunks
         along_rows = operand.access.along == "rows"
@@ -51,37 +50,37 @@ class StagedLoader:
             yield below, address, step_exists & wanted
         self._cursor.advance()
 
-    def start(self, tile: Value) -> Callable[[], None]:
-        """Starts loading the next step into `tile`, and gives the function that completes it."""
-        access, type, prepare = self._operand.access, self._instruction.type, self._instruction.prepare
+    def start(self, tile: Value) -> None:
+        """Starts loading the next step into `tile`. `finish` completes it."""
+        access, type = self._operand.access, self._instruction.type
         remaining = self._operand.channels - self._cursor.digits[0] * chunk_channels(type)
         step = self._operand.tensor.channel
-        loaded = {
+        self._destination = chunk_address(tile, self._row_bytes, self._row, self._chunk)
+        self._loaded = {
             below: load_chunk(access, type, address, step, wanted, None if access.along == "vectors" else remaining)
             for below, address, wanted in self._next_chunks()
         }
 
-        def finish() -> None:
-            destination = chunk_address(tile, self._row_bytes, self._row, self._chunk)
-            for below, values in loaded.items():
-                store(destination(below), finish_chunk(values, type, prepare), self._takes_part)
-
-        return finish
+    def finish(self) -> None:
+        for below, values in self._loaded.items():
+            chunk = finish_chunk(values, self._instruction.type, self._instruction.prepare)
+            store(self._destination(below), chunk, self._takes_part)
 
 
 class DirectLoader(StagedLoader):
     """The same, where whole chunks need no change and the chip can copy them past the registers."""
 
-    def start(self, tile: Value) -> Callable[[], None]:
-        copies, destination = direct_copies(self._chip), chunk_address(tile, self._row_bytes, self._row, self._chunk)
-        assert copies is not None
+    def start(self, tile: Value) -> None:
+        destination = chunk_address(tile, self._row_bytes, self._row, self._chunk)
         for below, address, wanted in self._next_chunks():
             target = destination(below)
             with when(self._takes_part):
-                copies.start(target, address, wanted)
-        return copies.wait
+                async_copy.copy_chunk(target, address, wanted)
+
+    def finish(self) -> None:
+        async_copy.wait_for_copies()
 
 
 def loader_for(access: Access, instruction: WarpInstruction, chip: Chip) -> type[StagedLoader]:
     unchanged = access.along == "vectors" and access.type == instruction.type and instruction.prepare is None
-    return DirectLoader if unchanged and direct_copies(chip) else StagedLoader
+    return DirectLoader if unchanged and chip.generation >= 80 else StagedLoader

@@ -37,7 +37,13 @@ def chunk_channels(type: Type) -> int:
 
 
 def load_chunk(
-    access: Access, type: Type, address: Value, channel_bytes: Value, wanted: Value | bool, remaining: Value | None
+    access: Access,
+    type: Type,
+    address: Value,
+    channel_bytes: Value,
+    wanted: Value | bool,
+    remaining: Value | None,
+    load_element: Callable[[Type, Value, Value | bool], Value] = load,
 ) -> list[Value]:
     """Starts loading the channels that will fill 16 bytes as `type`: one vector, or each alone.
 
@@ -49,7 +55,10 @@ def load_chunk(
 
     if access.along == "vectors" and access.type == type:
         return [load(u32x4, address, exists(0))]
-    return [load(access.type, address + channel_bytes * index, exists(index)) for index in range(chunk_channels(type))]
+    return [
+        load_element(access.type, address + channel_bytes * index, exists(index))
+        for index in range(chunk_channels(type))
+    ]
 
 
 def finish_chunk(loaded: Sequence[Value], type: Type, prepare: Callable[[Value], Value] | None) -> Value:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tilewright.lang import Int, Value, loop, maximum, minimum, select
+from tilewright.lang import Int, Value, i32, loop, maximum, minimum, parameter, select
 from tilewright.tiles.divide import Divisor
 from tilewright.tiles.form import Form
-from tilewright.tiles.pixels import Runs
+from tilewright.tiles.pixels import Pixels
 from tilewright.tiles.schedule import Tile
 from tilewright.tiles.tiling import Tiling
 from tilewright.tiles.window import Window
@@ -38,31 +38,34 @@ class TapRanges:
 
 
 class LiveTaps:
-    """Leaves out the rows of the filter that see only padding from every pixel of a cluster's tiles.
+    """Leaves out the rows of the filter that see only zero padding from every pixel of a cluster's tiles.
 
-    With a wide dilation that is a good part of the work: a quarter, for a dilation of 24 on 65 rows.
+    With a wide dilation that is a good part of the work: a quarter, for a dilation of 24 on 65 rows. In three
+    dimensions, read slices for rows.
     """
 
-    def __init__(self, form: Form, tiling: Tiling, window: Window, runs: Runs) -> None:
-        self._tiling, self._window, self._runs = tiling, window, runs
+    def __init__(self, form: Form, tiling: Tiling, window: Window, pixels: Pixels) -> None:
+        self._window, self._pixels = window, pixels
+        self._cluster_pixels = tiling.pixels * tiling.blocks_sharing_filters
         if form.rank:
             self._dilation = Divisor.declare("row_dilation", lambda problem: problem.dilation[0])
+            self._last_row = parameter("last_row", lambda problem: problem.output_size[0] - 1)
 
-    def of(self, tile: Tile) -> TapRanges:
-        window, tiling = self._window, self._tiling
-        if not window.taps:
-            return TapRanges(())
-        first = self._runs.pixel(tile.cluster_pixels, 0)
-        last = self._runs.pixel(tile.cluster_pixels, tiling.pixels * tiling.blocks_sharing_filters - 1)
+    def rows(self, tile: Tile) -> tuple[Value, Value]:
+        """The (start, stop) of the rows of taps to visit. The pixels must run through each sample's rows just once."""
+        window, dilation = self._window, self._dilation
+        first, last = (self._pixels.pixel(tile.cluster_pixels, index) for index in (0, self._cluster_pixels - 1))
         one_sample = first.sample == last.sample
-        top = select(one_sample, first.position[-1], 0)
-        bottom = select(one_sample, last.position[-1], self._runs.output_size[-1].value - 1)
+        top, bottom = select(one_sample, first.position[-1], 0), select(one_sample, last.position[-1], self._last_row)
 
         # Tap r of output row p reads input row p * stride - padding + r * dilation.
-        stride, padding, dilation = window.stride[-1], window.padding[-1], self._dilation
-        start = dilation.quotient(maximum(padding - bottom * stride, 0) + dilation.value - 1)
+        stride, padding = window.stride[-1], window.padding[-1]
+        start = dilation.quotient(maximum(padding - bottom * stride - 1, 0)) + (padding > bottom * stride).to(i32)
         stop = dilation.quotient(maximum(window.input_size[-1] - 1 + padding - top * stride, 0)) + 1
         stop = minimum(stop, window.taps[-1]).named("tap_stop")
         # A tile that sees nothing but padding keeps one row, so that its sums are still set.
-        start = minimum(start, stop - 1).named("tap_start")
-        return TapRanges((*((0, taps) for taps in window.taps[:-1]), (start, stop)))
+        return minimum(start, stop - 1).named("tap_start"), stop
+
+    def of(self, tile: Tile) -> TapRanges:
+        taps = self._window.taps
+        return TapRanges((*((0, count) for count in taps[:-1]), self.rows(tile)) if taps else ())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from tilewright.lang import Int, Registers, Value, f32, loop
 from tilewright.problem import VECTOR_BYTES
@@ -52,11 +52,14 @@ class WarpGemm:
         address = chunk_address(tile, self._row_bytes, first_row + lane_row, lane_chunk + chunk)
         return {row: self._instruction.fetch(address(row)) for row in rows}
 
-    def accumulate(self, filters: Value, pixels: Value) -> None:
-        """Takes the shared addresses of the two tiles."""
-        instruction = self._instruction
+    def accumulate(self, filters: Value, pixels: Value, meanwhile: Sequence[Callable[[], None]]) -> None:
+        """Takes the shared addresses of the two tiles. The first products are issued between the calls of `meanwhile`."""
+        instruction, pending = self._instruction, list(meanwhile)
         for chunk in range(0, self._row_bytes // VECTOR_BYTES, instruction.chunks):
             a = self._fetch(pixels, self._origin[0], instruction.a_source, self._rows, chunk)
             b = self._fetch(filters, self._origin[1], instruction.b_source, self._columns, chunk)
-            for (row, column), sums in self._sums.items():
-                instruction.multiply(sums, a[row], b[column])
+            for row in self._rows:
+                for column in self._columns:
+                    instruction.multiply(self._sums[row, column], a[row], b[column])
+                if pending:
+                    pending.pop(0)()

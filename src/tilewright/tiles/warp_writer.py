@@ -6,13 +6,15 @@ store to neighbouring addresses. A row of the buffer is one pixel: its filters, 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
-from tilewright.lang import Value, i64, load, pack, select, store, sync_warp, u32x4, unpack, when
+from tilewright.lang import Value, f32, i64, load, pack, select, store, sync_warp, u32x4, unpack, when
 from tilewright.problem import VECTOR_BYTES
 from tilewright.tiles import squares
-from tilewright.tiles.epilogue import Epilogue, Outputs
+from tilewright.tiles.epilogue import Epilogue, Outputs, term_count
 from tilewright.tiles.form import Form
 from tilewright.tiles.fragment import Fragment
 from tilewright.tiles.pixels import Pixels
@@ -29,7 +31,7 @@ def _pitch_bytes(form: Form, filters: int) -> int:
 
 def buffer_bytes(form: Form, pixels: int, filters: int) -> int:
     """What one warp needs, for fragments of this size."""
-    return min(pixels, PIECE_PIXELS) * _pitch_bytes(form, filters)
+    return min(pixels, PIECE_PIXELS) * _pitch_bytes(form, filters) + term_count(form) * filters * f32.bytes
 
 
 class WarpWriter:
@@ -42,8 +44,8 @@ class WarpWriter:
     def storing(self, fragments: Sequence[Fragment], tile: Tile) -> Iterator[None]:
         """Encloses the main loop that fills the fragments."""
         yield
-        for fragment in fragments:
-            outputs, (pixels, filters) = self._epilogue.outputs(fragment, tile), fragment.size
+        for fragment, outputs in zip(fragments, self._outputs(fragments, tile), strict=True):
+            pixels, filters = fragment.size
             first_filter = tile.first_filter + fragment.origin[1]
             start = self._output.start(tile.batch) + first_filter.to(i64) * self._output.channel
             remaining = self._epilogue.filters - first_filter
@@ -64,6 +66,28 @@ class WarpWriter:
 
     def finish(self) -> None:
         """Nothing is left in flight."""
+
+    def _outputs(self, fragments: Sequence[Fragment], tile: Tile) -> list[Outputs]:
+        """The fragments have the same filters, and a thread has many of them. Holding all their terms would spill, so
+        the lanes share the loading, and each term is read from the buffer's end when it is needed."""
+        epilogue, ((pixels, filters), origin, lane) = (
+            self._epilogue,
+            (fragments[0].size, fragments[0].origin, fragments[0].lane),
+        )
+        slots = [
+            self._buffer + (buffer_bytes(self._form, pixels, filters) - (1 + term) * filters * f32.bytes)
+            for term in range(term_count(self._form))
+        ]
+        for filter, wanted in self._items(filters if slots else 0):
+            for slot, term in zip(slots, epilogue.terms(tile.first_filter + origin[1] + filter), strict=True):
+                store(slot + filter * f32.bytes, term.to(f32), wanted)
+        sync_warp()
+
+        def output(fragment: Fragment, pixel: int, filter: int) -> Value:
+            terms = [load(f32, slot + lane[1] * f32.bytes + filter * f32.bytes) for slot in slots]
+            return epilogue.apply(fragment[pixel, filter], terms)
+
+        return [partial(output, fragment) for fragment in fragments]
 
     def _stage_values(self, fragment: Fragment, outputs: Outputs, piece: range) -> None:
         pitch, size = _pitch_bytes(self._form, fragment.size[1]), self._type.bytes
@@ -105,22 +129,31 @@ class WarpWriter:
             store(address + filter.to(i64) * step, value, (address != 0) & (filter < remaining))
 
     def _store_along_pixels(self, rows: int, filters: int, remaining: Value | None) -> None:
-        width = chunk_channels(self._type)
-        for item, wanted in self._items(rows * filters // width):
-            filter = item // rows * width
-            values, slot = self._slots(item % rows, filters)
-            address, chunk = load(i64, slot, wanted), load(u32x4, values + filter * self._type.bytes, wanted)
-            with when(address != 0):
-                address += filter.to(i64) * self._output.channel
-                for index, value in enumerate(unpack(chunk, self._type)):
-                    exists = True if remaining is None else filter + index < remaining
-                    store(address + self._output.channel * index, value, exists)
+        """A lane walks along one pixel's filters. If there are fewer pixels than lanes, several lanes share each."""
+        width, together = chunk_channels(self._type), min(rows, self._lanes)
+        share = filters // math.gcd(filters // width, self._lanes // together)
+        first_filter = self._lane // together * share
+        for first_row in range(0, rows, together):
+            values, slot = self._slots(self._lane % together + first_row, filters)
+            address = load(i64, slot)
+            with when((address != 0) & (first_filter < filters)):
+                address += first_filter.to(i64) * self._output.channel
+                for first in range(0, share, width):
+                    chunk = load(u32x4, values + (first_filter + first) * self._type.bytes)
+                    for filter, value in enumerate(unpack(chunk, self._type), first):
+                        store(address, value, True if remaining is None else remaining - first_filter > filter)
+                        address += self._output.channel
 
 
-class TransposingWriter(WarpWriter):
-    """For 16-bit outputs from a wgmma with the filters on its rows."""
+class FilterRowWriter(WarpWriter):
+    """For a wgmma with the filters on its rows, where a thread has two filters of many pixels."""
+
+    def _outputs(self, fragments: Sequence[Fragment], tile: Tile) -> list[Outputs]:
+        return [self._epilogue.outputs(fragment, tile) for fragment in fragments]
 
     def _stage_values(self, fragment: Fragment, outputs: Outputs, piece: range) -> None:
+        if self._type.bytes != 2:
+            return super()._stage_values(fragment, outputs, piece)
         pitch, (pixel, filter) = _pitch_bytes(self._form, squares.SIDE), squares.lane_row(self._lane)
         corner = self._buffer + pixel * pitch + filter * self._type.bytes
         for first in piece[:: squares.SIDE]:
