@@ -1,6 +1,6 @@
 """Classifies a photo with ResNet-50 on tilewright's kernels, and compares the top five with PyTorch's.
 
-It needs a Hopper GPU and timm: python examples/resnet50.py [PHOTO] [--weights FILE]
+It needs an NVIDIA GPU and timm: python examples/resnet50.py [PHOTO] [--weights FILE]
 """
 
 import argparse
@@ -34,14 +34,12 @@ def main():
     photo = photo.to("cuda", torch.float16, memory_format=torch.channels_last)
     expected = model(photo)[0].float().softmax(0)
 
-    # The stem has three input channels, and the kernels take only multiples of 8.
     convolutions = [module for module in model.modules() if isinstance(module, torch.nn.Conv2d)]
-    covered = [conv for conv in convolutions if conv.in_channels % 8 == 0]
-    for conv in covered:
+    for conv in convolutions:
         conv.forward = partial(on_tilewright, conv)
     ours = model(photo)[0].float().softmax(0)
 
-    print(f"{len(covered)} of {len(convolutions)} convolutions ran on tilewright, on {torch.cuda.get_device_name()}")
+    print(f"All {len(convolutions)} convolutions ran on tilewright, on {torch.cuda.get_device_name()}")
     print(f"{'tilewright':>10} {'PyTorch':>8}")
     top_five, labels = ours.topk(5).indices.tolist(), timm.data.ImageNetInfo()
     for index in top_five:

@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 from support import Place
 
 from tilewright.cli.gpus import why_no_gpu
+from tilewright.runtime.engines import gpu
 from tilewright.targets.nvidia import compiler
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
@@ -32,7 +33,9 @@ def why_no_nvrtc():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and (reason := why_no_gpu("torch")):
+    if item.get_closest_marker("gpu") and (
+        reason := why_no_gpu("torch") or (gpu(0).chip.target != "sm90" and "the GPU is not a Hopper")
+    ):
         pytest.skip(reason)
     if item.get_closest_marker("nvrtc") and (reason := why_no_nvrtc()):
         # CI installs the compiler, so its absence there is a failure.

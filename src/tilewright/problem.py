@@ -56,7 +56,7 @@ def merged(axes: Iterable[Axis]) -> Axis | None:
 
 @dataclass(frozen=True)
 class Tensor:
-    """An array without its values. Strides count elements. It is repeated along each `batch` axis, the fastest first."""
+    """An array without its values. Strides count elements. It repeats along each `batch` axis, the fastest first."""
 
     name: str
     dtype: str
@@ -117,7 +117,7 @@ class Problem:
 
     A matrix product is the case with no spatial dimension: (M, C) times the transpose of (K, C). The three tensors have
     batch axes of the same sizes. With `splits`, each sum is left in that many parts, along a last batch axis that only
-    the output has. With a `fold`, each tap of the weight stands for a block of so many, whose channels lie side by side.
+    the output has. With a `fold`, each tap of the weight stands for so many, whose channels lie side by side.
     """
 
     input: Tensor

@@ -19,7 +19,7 @@ from rich.table import Table
 
 import tilewright
 from tilewright.cli import outputs
-from tilewright.cli.demo_layers import COLOUR_CHANNELS, filter_layers
+from tilewright.cli.demo_layers import filter_layers
 from tilewright.cli.gpus import library_sees_gpu, why_no_gpu
 from tilewright.cli.results import TOLERANCES, Method
 from tilewright.runtime.engines import gpu
@@ -60,7 +60,7 @@ def _run_layers(photo: NDArray[np.float16], library: str) -> tuple[NDArray[Any],
     upload, download = _transfers(library)
     racing = library == "torch"
     table = Table("layer", "channels", "kernel", "error", *(("ours, us", "cuDNN, us", "ratio") if racing else ()))
-    image = np.pad(photo, ((0, 0), (0, 0), (0, COLOUR_CHANNELS - 3)))
+    image = photo
     for layer in filter_layers():
         x, weight = (upload(array.transpose(0, 3, 1, 2)) for array in (image.reshape(1, *image.shape), layer.weight))
         result = download(tilewright.conv2d(x, weight, padding=layer.padding))[0].transpose(1, 2, 0)
@@ -74,7 +74,7 @@ def _run_layers(photo: NDArray[np.float16], library: str) -> tuple[NDArray[Any],
         table.add_row(layer.name, f"{x.shape[1]} to {len(weight)}", kernel, f"{error:.0e}", *times)
         # The absolute value between layers makes an edge count whichever side of it is brighter.
         image = np.ascontiguousarray(abs(result))
-    return np.maximum(result[..., :3].astype(np.float32), 0), table
+    return np.maximum(result.astype(np.float32), 0), table
 
 
 def _save_picture(photo: NDArray[Any], edges: NDArray[Any], path: Path) -> None:

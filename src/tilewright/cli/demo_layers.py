@@ -9,8 +9,6 @@ import numpy as np
 from matplotlib.colors import hsv_to_rgb
 from numpy.typing import NDArray
 
-# The kernels take channels in multiples of 8, so the three colours are padded.
-COLOUR_CHANNELS = 8
 DIRECTIONS, SCALES = 16, (0.7, 0.9, 1.2, 1.6)
 
 
@@ -40,7 +38,7 @@ def filter_layers() -> list[FilterLayer]:
     angles, scales = np.pi * turns[:, None, None], np.repeat(SCALES, DIRECTIONS)[:, None, None]
     down, across = np.mgrid[-2:3, -2:3]
     slopes = (across * np.cos(angles) + down * np.sin(angles)) * np.exp(-(across**2 + down**2) / (2 * scales**2))
-    brightness = np.pad([0.3, 0.59, 0.11], (0, COLOUR_CHANNELS - 3))
+    brightness = np.array([0.3, 0.59, 0.11])
     edges = (slopes / abs(slopes).sum(axis=(1, 2), keepdims=True))[..., None] * brightness
 
     blur = np.outer([1, 6, 1], [1, 6, 1]) / 64
@@ -48,7 +46,7 @@ def filter_layers() -> list[FilterLayer]:
 
     # Taking most of the grey out of each hue leaves only what the strongest direction adds.
     hues = hsv_to_rgb(np.stack([turns, np.ones_like(turns), np.ones_like(turns)], axis=1)) - 0.4
-    colours = np.pad(hues.T, ((0, COLOUR_CHANNELS - 3), (0, 0)))[:, None, None, :]
+    colours = hues.T[:, None, None, :]
 
     weights = {"5x5 edges in 16 directions": edges, "3x3 smoothing": smooth, "1x1 colouring": colours}
     return [FilterLayer(name, np.ascontiguousarray(weight, np.float16)) for name, weight in weights.items()]

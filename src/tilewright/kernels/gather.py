@@ -38,7 +38,9 @@ def gather(form: Form, config: Config, chip: Chip) -> None:
     schedule.launch_persistent(staffing.threads, chip.sms)
 
     layout = DepthMajor(config.patch_places, config.depth, form.itemsize)
-    image = Gatherer(form, layout, bands, config.run, runs_of(form, config), crew.producer_warp, GATHERING_WARPS)
+    image = Gatherer(
+        form, layout, bands, config.run, runs_of(form, config, config.run), crew.producer_warp, GATHERING_WARPS
+    )
     filters = filter_loader(form, config)
     patch_ring = Ring("patches", config.patches, [image], crew.readers, writers=GATHERING_WARPS)
     filter_ring = (Resident if config.resident else Ring)("filters", config.stages, [filters], crew.readers)

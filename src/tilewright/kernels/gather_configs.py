@@ -54,8 +54,8 @@ def staffing_of(form: Form, tiling: HopperTiling) -> Staffing:
     return Staffing(2, 256 - consumer_registers, consumer_registers)
 
 
-def runs_of(form: Form, tiling: HopperTiling) -> int:
-    return runs_per_thread(form, tiling.depth, staffing_of(form, tiling).producer_registers)
+def runs_of(form: Form, tiling: HopperTiling, run: int) -> int:
+    return runs_per_thread(form, tiling.depth, run, staffing_of(form, tiling).producer_registers)
 
 
 def _packing(problem: Problem, fold: Fold, chip: Chip) -> repack.Packing | None:
@@ -104,8 +104,8 @@ def _fittings(problem: Problem, form: Form, tiling: HopperTiling, fold: Fold, ch
     for dimensions, bands, run in _geometries(problem):
         geometry = band_geometry(problem, dimensions, bands, run)
         places = round_up(tiling.pixels + geometry.halo, LANES)
-        # Enough patches to keep every gathering warp busy. The shared memory that is not taken stays L1, for their loads.
-        busy = 2 + 3 * GATHERING_WARPS * LANES * run * runs_of(form, tiling) // (2 * places)
+        # Enough patches to keep every gathering warp busy. What is not taken stays L1, for their loads.
+        busy = 2 + 3 * GATHERING_WARPS * LANES * run * runs_of(form, tiling, run) // (2 * places)
         patches = min(room_bytes // hopper.stage_bytes(form, tiling, places), busy, MAX_PATCHES)
         if patches >= 2 and geometry.places + places < NARROW_LIMIT:
             yield Config(
@@ -129,7 +129,7 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
         form = form_of(folded)
         if math.prod(folded.taps) * depth > PROMOTION_TERMS or ceil_div(folded.weight.shape[1], depth) < problem.splits:
             continue
-        for tiling in hopper.tilings(folded, form, depth, ("none", "filters")):
+        for tiling in hopper.tilings(folded, form, depth, ("none", "filters"), most_filters=256):
             if (
                 tiling.group_shape[1] <= MAX_COLUMNS
                 and hopper.consumer_registers(form, tiling) <= MOST_CONSUMER_REGISTERS
@@ -151,7 +151,7 @@ def work(problem: Problem, config: Config, chip: Chip) -> HopperWork:
         gathering=Gathering(
             patches_per_step=math.prod(geometry.periods) / taps,
             patch_runs=(config.pixels + geometry.halo) / config.run,
-            share_runs=runs_of(form, config) * LANES,
+            share_runs=runs_of(form, config, config.run) * LANES,
             loads_per_run=loads_per_run(form, config.depth),
             sectors_per_load=min(
                 lane_bytes + 1 + (LANES * config.run / geometry.width if config.bands > 1 else 0), LANES

@@ -16,14 +16,14 @@ from tilewright.targets.nvidia import wgmma
 from tilewright.targets.nvidia.dialect import SHARED_ALIGNMENT_BYTES
 from tilewright.targets.nvidia.swizzle import SPANS_BYTES
 from tilewright.targets.nvidia.threads import LANES, WARPGROUP_WARPS
-from tilewright.tiles import squares, tma_writer, warp_writer
+from tilewright.tiles import squares, tma_writer
 from tilewright.tiles.crew import CONSUMER_GROUPS, Crew, Staffing
 from tilewright.tiles.form import Form, form_of
 from tilewright.tiles.pixels import Pixels, Runs, Strips
 from tilewright.tiles.tensor_maps import can_describe
 from tilewright.tiles.tiling import HopperTiling
 from tilewright.tiles.tma_writer import TmaWriter
-from tilewright.tiles.warp_writer import FilterRowWriter, WarpWriter
+from tilewright.tiles.warp_writer import FilterRowWriter, WarpBuffer, WarpWriter
 from tilewright.tiles.warpgroup_gemm import sum_registers
 
 Multicast = Literal["none", "filters", "pixels"]
@@ -105,17 +105,26 @@ def tilings(
     form: Form,
     depth: int,
     multicasts: tuple[Multicast, ...],
-    registers: int = TMA_STAFFING.consumer_registers,
+    most_filters: int = 128,
 ) -> Iterator[HopperTiling]:
-    """Every tiling that fits the registers and is not far larger than the problem, with threads to store it."""
+    """Every tiling that fits the registers and is not far larger than the problem, with threads to store it.
+
+    Tiles of more than 128 filters pay only where the pixels are dear to load.
+    """
     transposed_filters = not can_describe(problem.weight) and tma_reads(problem.weight, problem.input.dtype)
     for (filters, pixels, on_rows, pingpong), multicast in itertools.product(_shapes(problem.filters), multicasts):
         tiling = HopperTiling(filters, pixels, depth, on_rows, pingpong, multicast, store_passes=0)
-        oversized = filters * tiling.blocks_sharing_pixels >= 2 * round_up(problem.filters, min(filters, wgmma.ROWS))
+        oversized = filters > most_filters or filters * tiling.blocks_sharing_pixels >= 2 * round_up(
+            problem.filters, min(filters, wgmma.ROWS)
+        )
         # A block's share of an operand must be whole groups of rows, or whole panels if it is transposed.
         whole = wgmma.ROWS if transposed_filters else wgmma.GROUP_ROWS * tiling.blocks_sharing_filters
         by_tma = replace(tiling, store_passes=int(_suits_tma_store(form, tiling)))
-        if not oversized and filters % whole == 0 and consumer_registers(form, by_tma) <= registers:
+        if (
+            not oversized
+            and filters % whole == 0
+            and consumer_registers(form, by_tma) <= TMA_STAFFING.consumer_registers
+        ):
             yield tiling
 
 
@@ -123,9 +132,9 @@ def _suits_tma_store(form: Form, tiling: HopperTiling) -> bool:
     return form.output.suits_tma and form.output.type.bytes == 2 and tiling.on_rows == "filters"
 
 
-def _warp_buffer_bytes(form: Form, tiling: HopperTiling) -> int:
+def _warp_buffer(form: Form, tiling: HopperTiling) -> WarpBuffer:
     size = (wgmma.WARP_ROWS, tiling.group_shape[1])
-    return warp_writer.buffer_bytes(form, *(size if tiling.on_rows == "pixels" else size[::-1]))
+    return WarpBuffer(form, *(size if tiling.on_rows == "pixels" else size[::-1]))
 
 
 def ring_room_bytes(form: Form, tiling: HopperTiling, chip: Chip) -> int:
@@ -133,7 +142,7 @@ def ring_room_bytes(form: Form, tiling: HopperTiling, chip: Chip) -> int:
     if tiling.store_passes:
         buffer_bytes = tma_writer.staging_bytes(form, tiling)
     else:
-        buffer_bytes = CONSUMER_GROUPS * WARPGROUP_WARPS * _warp_buffer_bytes(form, tiling)
+        buffer_bytes = CONSUMER_GROUPS * WARPGROUP_WARPS * _warp_buffer(form, tiling).bytes
     # Each of up to three sets of barriers lies between two aligned buffers.
     return chip.shared_bytes - 3 * SHARED_ALIGNMENT_BYTES - buffer_bytes
 
@@ -169,7 +178,7 @@ def writer_for(form: Form, tiling: HopperTiling, pixels: Pixels, crew: Crew) -> 
     if tiling.store_passes:
         assert isinstance(pixels, Runs | Strips)
         return TmaWriter(form, tiling, pixels, crew)
-    size_bytes = _warp_buffer_bytes(form, tiling)
-    buffer = shared("staging", CONSUMER_GROUPS * WARPGROUP_WARPS * size_bytes) + crew.warp * size_bytes
+    layout = _warp_buffer(form, tiling)
+    buffer = shared("staging", CONSUMER_GROUPS * WARPGROUP_WARPS * layout.bytes) + crew.warp * layout.bytes
     writer = FilterRowWriter if tiling.on_rows == "filters" else WarpWriter
-    return writer(form, pixels, buffer, crew.lane, LANES)
+    return writer(layout, pixels, buffer, crew.lane, LANES)

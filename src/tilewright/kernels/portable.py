@@ -22,7 +22,6 @@ from tilewright.problem import VECTOR_BYTES, Problem, ceil_div, channels_last, m
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel, warp_instruction
 from tilewright.targets.warp_instruction import WarpInstruction
-from tilewright.tiles import warp_writer
 from tilewright.tiles.form import IEEE_PROMOTION_TERMS, PROMOTION_TERMS, Access, Form, form_of
 from tilewright.tiles.operands import Filters, Image, has_tap_masks, sum_sizes
 from tilewright.tiles.pixels import Runs
@@ -31,7 +30,7 @@ from tilewright.tiles.staged_loader import DirectLoader, loader_for
 from tilewright.tiles.strided import chunk_channels
 from tilewright.tiles.tiling import Tiling
 from tilewright.tiles.warp_gemm import WarpGemm
-from tilewright.tiles.warp_writer import WarpWriter
+from tilewright.tiles.warp_writer import WarpBuffer, WarpWriter
 
 # (filters, pixels) for a block and for a warp.
 _SHAPES = (
@@ -84,7 +83,7 @@ def _steps(problem: Problem, config: Config, chip: Chip) -> int:
 
 def _shared_bytes(form: Form, config: Config, chip: Chip) -> int:
     buffers = 2 * (config.filters + config.pixels) * config.depth * _instruction(form, chip).type.bytes
-    return max(buffers, config.warps * warp_writer.buffer_bytes(form, config.warp_pixels, config.warp_filters))
+    return max(buffers, config.warps * WarpBuffer(form, config.warp_pixels, config.warp_filters).bytes)
 
 
 def packing(problem: Problem, config: Config | None, chip: Chip) -> Packing | None:
@@ -112,7 +111,7 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
         registers = _sum_registers(form, config, chip) + sum(
             _loader_registers(*side, config, instruction, chip) for side in sides
         )
-        # A lane of plain FMA holds a whole chunk of each of its rows and columns, and rows without masks their positions.
+        # A lane of plain FMA holds a chunk of each of its rows and columns. Rows without masks hold positions.
         registers += 72 if instruction.registers == 1 else 0
         registers += 0 if has_tap_masks(form) else 24
         rows_at_once = config.warps * chip.lanes * VECTOR_BYTES // row_bytes
@@ -165,7 +164,8 @@ def portable(form: Form, config: Config, chip: Chip) -> None:
     size = config.warp_pixels, config.warp_filters
     origin = warp // across * config.warp_pixels, warp % across * config.warp_filters
     gemm = WarpGemm(instruction, size, origin, lane, row_bytes, terms and terms // config.depth)
-    writer = WarpWriter(form, runs, buffers + warp * warp_writer.buffer_bytes(form, *size), lane, chip.lanes)
+    staging = WarpBuffer(form, *size)
+    writer = WarpWriter(staging, runs, buffers + warp * staging.bytes, lane, chip.lanes)
     follow_previous_kernel(chip)
 
     with writer.storing(gemm.fragments, tile):

@@ -36,7 +36,7 @@ LOADS_IN_FLIGHT = 9
 
 @dataclass(frozen=True)
 class Packing:
-    """The channels are padded to a `multiple`. With a `fold`, blocks of so many taps become one tap of more channels."""
+    """The channels are padded to a `multiple`. With a `fold`, so many taps become one tap of more channels."""
 
     dtype: str
     multiple: int

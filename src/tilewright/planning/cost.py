@@ -23,46 +23,47 @@ SHARED_BYTES_PER_CYCLE = 128
 
 @dataclass(frozen=True)
 class Rates:
-    """Fitted by least squares to timings on an H100. Other chips take the same figures, which need only rank plans.
+    """Fitted by least squares to 5,000 timings of 120 problems on an H100.
 
-    The limits add up through `_slowest`, so each alone looks higher than the chip's own.
+    The limits add up through `_slowest`, so each alone looks higher than the chip's own. Other chips take the same
+    figures, which need only rank plans.
     """
 
-    sharpness: float = 2.54
-    cycles_per_us: float = 1710
-    launch_us: float = 1.74
-    cluster_launch_us: float = 0.245
-    l2_bytes_per_us: float = 13.6e6
-    memory_bytes_per_us: float = 3.24e6
-    pass_launch_us: float = 1.7
-    pass_bytes_per_us: float = 1.5e6
+    sharpness: float = 1.38
+    cycles_per_us: float = 1940
+    launch_us: float = 1.72
+    cluster_launch_us: float = 0.184
+    l2_bytes_per_us: float = 29.9e6
+    memory_bytes_per_us: float = 4.28e6
+    pass_launch_us: float = 1.33
+    pass_bytes_per_us: float = 1.99e6
 
-    step_cycles: float = 2.5
-    cluster_step_cycles: float = 12.7
-    shortest_step_cycles: float = 126
-    load_latency_cycles: float = 922
-    received_bytes_per_cycle: float = 178
-    requested_bytes_per_cycle: float = 283
+    step_cycles: float = 2.14
+    cluster_step_cycles: float = 14.8
+    shortest_step_cycles: float = 57.7
+    load_latency_cycles: float = 490
+    received_bytes_per_cycle: float = 565
+    requested_bytes_per_cycle: float = 844
 
-    gather_start_cycles: float = 1500
-    gather_trip_cycles: float = 1200
-    gather_run_cycles: float = 0.5
-    gather_load_cycles: float = 0.06
-    gather_sector_cycles: float = 0.015
+    gather_start_cycles: float = 2200
+    gather_trip_cycles: float = 641
+    gather_run_cycles: float = 0.477
+    gather_load_cycles: float = 0.0505
+    gather_sector_cycles: float = 0.0109
 
-    tma_store_pass_cycles: float = 270
-    tma_store_cycles: float = 0.068
-    vector_store_cycles: float = 0.12
-    channel_store_cycles: float = 0.6
-    row_store_cycles: float = 0.25
-    store_address_cycles: float = 2
+    tma_store_pass_cycles: float = 187
+    tma_store_cycles: float = 0.0447
+    vector_store_cycles: float = 0.0757
+    channel_store_cycles: float = 0.475
+    row_store_cycles: float = 0.291
+    store_address_cycles: float = 1.98
 
-    portable_product_cycles: float = 1.6
+    portable_product_cycles: float = 1.65
     portable_fma_cycles: float = 1.4
-    portable_step_cycles: float = 600
-    portable_tile_cycles: float = 1500
-    portable_shared_cycles: float = 1.0
-    portable_scalar_load_cycles: float = 0.1
+    portable_step_cycles: float = 1050
+    portable_tile_cycles: float = 606
+    portable_shared_cycles: float = 0.101
+    portable_scalar_load_cycles: float = 0.182
 
 
 RATES = Rates()

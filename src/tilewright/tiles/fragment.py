@@ -12,8 +12,8 @@ from tilewright.lang import Int, Registers, Value
 class Fragment:
     """A rectangle of a tile's sums, held by one warp. Every pair in it is a (pixel, filter).
 
-    `origin` places the rectangle in the tile, and `lane` places a thread's first sum in the rectangle. `registers` finds
-    each of the thread's sums by its distance from that one.
+    `origin` places the rectangle in the tile, and `lane` places a thread's first sum in the rectangle. `registers`
+    finds each of the thread's sums by its distance from that one.
     """
 
     size: tuple[int, int]

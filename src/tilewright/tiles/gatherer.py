@@ -55,7 +55,7 @@ Loaded = tuple[list[Chunks], Value]
 
 
 def can_load_pairs(problem: Problem) -> bool:
-    """Whether the 16-bit inputs come in aligned pairs along the rows. A pair fills a register, so twice as much flies."""
+    """Whether the 16-bit inputs come in aligned pairs along the rows. One pair then fills a register."""
     input = problem.input
     even = all(count % 2 == 0 for count in (input.shape[-1], *(stride for size, stride in input.axes[:-1] if size > 1)))
     adjacent = input.strides[-1] == problem.stride[-1] == 1 and problem.padding_mode == "zeros" and not problem.fold
@@ -74,15 +74,15 @@ def loads_per_run(form: Form, depth: int) -> int:
     return depth // chunk_channels(form.input.type) if form.input.along == "vectors" else depth
 
 
-def runs_per_thread(form: Form, depth: int, registers: int) -> int:
+def runs_per_thread(form: Form, depth: int, run: int, registers: int) -> int:
     each = loads_per_run(form, depth) * (4 if form.input.along == "vectors" and not form.fold else 1)
-    # Rounding to TF32 takes registers of its own.
-    each += each // 2 if form.product_type == tf32 else 0
+    # Packing single elements, or rounding them to TF32, takes registers of its own.
+    each += each // 2 if run == 1 and not form.fold else 0
     return max(min((registers - LOOP_REGISTERS) // (each + RUN_REGISTERS), MAX_RUNS), 1)
 
 
 class Gatherer:
-    """A thread takes `runs` runs of `run` places at a time. `warp` is this one's index among the `warps` that gather."""
+    """A thread takes `runs` runs of `run` places at a time. `warp` counts among the `warps` that gather."""
 
     blocks = 1
 
@@ -145,13 +145,12 @@ class Gatherer:
     def _step_channels(self, place: Pixel, patch: Tap, channel: Value, remaining: Value | None) -> Loaded:
         (address, wanted), step = self._address(place, patch, (0,) * len(patch)), self._input.channel
         # A place in the padding loads the first pixel and drops it, which is cheaper than a mask on every load.
-        address = select(wanted, address, self._input.start()) + channel.to(i64) * step
+        address = self._input.at_channel(select(wanted, address, self._input.start()), channel)
         access, chunks = self._form.input if self._run == 1 else replace(self._form.input, type=u32), []
         for first in range(0, self.layout.depth, chunk_channels(self._type)):
             rest = None if remaining is None else remaining - first
-            chunks.append(
-                load_chunk(access, self._type, address + step * first, step, True, rest, load_with_neighbours)
-            )
+            chunks.append(load_chunk(access, self._type, address, step, True, rest, load_with_neighbours))
+            address += step * chunk_channels(self._type)
         if self._run == 1:
             return [chunks], wanted
         pairs = [[unpack(pair, self._type) for pair in chunk] for chunk in chunks]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 
 from tilewright.lang import Type, Value, i64, load, pack, parameter, pointer, u32x4, unpack
@@ -31,6 +32,9 @@ class Strided:
     def moved(self, address: Value, position: Sequence[Value]) -> Value:
         return sum((at.to(i64) * stride for at, stride in zip(position, self.spatial, strict=True)), address)
 
+    def at_channel(self, address: Value, channel: Value) -> Value:
+        return address + channel.to(i64) * self.channel
+
 
 def chunk_channels(type: Type) -> int:
     return VECTOR_BYTES // type.bytes
@@ -55,10 +59,9 @@ def load_chunk(
 
     if access.along == "vectors" and access.type == type:
         return [load(u32x4, address, exists(0))]
-    return [
-        load_element(access.type, address + channel_bytes * index, exists(index))
-        for index in range(chunk_channels(type))
-    ]
+    # Stepping the address leaves the compiler no multiples of the stride to keep in registers.
+    addresses = itertools.accumulate([channel_bytes] * (chunk_channels(type) - 1), initial=address)
+    return [load_element(access.type, each, exists(index)) for index, each in enumerate(addresses)]
 
 
 def finish_chunk(loaded: Sequence[Value], type: Type, prepare: Callable[[Value], Value] | None) -> Value:

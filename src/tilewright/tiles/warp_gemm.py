@@ -53,7 +53,7 @@ class WarpGemm:
         return {row: self._instruction.fetch(address(row)) for row in rows}
 
     def accumulate(self, filters: Value, pixels: Value, meanwhile: Sequence[Callable[[], None]]) -> None:
-        """Takes the shared addresses of the two tiles. The first products are issued between the calls of `meanwhile`."""
+        """Takes the shared addresses of the two tiles. The calls of `meanwhile` go between the first products."""
         instruction, pending = self._instruction, list(meanwhile)
         for chunk in range(0, self._row_bytes // VECTOR_BYTES, instruction.chunks):
             a = self._fetch(pixels, self._origin[0], instruction.a_source, self._rows, chunk)

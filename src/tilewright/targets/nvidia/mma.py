@@ -96,7 +96,7 @@ def _mma(type: Type, chunks: int, half: int) -> Instruction:
 
 @cache
 def mma_sync(type: Type, generation: int) -> WarpInstruction | None:
-    """16 x 16 sums over 32 bytes of depth, which is what one ldmatrix of each operand feeds. None if the chip lacks it."""
+    """16 x 16 sums over 32 bytes of depth, which one ldmatrix of each operand feeds. None if the chip lacks it."""
     if generation < 80 and type != f16:
         return None
     chunks = 2 if generation >= 80 else 1
