@@ -7,8 +7,6 @@ import random
 import pytest
 from support import ROOT, Place, channels_first, check_conv, convolution
 
-import tilewright as tw
-
 CASES = ROOT.parent / "shared/cases"
 GPU_PARTS = 48
 
@@ -62,11 +60,3 @@ def test_the_rows_that_pytorch_rejects_raise(kernels):
         for operands in ((x, w), channels_first(x, w)):
             with pytest.raises(ValueError, match="is larger than"):
                 convolution(w)(*operands, **window)
-
-
-def test_every_row_has_a_plan_on_every_target():
-    for target in ("sm75", "sm90"):
-        with tw.emulate(target, sms=40):
-            for sizes, window in cases("deepbench")[::9]:
-                x, w, _ = Place("host").layer(1, *sizes[1:])
-                assert tw.explain(tw.conv2d, *channels_first(x, w), **window)

@@ -124,3 +124,10 @@ def test_a_store_of_version_1_opens(empty_cache):
         and winner["config"].items() <= best.config.items()
         for winner in winners
     )
+
+
+def test_a_chip_of_one_sm_gets_no_cluster():
+    operands = Place("host").layer(1, 64, 20, 20, 128, 3, 3)
+    with tw.emulate("sm90", sms=1):
+        assert {plan.config.get("multicast", "none") for plan in tw.explain(tw.conv2d, *operands)} == {"none"}
+        check_conv(*operands)

@@ -1,9 +1,11 @@
 """fp32, TF32, long sums and split sums."""
 
+import sys
+
 import numpy as np
 import pytest
 import torch
-from support import Place, channels_first, check_conv, check_matmul
+from support import channels_first, check_conv, check_matmul
 
 import tilewright as tw
 
@@ -93,7 +95,25 @@ def test_too_few_tiles_are_split_and_enough_are_not():
     assert best(4000, 4000, 1000).config["splits"] == 1
 
 
-def test_no_plan_needs_more_workspace_than_the_contract_gives():
-    x, w, _ = Place("host").layer(3, 1024, 14, 14, 1024, 3, 3)
-    for plan in tw.explain(tw.conv2d, *channels_first(x, w)):
-        assert sum(each.bytes for each in plan.workspace) <= (64 << 20) + w.nbytes
+@pytest.mark.parametrize(
+    ("x_shape", "w_shape", "dtype"),
+    [
+        ((3, 1024, 196), (1024, 1024, 9), torch.float16),
+        ((1, 1, 9000), (4098, 1, 4096), torch.float16),
+        ((1, 4096, 9), (4096, 4096, 3), torch.float32),
+    ],
+)
+def test_no_plan_needs_more_workspace_than_the_contract_gives(x_shape, w_shape, dtype):
+    x, w = torch.empty(x_shape, dtype=dtype), torch.empty(w_shape, dtype=torch.float16)
+    plans = tw.explain(tw.conv1d, x, w)
+    assert plans
+    assert max(sum(each.bytes for each in plan.workspace) for plan in plans) <= (64 << 20) + w.nbytes
+
+
+def test_filters_too_large_to_pad_are_read_where_they_lie(kernels, monkeypatch):
+    monkeypatch.setattr(sys.modules["tilewright.kernels.portable"], "MAX_GROWTH_BYTES", 0)
+    x, w, bias = kernels.layer(2, 11, 9, 9, 20, 3, 2)
+    for weight in (w, w.contiguous()):
+        with tw.force("portable"):
+            assert not tw.explain(tw.conv2d, x, weight)[0].workspace
+            check_conv(x, weight, bias, padding=1)

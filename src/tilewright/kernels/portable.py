@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from tilewright.kernels.algorithm import PortableWork, algorithm
-from tilewright.kernels.repack import Packing, packed
+from tilewright.kernels.repack import MAX_GROWTH_BYTES, Packing, packed
 from tilewright.lang import Value, shared, sync_block, thread_index, warp_index
 from tilewright.problem import VECTOR_BYTES, Problem, ceil_div, channels_last, merged
 from tilewright.targets import Chip
@@ -87,11 +87,13 @@ def _shared_bytes(form: Form, config: Config, chip: Chip) -> int:
 
 
 def packing(problem: Problem, config: Config | None, chip: Chip) -> Packing | None:
-    """A convolution's filters must lie as one matrix, with whole chunks for each tap."""
-    weight, chunk = problem.weight, chunk_channels(_instruction(form_of(problem), chip).type)
+    """A convolution's filters load best as one matrix, with whole chunks for each tap."""
+    weight, form = problem.weight, form_of(problem)
     terms = merged(weight.axes[dimension] for dimension in channels_last(len(weight.shape))[:-1])
-    as_matrix = terms is not None and weight.strides[1] == 1 and problem.channels % chunk == 0
-    return None if as_matrix or not problem.rank or not weight.size else Packing(weight.dtype, chunk)
+    if not problem.rank or not weight.size or (terms is not None and form.weight.along == "vectors"):
+        return None
+    wanted = Packing(weight.dtype, chunk_channels(_instruction(form, chip).type))
+    return wanted if wanted.of(weight).bytes <= weight.bytes + MAX_GROWTH_BYTES else None
 
 
 def _loader_registers(access: Access, rows: int, config: Config, instruction: WarpInstruction, chip: Chip) -> float:

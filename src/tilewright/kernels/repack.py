@@ -30,6 +30,9 @@ from tilewright.tiles.strided import Strided
 
 PACKED = "packed_filters"
 
+# The most that padding the channels, or widening the type, may add to the copy.
+MAX_GROWTH_BYTES = 32 << 20
+
 THREADS = 128
 LOADS_IN_FLIGHT = 9
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 from tilewright import rewrites
 from tilewright.kernels import ALGORITHMS, Algorithm
 from tilewright.kernels.algorithm import Unsuitable
+from tilewright.kernels.repack import MAX_GROWTH_BYTES
 from tilewright.planning import store
 from tilewright.planning.plan import Plan
 from tilewright.planning.preferences import Forced
@@ -23,6 +24,13 @@ MIN_SPLIT_TERMS = 256
 
 
 def _plans(algorithm: Algorithm, problem: Problem, chip: Chip) -> Iterator[Plan]:
+    most_bytes = problem.weight.bytes + MAX_GROWTH_BYTES
+    for plan in _whole_and_split(algorithm, problem, chip):
+        if plan.settings.cluster <= chip.sms and plan.main_problem.weight.bytes <= most_bytes:
+            yield plan
+
+
+def _whole_and_split(algorithm: Algorithm, problem: Problem, chip: Chip) -> Iterator[Plan]:
     for config in algorithm.configs(problem, chip):
         yield Plan(algorithm, config, 1, problem, chip)
     for splits in SPLITS:

@@ -86,7 +86,6 @@ class Operand(Protocol):
 
     access: Access
     tensor: Strided
-    # How many channels there are in a turn of the cursor's first digit.
     channels: Value
 
     def cursor(self, start: Value, step: int) -> Cursor: ...
@@ -101,17 +100,19 @@ def _chunk_stride(access: Access, tensor: Strided, type: Type) -> Value:
 
 
 class Filters:
-    """A matrix of filters by terms. Where there are taps, each has whole chunks and follows the one before."""
+    """Filters that come in vectors are a matrix, in which each tap follows the one before. Others may lie anyhow."""
 
     def __init__(self, form: Form, type: Type) -> None:
         self.access, self._type = form.weight, type
         self.tensor = Strided("weight", lambda problem: problem.weight, form.rank, form.batch_axes)
         self._filters = parameter("filters", lambda problem: problem.filters)
-        self.channels = parameter("terms", lambda p: math.prod(p.weight.shape[1:]), form.index_type)
+        self.channels = parameter("terms", lambda problem: problem.weight.shape[1], form.index_type)
 
     def cursor(self, start: Value, step: int) -> Cursor:
         stride = _chunk_stride(self.access, self.tensor, self._type)
-        return Cursor(lambda problem: (math.prod(sum_sizes(problem, self._type)),), [stride], start, step)
+        if self.access.along == "vectors":
+            return Cursor(lambda problem: (math.prod(sum_sizes(problem, self._type)),), [stride], start, step)
+        return Cursor(lambda problem: sum_sizes(problem, self._type), [stride, *self.tensor.spatial], start, step)
 
     def row(self, tile: Tile, index: Value, below: int) -> Row:
         # A thread's rows then share one pointer, and differ by multiples of an argument.

@@ -127,16 +127,15 @@ class _BoundLaunch:
         self._places = (ctypes.c_void_p * len(places))(*places)
         self.arguments = ctypes.addressof(self._places)
 
-        early = cu.CUlaunchAttribute()
-        early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        early.value.programmaticStreamSerializationAllowed = int(
-            follow_previous_kernel.operation in launch.kernel.operations
-        )
         self.config = config = cu.CUlaunchConfig()
         config.gridDimX, config.blockDimX = launch.blocks, launch.kernel.grid.threads
         config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
         config.sharedMemBytes = launch.kernel.shared_bytes
-        config.attrs, config.numAttrs = [early], 1
+        if follow_previous_kernel.operation in launch.kernel.operations:
+            early = cu.CUlaunchAttribute()
+            early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            early.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [early], 1
 
 
 def launcher(
