@@ -11,6 +11,7 @@ from support import (
     Place,
     among_nans,
     assert_close,
+    by_kind,
     channels_first,
     check_conv,
     convolution,
@@ -264,3 +265,13 @@ def test_folded_taps_spread_a_nan_no_further_than_its_sample(kernels):
     with tw.force("gather", fold="stride"):
         y = tw.conv2d(x, w, stride=2, padding=1)
     assert_close(y[::2], exact_conv(x[::2], w, stride=2, padding=1))
+
+
+def test_every_plan_binds_with_a_dilation_past_two_to_the_30():
+    x, w, _ = Place("host").layer(1, 3, 1, 8, 2)
+    far = 2**30 + 8
+    plans = tw.explain(tw.conv1d, x, w, padding=((0, far),), dilation=far)
+    for alike in by_kind(plans):
+        for launch in alike[0].launches:
+            for parameter, argument in zip(launch.kernel.parameters, launch.arguments, strict=True):
+                assert not isinstance(argument, int) or parameter.symbol.type.numpy(argument) == argument

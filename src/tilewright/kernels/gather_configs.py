@@ -69,17 +69,14 @@ def _packing(problem: Problem, fold: Fold, chip: Chip) -> repack.Packing | None:
 def _foldings(problem: Problem, chip: Chip) -> Iterator[tuple[Fold, Problem, int]]:
     """Each way to fold taps into channels that fits one step, with the problem that it leaves and its depth."""
     form = form_of(problem)
-    yield (
-        "none",
-        repack.packed(problem, _packing(problem, "none", chip)),
-        hopper.step_depth(problem.channels, form.itemsize),
-    )
+    unfolded = repack.packed(problem, _packing(problem, "none", chip))
+    yield "none", unfolded, hopper.step_depth(problem.channels, form.itemsize)
     seen = {(1,) * problem.rank}
     folds: tuple[Fold, ...] = ("stride", "row", "all") if form.thin_channels else ()
     for fold in folds:
         folded = repack.packed(problem, _packing(problem, fold, chip))
         spans = [span for span in SPANS_BYTES if span >= folded.weight.shape[1] * form.itemsize]
-        if spans and folded.fold not in seen:
+        if spans and folded.fold not in seen and max(folded.dilation) < NARROW_LIMIT:
             seen.add(folded.fold)
             yield fold, folded, spans[0] // form.itemsize
 

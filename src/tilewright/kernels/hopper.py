@@ -114,9 +114,8 @@ def tilings(
     transposed_filters = not can_describe(problem.weight) and tma_reads(problem.weight, problem.input.dtype)
     for (filters, pixels, on_rows, pingpong), multicast in itertools.product(_shapes(problem.filters), multicasts):
         tiling = HopperTiling(filters, pixels, depth, on_rows, pingpong, multicast, store_passes=0)
-        oversized = filters > most_filters or filters * tiling.blocks_sharing_pixels >= 2 * round_up(
-            problem.filters, min(filters, wgmma.ROWS)
-        )
+        needed = round_up(problem.filters, min(filters, wgmma.ROWS))
+        oversized = filters > most_filters or filters * tiling.blocks_sharing_pixels >= 2 * needed
         # A block's share of an operand must be whole groups of rows, or whole panels if it is transposed.
         whole = wgmma.ROWS if transposed_filters else wgmma.GROUP_ROWS * tiling.blocks_sharing_filters
         by_tma = replace(tiling, store_passes=int(_suits_tma_store(form, tiling)))
