@@ -21,7 +21,7 @@ def layer(n, c, size, k, taps=3):
 
 def test_explain_lists_plans_best_first_and_launches_nothing():
     with tw.emulate("sm90") as run:
-        plans = tw.explain(tw.conv2d, *layer(2, 64, 20, 128), padding=1)
+        plans = tw.explain(tw.conv2d, *layer(4, 64, 40, 128), padding=1)
     assert not run.launches
     assert {"halo", "im2col"} <= {plan.kernel for plan in plans}
     assert [plan.predicted_us for plan in plans] == sorted(plan.predicted_us for plan in plans)
@@ -131,3 +131,9 @@ def test_a_chip_of_one_sm_gets_no_cluster():
     with tw.emulate("sm90", sms=1):
         assert {plan.config.get("multicast", "none") for plan in tw.explain(tw.conv2d, *operands)} == {"none"}
         check_conv(*operands)
+
+
+def test_a_second_launch_must_save_more_than_it_costs_the_host():
+    plans = tw.explain(tw.conv2d, *layer(1, 512, 6, 384), padding=1)
+    assert min(plans, key=lambda plan: plan.predicted_us).config["splits"] > 1
+    assert plans[0].config["splits"] == 1

@@ -160,3 +160,8 @@ def main_kernel_us(work: Work, problem: Problem, chip: Chip) -> float:
 def pass_us(scratch_bytes: int) -> float:
     """A small kernel that fills or sums a piece of the workspace."""
     return RATES.pass_launch_us + scratch_bytes / RATES.pass_bytes_per_us
+
+
+def host_us(launches: int) -> float:
+    """What an eager call costs the host, as measured beside an H100. Each further launch also allocates."""
+    return 10 + 5 * (launches - 1)

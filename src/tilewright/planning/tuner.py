@@ -60,13 +60,14 @@ class Bench:
         return run
 
     def race(self, plans: Sequence[Plan], rounds: int) -> list[Plan]:
-        """The plans with their times, the fastest first."""
+        """The plans with their times, the best first."""
         self._gpu.load(launch.kernel for plan in plans for launch in plan.launches)
         laps = ceil_div(MIN_LAUNCHES, len(self._sets))
         contenders = [self._contender(plan, laps) for plan in plans]
         times = stopwatch.median_times_us(self._gpu.device, contenders, rounds, after=self._stream)
-        ranked = sorted(zip(times, plans, strict=True), key=lambda pair: pair[0])
-        return [replace(plan, measured_us=time / (laps * len(self._sets))) for time, plan in ranked]
+        calls = laps * len(self._sets)
+        timed = (replace(plan, measured_us=time / calls) for time, plan in zip(times, plans, strict=True))
+        return sorted(timed, key=lambda plan: plan.rank)
 
 
 def _contenders(plans: Sequence[Plan]) -> list[Plan]:
