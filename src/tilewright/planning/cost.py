@@ -163,5 +163,5 @@ def pass_us(scratch_bytes: int) -> float:
 
 
 def host_us(launches: int) -> float:
-    """What an eager call costs the host, as measured beside an H100. Each further launch also allocates."""
-    return 10 + 5 * (launches - 1)
+    """What an eager call costs the slowest host that we measured beside an H100. The fastest took half as long."""
+    return 19 + 9 * (launches - 1)
