@@ -51,7 +51,6 @@ class Form:
     # What the tensor cores would multiply: the input's type, or TF32. For IEEE fp32 it is None.
     product_type: Type | None
     taps: Ints
-    stride: Ints
     dilation: Ints
     padding_mode: str
     fold: Ints
@@ -83,7 +82,6 @@ def form_of(problem: Problem) -> Form:
         bias_type=element_type(problem.bias.dtype) if problem.bias else None,
         product_type=type if type.bytes == 2 else tf32 if problem.allows_tf32 else None,
         taps=problem.taps,
-        stride=problem.stride,
         dilation=problem.dilation,
         padding_mode=problem.padding_mode,
         fold=problem.fold,
