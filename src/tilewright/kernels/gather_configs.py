@@ -118,6 +118,10 @@ def _fittings(problem: Problem, form: Form, tiling: HopperTiling, fold: Fold, ch
             )
 
 
+def _shapes(filters: int) -> list[hopper.Shape]:
+    return [*hopper.shapes(filters), *hopper.wide_shapes(filters)]
+
+
 def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
     hopper.check_supported(problem, chip)
     if not problem.rank:
@@ -126,7 +130,7 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
         form = form_of(folded)
         if math.prod(folded.taps) * depth > PROMOTION_TERMS or ceil_div(folded.weight.shape[1], depth) < problem.splits:
             continue
-        for tiling in hopper.tilings(folded, form, depth, ("none", "filters"), most_filters=256):
+        for tiling in hopper.tilings(folded, form, depth, ("none", "filters"), _shapes):
             if (
                 tiling.group_shape[1] <= MAX_COLUMNS
                 and hopper.consumer_registers(form, tiling) <= MOST_CONSUMER_REGISTERS

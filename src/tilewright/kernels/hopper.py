@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -28,6 +28,9 @@ from tilewright.tiles.warpgroup_gemm import sum_registers
 
 Multicast = Literal["none", "filters", "pixels"]
 
+# Filters, pixels, the operand on wgmma's rows, and whether to ping-pong.
+Shape = tuple[int, int, Literal["filters", "pixels"], bool]
+
 # One warpgroup issues the TMA copies, and needs few registers for that.
 TMA_STAFFING = Staffing(producer_groups=1, producer_registers=40, consumer_registers=232)
 
@@ -35,9 +38,10 @@ MAX_STAGES = 16
 ENOUGH_STAGES = 6
 
 # Tile sizes for the operand on wgmma's rows (with whether to ping-pong), and for the other.
-_FILTER_ROWS = ((64, True), (128, True), (128, False), (256, False))
+_FILTER_ROWS = ((64, True), (128, True), (128, False))
 _PIXEL_COLUMNS = (32, 64, 96, 112, 128, 144, 160, 176, 192, 208, 224, 256)
 _PIXEL_ROWS, _FILTER_COLUMNS = (64, 128, 192, 256), (8, 16, 32, 48, 64, 80, 96, 128)
+_WIDE_COLUMNS = (64, 96, 128, 160, 192)
 
 
 def check_supported(problem: Problem, chip: Chip) -> Form:
@@ -85,13 +89,22 @@ def step_depth(channels: int, itemsize: int) -> int:
     return max(depth for depth, size in padded.items() if size <= 1.2 * min(padded.values()))
 
 
-def _shapes(filters: int) -> Iterator[tuple[int, int, Literal["filters", "pixels"], bool]]:
+def _least_wasteful(sizes: Sequence[int], filters: int) -> int:
+    return min(sizes, key=lambda size: ceil_div(filters, size) * (size + 16))
+
+
+def shapes(filters: int) -> Iterator[Shape]:
     for (rows, pingpong), columns in itertools.product(_FILTER_ROWS, _PIXEL_COLUMNS):
         yield rows, columns, "filters", pingpong
     # With the pixels on the rows, only the width that wastes least is worth offering.
-    columns = min(_FILTER_COLUMNS, key=lambda size: ceil_div(filters, size) * (size + 16))
     if filters <= 2 * _FILTER_COLUMNS[-1]:
-        yield from ((columns, rows, "pixels", True) for rows in _PIXEL_ROWS)
+        yield from ((_least_wasteful(_FILTER_COLUMNS, filters), rows, "pixels", True) for rows in _PIXEL_ROWS)
+
+
+def wide_shapes(filters: int) -> Iterator[Shape]:
+    """Tiles that use each pixel for more filters. They pay only where the pixels are dear to load."""
+    yield from ((256, columns, "filters", False) for columns in _PIXEL_COLUMNS)
+    yield from ((_least_wasteful(_WIDE_COLUMNS, filters), rows, "pixels", False) for rows in (128, 256))
 
 
 def consumer_registers(form: Form, tiling: HopperTiling) -> int:
@@ -105,17 +118,14 @@ def tilings(
     form: Form,
     depth: int,
     multicasts: tuple[Multicast, ...],
-    most_filters: int = 128,
+    offered: Callable[[int], Iterable[Shape]] = shapes,
 ) -> Iterator[HopperTiling]:
-    """Every tiling that fits the registers and is not far larger than the problem, with threads to store it.
-
-    Tiles of more than 128 filters pay only where the pixels are dear to load.
-    """
+    """Every tiling that fits the registers and is not far larger than the problem, with threads to store it."""
     transposed_filters = not can_describe(problem.weight) and tma_reads(problem.weight, problem.input.dtype)
-    for (filters, pixels, on_rows, pingpong), multicast in itertools.product(_shapes(problem.filters), multicasts):
+    for (filters, pixels, on_rows, pingpong), multicast in itertools.product(offered(problem.filters), multicasts):
         tiling = HopperTiling(filters, pixels, depth, on_rows, pingpong, multicast, store_passes=0)
         needed = round_up(problem.filters, min(filters, wgmma.ROWS))
-        oversized = filters > most_filters or filters * tiling.blocks_sharing_pixels >= 2 * needed
+        oversized = filters * tiling.blocks_sharing_pixels >= 2 * needed
         # A block's share of an operand must be whole groups of rows, or whole panels if it is transposed.
         whole = wgmma.ROWS if transposed_filters else wgmma.GROUP_ROWS * tiling.blocks_sharing_filters
         by_tma = replace(tiling, store_passes=int(_suits_tma_store(form, tiling)))

@@ -79,4 +79,4 @@ def candidates(problem: Problem, chip: Chip, forced: Forced | None = None) -> li
         for index, plan in enumerate(plans):
             if plan.algorithm is ALGORITHMS.get(winner.kernel) and plan.config == winner.config:
                 plans[index] = replace(plan, measured_us=winner.measured_us)
-    return sorted(plans, key=lambda plan: (plan.measured_us is None, plan.rank))
+    return sorted(plans, key=lambda plan: (plan.measured_us is None, plan.sort_key))

@@ -94,7 +94,7 @@ def _gather_cycles(work: Gathering) -> float:
 
 def _hopper_step_cycles(work: HopperWork, itemsize: int) -> float:
     tiling, rates, (rows, columns) = work.tiling, RATES, work.tiling.group_shape
-    row_bytes, groups = tiling.depth * itemsize, tiling.filters // tiling.group_filters
+    row_bytes, groups = tiling.depth * itemsize, 1 if tiling.pingpong else 2
     multiplying = max(
         tiling.filters * tiling.pixels * row_bytes / 2 / PRODUCTS_PER_CYCLE,
         groups * rows // wgmma.ROWS * (wgmma.ROWS + columns) * row_bytes / SHARED_BYTES_PER_CYCLE,
@@ -111,7 +111,7 @@ def _hopper_step_cycles(work: HopperWork, itemsize: int) -> float:
 
 
 def _hopper_cycles(work: HopperWork, problem: Problem, chip: Chip) -> float:
-    tiling, rates, outputs = work.tiling, RATES, work.tiling.group_filters * work.tiling.pixels
+    tiling, rates, outputs = work.tiling, RATES, math.prod(work.tiling.group_shape)
     waves = ceil_div(work.tiles, chip.sms // tiling.cluster * tiling.cluster)
     main_loop = work.steps_per_tile * _hopper_step_cycles(work, problem.input.itemsize)
     if tiling.store_passes:

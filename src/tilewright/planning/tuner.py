@@ -67,7 +67,7 @@ class Bench:
         times = stopwatch.median_times_us(self._gpu.device, contenders, rounds, after=self._stream)
         calls = laps * len(self._sets)
         timed = (replace(plan, measured_us=time / calls) for time, plan in zip(times, plans, strict=True))
-        return sorted(timed, key=lambda plan: plan.rank)
+        return sorted(timed, key=lambda plan: plan.sort_key)
 
 
 def _contenders(plans: Sequence[Plan]) -> list[Plan]:
@@ -75,7 +75,7 @@ def _contenders(plans: Sequence[Plan]) -> list[Plan]:
     chosen: list[Plan] = []
     kinds: Counter[tuple[Any, ...]] = Counter()
     for plan in plans:
-        kind = plan.kernel, plan.splits > 1, plan.config.get("on_rows")
+        kind = plan.kernel, plan.splits > 1, plan.config.get("on_rows"), plan.config.get("pingpong")
         if len(chosen) < CONTENDERS or (kinds[kind] < OF_EACH_KIND and plan.predicted_us < 1.5 * plans[0].predicted_us):
             chosen.append(plan)
             kinds[kind] += 1

@@ -29,7 +29,7 @@ class Staffing:
 
 
 class Crew:
-    """Consumers that work on each tile together, half of its filters each."""
+    """Consumers that work on each tile together, half of its rows each."""
 
     readers = CONSUMER_GROUPS * WARPGROUP_WARPS
 
@@ -41,9 +41,9 @@ class Crew:
         self.warp_in_group = (self.warp & WARPGROUP_WARPS - 1).named("warp_in_group")
 
     @property
-    def first_filter(self) -> Int:
+    def first_row(self) -> Int:
         """Where this warpgroup's share of a tile begins."""
-        return self.group * self._tiling.group_filters
+        return self.group * self._tiling.group_shape[0]
 
     @property
     def producer_warp(self) -> Value:
@@ -109,7 +109,7 @@ class PingPong(Crew):
             mbarrier.barrier_init(self._turns + thread * mbarrier.BYTES, WARPGROUP_WARPS)
 
     @property
-    def first_filter(self) -> Int:
+    def first_row(self) -> Int:
         return 0
 
     @contextmanager

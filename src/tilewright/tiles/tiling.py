@@ -31,7 +31,7 @@ class Tiling:
 class HopperTiling(Tiling):
     # The operand on wgmma's side of 64 rows. The other's tile may be any multiple of 8.
     on_rows: Literal["filters", "pixels"]
-    # The two consumer warpgroups take whole tiles in turns, instead of half of each tile's filters.
+    # The two consumer warpgroups take whole tiles in turns, instead of half of each tile's rows.
     pingpong: bool
     # The operand that a pair of blocks have in common. Each loads half of it into both.
     multicast: Literal["none", "filters", "pixels"]
@@ -39,14 +39,10 @@ class HopperTiling(Tiling):
     store_passes: int
 
     @property
-    def group_filters(self) -> int:
-        """The filters that one warpgroup works on."""
-        return self.filters if self.pingpong else self.filters // 2
-
-    @property
     def group_shape(self) -> tuple[int, int]:
         """One warpgroup's share of a tile, as wgmma's rows and columns."""
-        return (self.group_filters, self.pixels) if self.on_rows == "filters" else (self.pixels, self.group_filters)
+        rows, columns = (self.filters, self.pixels) if self.on_rows == "filters" else (self.pixels, self.filters)
+        return rows if self.pingpong else rows // 2, columns
 
     @property
     def blocks_sharing_filters(self) -> int:

@@ -21,12 +21,12 @@ from tilewright.tiles.tiling import HopperTiling
 
 
 def staging_bytes(form: Form, tiling: HopperTiling) -> int:
-    return CONSUMER_GROUPS * tiling.group_filters * tiling.pixels * form.output.type.bytes // tiling.store_passes
+    return CONSUMER_GROUPS * tiling.group_shape[0] * tiling.pixels * form.output.type.bytes // tiling.store_passes
 
 
 def piece_pixels(tiling: HopperTiling) -> int:
     """A piece is what one TMA store writes: 64 filters of this many pixels."""
-    return min(tiling.pixels, tiling.pixels * (tiling.group_filters // wgmma.ROWS) // tiling.store_passes)
+    return min(tiling.pixels, tiling.pixels * (tiling.group_shape[0] // wgmma.ROWS) // tiling.store_passes)
 
 
 class TmaWriter:
@@ -41,7 +41,7 @@ class TmaWriter:
             shared("staging", CONSUMER_GROUPS * group_bytes, SHARED_ALIGNMENT_BYTES) + crew.group * group_bytes
         )
 
-        blocks = range(tiling.group_filters // wgmma.ROWS)
+        blocks = range(tiling.group_shape[0] // wgmma.ROWS)
         pieces = [(block, pixel) for block in blocks for pixel in range(0, tiling.pixels, self._piece_pixels)]
         each = len(pieces) // tiling.store_passes
         self._passes = [pieces[first : first + each] for first in range(0, len(pieces), each)]
@@ -52,7 +52,7 @@ class TmaWriter:
         outputs = [self._epilogue.outputs(fragment, tile) for fragment in fragments]
         yield
         crew, piece_bytes = self._crew, self._piece_pixels * self._row_bytes
-        coordinates, first_filter = self._pixels.map_coordinates(tile.pixels), tile.first_filter + crew.first_filter
+        coordinates, first_filter = self._pixels.map_coordinates(tile.pixels), tile.first_filter + crew.first_row
         lane_pixel, lane_filter = squares.lane_row(crew.lane)
         lane_filter += crew.warp_in_group * wgmma.WARP_ROWS
         offset = swizzled(lane_pixel * self._row_bytes + lane_filter * self._type.bytes, self._row_bytes)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from tilewright.lang import Int, Registers, Value, f32, loop
+from tilewright.lang import Int, Registers, Value, Variable, constant, f32, loop, pack, u32
 from tilewright.problem import VECTOR_BYTES
 from tilewright.targets.warp_instruction import Map, WarpInstruction
 from tilewright.tiles.fragment import Fragment
 from tilewright.tiles.layouts import chunk_address
 from tilewright.tiles.promotion import clear, promoted_steps
+
+# What a lane has fetched of the pixels and of the filters, by row.
+Operands = Sequence[Mapping[int, Value]]
 
 
 class WarpGemm:
@@ -41,25 +44,40 @@ class WarpGemm:
         self.fragments = [Fragment(size, origin, instruction.lane_origin(lane), registers)]
 
     def steps(self, count: Int) -> Iterator[Value]:
-        sums = list(self._sums.values())
+        """The main loop. A step leaves its last products to the next, where they hide the first fetch's latency."""
+        sums, zeros = list(self._sums.values()), pack([constant(0, u32)] * 4)
+        self._held = [{row: Variable("held", zeros) for row in side} for side in (self._rows, self._columns)]
         if self._period:
-            return promoted_steps(count, self._period, sums, list(self._totals.values()), lambda: clear(sums))
-        clear(sums)
-        return loop(0, count, name="step")
+            yield from promoted_steps(count, self._period, sums, list(self._totals.values()), lambda: clear(sums))
+        else:
+            clear(sums)
+            yield from loop(0, count, name="step")
+        self._multiply(self._totals, self._held, [])
 
     def _fetch(self, tile: Value, first_row: Value, source: Map, rows: range, chunk: int) -> dict[int, Value]:
         lane_row, lane_chunk = source(self._lane)
         address = chunk_address(tile, self._row_bytes, first_row + lane_row, lane_chunk + chunk)
         return {row: self._instruction.fetch(address(row)) for row in rows}
 
+    def _multiply(
+        self, sums: Mapping[tuple[int, int], Registers], operands: Operands, pending: list[Callable[[], None]]
+    ) -> None:
+        a, b = operands
+        for row in self._rows:
+            for column in self._columns:
+                self._instruction.multiply(sums[row, column], a[row], b[column])
+            if pending:
+                pending.pop(0)()
+
     def accumulate(self, filters: Value, pixels: Value, meanwhile: Sequence[Callable[[], None]]) -> None:
         """Takes the shared addresses of the two tiles. The calls of `meanwhile` go between the first products."""
         instruction, pending = self._instruction, list(meanwhile)
+        operands: Operands = self._held
         for chunk in range(0, self._row_bytes // VECTOR_BYTES, instruction.chunks):
             a = self._fetch(pixels, self._origin[0], instruction.a_source, self._rows, chunk)
             b = self._fetch(filters, self._origin[1], instruction.b_source, self._columns, chunk)
-            for row in self._rows:
-                for column in self._columns:
-                    instruction.multiply(self._sums[row, column], a[row], b[column])
-                if pending:
-                    pending.pop(0)()
+            self._multiply(self._sums, operands, pending)
+            operands = a, b
+        for held, fetched in zip(self._held, operands, strict=True):
+            for row, variable in held.items():
+                variable.set(fetched[row])

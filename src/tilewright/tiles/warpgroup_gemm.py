@@ -38,7 +38,7 @@ class WarpgroupGemm:
 
         self.fragments = []
         for block, totals in enumerate(self._totals):
-            row = crew.first_filter + crew.warp_in_group * wgmma.WARP_ROWS + block * wgmma.ROWS
+            row = crew.first_row + crew.warp_in_group * wgmma.WARP_ROWS + block * wgmma.ROWS
             registers = {mma.register_offset(index): (totals, index) for index in range(length)}
             fragment = Fragment((wgmma.WARP_ROWS, self._columns), (row, 0), mma.lane_origin(crew.lane), registers)
             self.fragments.append(fragment if tiling.on_rows == "pixels" else fragment.transposed())
@@ -58,8 +58,8 @@ class WarpgroupGemm:
             self._held[ring].set(ring.index)
 
     def accumulate(self, filters: SharedTile, pixels: SharedTile) -> None:
-        filters = filters.shifted(self._crew.first_filter)
         a, b = (filters, pixels) if self._tiling.on_rows == "filters" else (pixels, filters)
+        a = a.shifted(self._crew.first_row)
         multiply = wgmma.Wgmma(self._type, self._columns, a.layout.transposed, b.layout.transposed)
         a_start, b_start = a.descriptor().named("a_descriptor"), b.descriptor().named("b_descriptor")
         wgmma.wgmma_fence()
