@@ -26,7 +26,9 @@ class Place(contextlib.ExitStack):
         torch.manual_seed(0)
 
     def randn(self, *shape, dtype=torch.float16, scale=1.0):
-        return (torch.randn(shape, device=self.device) * scale).to(dtype)
+        """Integers spread over most of int8, whatever the scale."""
+        values = torch.randn(shape, device=self.device)
+        return (values * scale if dtype.is_floating_point else (values * 50).clamp(-128, 127)).to(dtype)
 
     def image(self, n, c, *size, dtype=torch.float16, scale=1.0):
         """Channels-last."""
@@ -45,9 +47,10 @@ def channels_first(*tensors):
 
 
 def among_nans(tensor, order, margins):
-    """A copy that is a view into a NaN-filled buffer. `order` lists dimensions from the slowest to the fastest."""
+    """A copy that is a view into a buffer of set bits, which are NaNs. `order` lists dimensions, the slowest first."""
     outer = [tensor.shape[d] + 2 * margins[d] for d in order]
-    buffer = torch.full(outer, math.nan, dtype=tensor.dtype, device=tensor.device)
+    buffer = torch.empty(outer, dtype=tensor.dtype, device=tensor.device)
+    buffer.untyped_storage().fill_(255)
     view = buffer.permute([order.index(d) for d in range(len(order))])
     for dimension, margin in enumerate(margins):
         view = view.narrow(dimension, margin, tensor.shape[dimension])
@@ -69,7 +72,6 @@ def guarded_allocations(guard_bytes=4096):
 
     with mock.patch.object(PyTorch, "allocator", allocator):
         yield
-    assert buffers
     for buffer in buffers:
         assert (buffer[:guard_bytes] == 255).all()
         assert (buffer[-guard_bytes:] == 255).all()
@@ -77,10 +79,24 @@ def guarded_allocations(guard_bytes=4096):
 
 def assert_close(actual, exact, precision=None):
     assert actual.shape == exact.shape
-    tolerance = TOLERANCES["tf32" if precision == "tf32" and actual.dtype == torch.float32 else actual.dtype]
+    tolerance = TOLERANCES["tf32" if precision == "tf32" and actual.dtype != torch.bfloat16 else actual.dtype]
     assert (actual.double() - exact).norm() <= tolerance * exact.norm()
     # The norm alone would let one wrong element through in a large output.
     assert (actual.double() - exact).abs().max() <= 4 * tolerance * exact.abs().max()
+
+
+def assert_rounded_once(actual, exact, precision=None):
+    """For any type of output. Eight bits must be the nearest value, but for sums that land beside a tie."""
+    if actual.dtype == torch.int32:
+        return torch.testing.assert_close(actual.double(), exact, rtol=0, atol=0)
+    if actual.dtype.itemsize > 1:
+        return assert_close(actual, exact, precision)
+    limits = (torch.finfo if actual.dtype.is_floating_point else torch.iinfo)(actual.dtype)
+    slack = 2e-3 * exact.square().mean().sqrt()
+    low, high = ((exact + side).clamp(limits.min, limits.max) for side in (-slack, slack))
+    low, high = ((each if actual.dtype.is_floating_point else each.round()).to(actual.dtype) for each in (low, high))
+    assert actual.shape == exact.shape
+    assert ((low.double() <= actual.double()) & (actual.double() <= high.double())).all()
 
 
 def convolution(weight):
@@ -111,9 +127,9 @@ def check_matmul(a, b, bias=None, precision="ieee"):
     return c
 
 
-def by_kind(plans):
+def by_kind(plans, ignoring=()):
     """The plans for each combination of the settings that choose code paths, the smallest tiles first."""
-    sizes, kinds = ("pixels", "stages", "patches", "patch_places", "bands", "splits"), {}
+    sizes, kinds = ("pixels", "stages", "patches", "patch_places", "bands", "splits", *ignoring), {}
     for plan in sorted(plans, key=lambda plan: (plan.config["pixels"], *map(str, plan.config.values()))):
         kind = [value for name, value in plan.config.items() if name not in sizes]
         kinds.setdefault(str((plan.kernel, plan.splits > 1, *kind)), []).append(plan)

@@ -11,7 +11,8 @@ def ones(*shape, dtype=np.float16):
     return np.ones((shape[0], *shape[2:], shape[1]), dtype).transpose(0, 3, 1, 2)
 
 
-X, W = ones(1, 8, 6, 6), ones(16, 8, 3, 3)
+X, W, Y = ones(1, 8, 6, 6), ones(16, 8, 3, 3), ones(1, 16, 4, 4)
+INT8 = {"input": X.astype(np.int8), "weight": W.astype(np.int8)}
 A, B = np.ones((4, 8), np.float16), np.ones((8, 16), np.float16)
 
 
@@ -54,6 +55,34 @@ def refused(function, arguments, error, message):
         ({"padding_mode": "mirror"}, ValueError, "padding_mode must be one of .* not 'mirror'"),
         ({"precision": "high"}, ValueError, "precision must be one of .* not 'high'"),
         ({"accumulate": "fp64"}, ValueError, "accumulate must be one of .* not 'fp64'"),
+        ({"alpha": "2"}, TypeError, "alpha must be .* not str"),
+        ({"alpha": np.ones(8, np.float32)}, ValueError, r"alpha must be a number, or have shape \(16,\) .* not \(8,\)"),
+        ({"alpha": np.ones(16)}, TypeError, "alpha must be float32 or float16, not float64"),
+        ({"beta": None}, TypeError, "beta must be a number, not None"),
+        ({"residual": X}, ValueError, r"residual of shape \(1, 8, 6, 6\) does not broadcast to .* \(1, 16, 4, 4\)"),
+        ({"residual": Y[None]}, ValueError, "does not broadcast"),
+        ({"residual": Y.astype(np.int8)}, TypeError, "residual must be float32 or float16, not int8"),
+        ({"residual": Y, "out_layout": "NC4HW4"}, ValueError, "residual must be in out_layout NC4HW4"),
+        ({"activation": "elu"}, ValueError, "activation must be a function or one of relu, .* not 'elu'"),
+        ({"activation": 3}, TypeError, "activation must be a name, .* not 3"),
+        ({"activation": ("relu", 0.1)}, ValueError, "'relu' takes up to 0 numbers"),
+        ({"activation": ("leaky_relu", "steep")}, ValueError, "'leaky_relu' takes up to 1 numbers"),
+        ({"out": X}, ValueError, r"out must have shape \(1, 16, 4, 4\), not \(1, 8, 6, 6\)"),
+        ({"out": Y.astype(np.float64)}, TypeError, "out must be .* not float64"),
+        ({"out": Y, "out_dtype": "float32"}, TypeError, "out is float16, but out_dtype is float32"),
+        ({"out": np.broadcast_to(Y, Y.shape)}, ValueError, "out is read-only"),
+        ({"out": np.broadcast_to(Y[:, :1], Y.shape)}, ValueError, "out has elements that share memory"),
+        ({"out_dtype": torch.int32}, TypeError, "out_dtype must be .* not int32"),
+        ({"out_dtype": "half-ish"}, TypeError, "out_dtype must be a PyTorch or NumPy type, .* not 'half-ish'"),
+        ({"in_layout": "COL32"}, ValueError, "in_layout must be one of .* not 'COL32'"),
+        ({"in_layout": "NC4HW4"}, ValueError, "input in layout NC4HW4 must have 5 dimensions, the last of size 4"),
+        ({"input": tw.to_layout(X[:, :4], "NC4HW4"), "in_layout": "NC4HW4"}, ValueError, "needs 8 channels, .* has 4"),
+        (INT8 | {"alpha": 2.0}, TypeError, "int32 output stays in integers, so alpha must be an int"),
+        (INT8 | {"alpha": np.ones(16, np.float32)}, TypeError, "alpha for an int32 output must be int32, not float32"),
+        (INT8 | {"bias": np.ones(16, np.float32)}, TypeError, "bias for an int32 output must be int32"),
+        (INT8 | {"residual": Y.astype(np.int32), "beta": 0.5}, TypeError, "beta must be an int"),
+        (INT8 | {"activation": "leaky_relu"}, TypeError, "int32 output stays in integers, so activation"),
+        (INT8 | {"weight": W.astype("float8_e5m2")}, TypeError, "weight is float8_e5m2, but input is int8"),
     ],
 )
 def test_bad_convolutions(changes, error, message):
@@ -79,14 +108,7 @@ def test_bad_products(changes, error, message):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"input": X.astype(np.int8), "weight": W.astype(np.int8)}, "8-bit"),
         ({"weight": W[:, :4], "groups": 2}, "groups=2"),
-        ({"alpha": 2}, "alpha"),
-        ({"residual": X}, "residual"),
-        ({"activation": "relu"}, "activation"),
-        ({"out": X}, "out"),
-        ({"out_dtype": np.float32}, "out_dtype"),
-        ({"in_layout": "NHWC"}, "in_layout"),
         ({"accumulate": "fp16"}, "accumulate"),
     ],
 )

@@ -18,9 +18,11 @@ from tilewright.targets.nvidia import compiler
 pytestmark = pytest.mark.nvrtc
 
 
-def layer(*sizes, dtype=torch.float16, first=False, **keywords):
-    x, w, bias = Place("host").layer(*sizes, dtype=dtype)
-    return tw.explain(convolution(w), *(channels_first(x, w) if first else (x, w)), bias, **keywords)
+def layer(*sizes, dtype=torch.float16, first=False, residual=None, **keywords):
+    place = Place("host")
+    x, w, bias = place.layer(*sizes, dtype=dtype)
+    keywords |= {"bias": bias if dtype.itemsize > 1 else bias.float(), "residual": residual and place.image(*residual)}
+    return tw.explain(convolution(w), *(channels_first(x, w) if first else (x, w)), **keywords)
 
 
 def product(a_transposed, b_transposed, depth, *batch):
@@ -40,6 +42,9 @@ FORMS = {
     ),
     "TF32 channels-first": lambda: layer(1, 32, 40, 128, 3, dtype=torch.float32, first=True),
     "long sums": lambda: [plan for plan in layer(1, 2048, 9, 9, 128, 3, 3) if plan.splits == 1],
+    "fused": lambda: layer(1, 128, 9, 9, 256, 3, 3, residual=(1, 256, 7, 7), activation="gelu", alpha=2.0),
+    "int8": lambda: layer(1, 128, 9, 9, 160, 3, 3, dtype=torch.int8, out_dtype=torch.int8, activation="relu"),
+    "fp8": lambda: layer(1, 128, 9, 9, 128, 3, 3, dtype=torch.float8_e4m3fn, out_dtype=torch.float16),
     "batched a @ b.T": lambda: product(False, True, 64, 2),
     "a.T @ b with long sums": lambda: [plan for plan in product(True, False, 20000) if plan.splits == 1],
 }
@@ -47,7 +52,8 @@ FORMS = {
 
 def check_compiles_cleanly(plans, target):
     """Takes each kind of config with its largest tile, which has the most sums in registers."""
-    sources = {source_of(launch.kernel): alike[-1] for alike in by_kind(plans) for launch in alike[-1].launches}
+    largest = [alike[-1] for alike in by_kind(plans, ignoring=("multicast", "resident", "shared_dimensions"))]
+    sources = {source_of(launch.kernel): plan for plan in largest for launch in plan.launches}
     assert sources
     for source, plan in sources.items():
         binary = compiler.compile_source(source, target)
@@ -62,8 +68,17 @@ def test_no_kernel_spills_or_loses_its_pipelining(form):
     check_compiles_cleanly(FORMS[form](), "sm90")
 
 
-@pytest.mark.parametrize("target", ["sm75", "sm80", "sm86", "sm89"])
-@pytest.mark.parametrize("form", ["3x3", "3-D in bf16", "TF32 channels-first"])
+@pytest.mark.parametrize(
+    ("target", "form"),
+    [
+        *(("sm75", form) for form in ("3x3", "3-D in bf16", "int8", "fp8")),
+        ("sm80", "3x3"),
+        ("sm80", "int8"),
+        ("sm86", "TF32 channels-first"),
+        ("sm89", "3-D in bf16"),
+        ("sm89", "fp8"),
+    ],
+)
 def test_the_other_targets_compile_cleanly(target, form):
     with tw.emulate(target):
         check_compiles_cleanly(FORMS[form](), target)

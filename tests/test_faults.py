@@ -52,7 +52,7 @@ def pipeline(fault):
                     mbarrier.wait(full, step & 1)
                 descriptor = wgmma.descriptor(tile, 32, 256)
                 wgmma.wgmma_fence()
-                wgmma.Wgmma(f16, 16)(sums, descriptor, descriptor, step > 0)
+                wgmma.Wgmma(f16, f16, 16)(sums, descriptor, descriptor, step > 0)
                 wgmma.wgmma_commit()
                 if fault == "early release":
                     mbarrier.arrive(empty)
@@ -85,9 +85,9 @@ def test_the_pipeline_is_right_with_no_fault_planted():
 @pytest.mark.parametrize(
     ("fault", "kind", "phrases"),
     [
-        ("consumer does not wait", "race", ["tma.load(source", "wgmma.Wgmma(f16, 16)"]),
+        ("consumer does not wait", "race", ["tma.load(source", "wgmma.Wgmma(f16, f16, 16)"]),
         ("producer does not wait", "illegal|race", ["mbarrier.arrive_expecting|tma.load"]),
-        ("early release", "race", ["asynchronous read", "wgmma.Wgmma(f16, 16)", "tma.load(source"]),
+        ("early release", "race", ["asynchronous read", "wgmma.Wgmma(f16, f16, 16)", "tma.load(source"]),
         ("sums read early", "race", ["registers are used with no wait", "sums[0] += 0.0"]),
         ("too many bytes", "deadlock", ["expects 2064 bytes but was sent 2048", "mbarrier.wait(full"]),
         ("too few bytes", "deadlock", ["expects 2032 bytes but was sent 2048", "mbarrier.wait(full"]),

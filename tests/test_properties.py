@@ -1,12 +1,13 @@
-"""Drawn shapes, strides, offsets, types and plans. Operands lie among NaNs, and outputs between guard bytes."""
+"""Drawn shapes, views, types, epilogues and plans. Operands lie among NaNs, and outputs between guard bytes."""
+
+from functools import partial
 
 import pytest
 import torch
+from fusion import ACTIVATIONS, check_fused
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import Place, among_nans, check_conv, check_matmul, convolution, forcing_one, guarded_allocations
-
-import tilewright as tw
+from support import Place, among_nans, forcing_one
 
 PLACES = ["host", "emulator", "sm75", "sm80", pytest.param("gpu", marks=pytest.mark.gpu)]
 
@@ -19,17 +20,50 @@ TYPES = st.sampled_from(
         (torch.float32, torch.float32, "ieee"),
         (torch.float32, torch.float16, "ieee"),
         (torch.float32, torch.float16, "tf32"),
+        (torch.int8, torch.int8, None),
+        (torch.float8_e4m3fn, torch.float8_e4m3fn, None),
+        (torch.float8_e5m2, torch.float8_e4m3fn, None),
     ]
 )
 
 
 def count(random, aligned):
-    return 8 * random.randint(1, 10) if aligned else random.choice([1, 2, 3, 4, random.randint(5, 70)])
+    return (
+        random.choice([8, 16]) * random.randint(1, 6) if aligned else random.choice([1, 2, 3, 4, random.randint(5, 70)])
+    )
 
 
 def scattered(random, tensor, orders, aligned):
-    margins = [random.choice([0, 8]) if aligned else random.randint(0, 2) for _ in tensor.shape]
-    return among_nans(tensor, random.choice(orders), margins)
+    margins = [random.choice([0, 16]) if aligned else random.randint(0, 2) for _ in tensor.shape]
+    order = random.choice(orders)
+    # Wide margins in every dimension would make a huge buffer.
+    margins = [margin if d == order[-1] else min(margin, 2) for d, margin in enumerate(margins)]
+    return among_nans(tensor, order, margins)
+
+
+def draw_epilogue(random, dtype, layouts, aligned):
+    """The keywords of `check_fused`. A third of the draws have at most a bias."""
+    drawn = {"bias": random.random() < 0.5, "force": partial(forcing_one, choice=random.randrange(10_000))}
+    if random.random() < 1 / 3:
+        return drawn
+    outputs = [None, torch.float16, torch.float16, torch.bfloat16, torch.float32, torch.int8, torch.float8_e4m3fn]
+    drawn["out_dtype"] = random.choice(outputs)
+    exact = dtype == torch.int8 and drawn["out_dtype"] is None
+    return drawn | {
+        "alpha": random.choice([None, "number", "array"]),
+        "residual": random.choice([None, "whole", "whole", "broadcast", "in place"]),
+        "activation": random.choice([None, "relu", "relu6"] if exact else [None, *ACTIVATIONS]),
+        "in_layout": random.choice([None] * len(layouts) * 2 + layouts),
+        "out_layout": random.choice([None] * len(layouts) * 2 + layouts),
+        "out": random.random() < 0.5,
+        "arrange": lambda tensor: scattered(random, tensor, orders_for(random, tensor.dim()), aligned),
+    }
+
+
+def orders_for(random, count):
+    dimensions = list(range(count))
+    last = [*dimensions[:1], *dimensions[2:], *dimensions[1:2]]
+    return [dimensions, last, last, random.sample(dimensions, count)]
 
 
 def draw_window(random, rank):
@@ -49,16 +83,12 @@ def draw_window(random, rank):
 @given(st.randoms(use_true_random=True), TYPES, st.booleans())
 def test_convolutions(where, rank, random, types, aligned):
     size, taps, window = draw_window(random, rank)
-    dimensions = range(rank + 2)
-    orders = [list(dimensions), *[[0, *dimensions[2:], 1]] * 2, random.sample(dimensions, rank + 2)]
+    layouts = ["NHWC", *(f"NC{block}HW{block}" for block in (4, 8, 16, 32, 64))]
     with Place(where) as place:
         c, k = count(random, aligned), count(random, aligned)
-        x, w, bias = place.layer(random.randint(1, 3), c, *size, k, *taps, dtype=types[0])
-        operands = [scattered(random, tensor, orders, aligned) for tensor in (x, w.to(types[1]))]
-        operands.append(random.choice([None, among_nans(bias[:, None], [0, 1], (1, 1))[:, 0]]))
-        plans = tw.explain(convolution(w), *operands, precision=types[2], **window)
-        with forcing_one(plans, random.randrange(10_000)), guarded_allocations():
-            check_conv(*operands, precision=types[2], **window)
+        x, w, _ = place.layer(random.randint(1, 3), c, *size, k, *taps, dtype=types[0])
+        operands = [scattered(random, each, orders_for(random, rank + 2), aligned) for each in (x, w.to(types[1]))]
+        check_fused(place, *operands, precision=types[2], **window, **draw_epilogue(random, types[0], layouts, aligned))
 
 
 @pytest.mark.parametrize("where", PLACES)
@@ -75,7 +105,6 @@ def test_products(where, random, types, aligned):
         return scattered(random, place.randn(*own, rows, columns, dtype=dtype), orders, aligned)
 
     with Place(where) as place:
-        operands = matrix(m, k, types[0]), matrix(k, n, types[1]), random.choice([None, place.randn(n, dtype=types[0])])
-        plans = tw.explain(tw.matmul, *operands, precision=types[2])
-        with forcing_one(plans, random.randrange(10_000)), guarded_allocations():
-            check_matmul(*operands, precision=types[2])
+        operands = matrix(m, k, types[0]), matrix(k, n, types[1])
+        epilogue = draw_epilogue(random, types[0], ["COL32", "COL64"], aligned)
+        check_fused(place, *operands, product=True, precision=types[2], **epilogue)

@@ -6,7 +6,9 @@ from recordings.probes import PROBES, run_on_gpu
 from support import ROOT
 
 import tilewright as tw
+from tilewright.runtime import engines
 from tilewright.runtime.launch import launch
+from tilewright.targets.nvidia.dialect import cuda_source
 
 
 def recorded(name):
@@ -33,5 +35,13 @@ def test_the_emulator_gives_the_recorded_result(name):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", PROBES)
 def test_the_gpu_still_gives_the_recorded_result(name):
+    arrays, expected = recorded(name)
+    np.testing.assert_array_equal(run_on_gpu(PROBES[name][0], arrays), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["cvt_e4m3", "cvt_e5m2"])
+def test_the_conversions_for_older_chips_give_the_same(name, monkeypatch):
+    monkeypatch.setattr(engines, "source_of", lambda kernel: cuda_source(kernel).replace("__CUDA_ARCH__", "750"))
     arrays, expected = recorded(name)
     np.testing.assert_array_equal(run_on_gpu(PROBES[name][0], arrays), expected)

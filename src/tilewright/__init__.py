@@ -3,6 +3,7 @@
 from tilewright.emulator import KernelFault
 from tilewright.ops.call import explain
 from tilewright.ops.conv import conv1d, conv2d, conv3d
+from tilewright.ops.layouts import from_layout, to_layout
 from tilewright.ops.matmul import matmul
 from tilewright.ops.missing import (
     conv_transpose1d,
@@ -10,9 +11,7 @@ from tilewright.ops.missing import (
     conv_transpose3d,
     disable,
     enable,
-    from_layout,
     report,
-    to_layout,
     warmup,
 )
 from tilewright.planning.preferences import force, tuning

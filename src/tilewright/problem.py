@@ -13,6 +13,8 @@ from functools import cache, cached_property
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
 
+from tilewright.activations import Activation
+
 Ints = tuple[int, ...]
 
 # A size and a stride.
@@ -32,6 +34,10 @@ def round_up(size: int, multiple: int) -> int:
 @cache
 def itemsize(dtype: str) -> int:
     return np.dtype(dtype).itemsize
+
+
+def sum_dtype(operand_dtype: str) -> str:
+    return "int32" if operand_dtype == "int8" else "float32"
 
 
 def channels_last(rank: int) -> Ints:
@@ -56,7 +62,11 @@ def merged(axes: Iterable[Axis]) -> Axis | None:
 
 @dataclass(frozen=True)
 class Tensor:
-    """An array without its values. Strides count elements. It repeats along each `batch` axis, the fastest first."""
+    """An array without its values. Strides count elements. It repeats along each `batch` axis, the fastest first.
+
+    With a `block`, the channels (dimension 1) come in blocks of that size and stride, and their own stride holds within
+    a block.
+    """
 
     name: str
     dtype: str
@@ -64,6 +74,7 @@ class Tensor:
     strides: Ints
     alignment_bytes: int = VECTOR_BYTES
     batch: tuple[Axis, ...] = ()
+    block: Axis | None = None
 
     @classmethod
     def dense(cls, name: str, dtype: str, shape: Ints, order: Ints) -> Tensor:
@@ -96,8 +107,17 @@ class Tensor:
         """The offsets from the first element between which all elements lie."""
         if self.size == 0:
             return range(0)
-        reaches = [(size - 1) * stride * self.itemsize for size, stride in self.axes + self.batch]
+        plain = self.unblocked()
+        reaches = [(size - 1) * stride * self.itemsize for size, stride in plain.axes + plain.batch]
         return range(sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + self.itemsize)
+
+    def unblocked(self) -> Tensor:
+        """One block of channels, which repeats along a last batch axis."""
+        if self.block is None:
+            return self
+        (size, stride), (rows, (channels, channel_stride), *rest) = self.block, self.axes
+        batch = (*self.batch, (ceil_div(channels, size), stride))
+        return replace(self.with_axes(rows, (size, channel_stride), *rest), batch=batch, block=None)
 
     def with_axes(self, *axes: Axis) -> Tensor:
         return replace(self, shape=tuple(size for size, _ in axes), strides=tuple(stride for _, stride in axes))
@@ -118,6 +138,9 @@ class Problem:
     A matrix product is the case with no spatial dimension: (M, C) times the transpose of (K, C). The three tensors have
     batch axes of the same sizes. With `splits`, each sum is left in that many parts, along a last batch axis that only
     the output has. With a `fold`, each tap of the weight stands for so many, whose channels lie side by side.
+
+    The output is `activation(alpha * sum + bias + beta * residual)`, and zero in any channels that it has beyond K. The
+    residual has its shape. `beta`, and an `alpha` with no dimension, stand for numbers that are passed by value.
     """
 
     input: Tensor
@@ -131,11 +154,22 @@ class Problem:
     allows_tf32: bool = False
     splits: int = 1
     fold: Ints = ()
+    alpha: Tensor | None = None
+    beta: Tensor | None = None
+    residual: Tensor | None = None
+    activation: Activation | None = None
 
     @property
     def operands(self) -> tuple[Tensor, ...]:
-        """The arrays in the order that a call passes them: the output comes last."""
-        return (self.input, self.weight, *([self.bias] if self.bias else []), self.output)
+        """In the order that a call passes them: the numbers come first, and the output last."""
+        scale, scales = (None, self.alpha) if self.alpha and self.alpha.shape else (self.alpha, None)
+        every = scale, self.beta, self.input, self.weight, self.bias, scales, self.residual, self.output
+        return tuple(filter(None, every))
+
+    @property
+    def filter_dtype(self) -> str:
+        """The type in which the filters are multiplied. The two kinds of fp8 may meet as they are."""
+        return self.weight.dtype if self.weight.itemsize == self.input.itemsize else self.input.dtype
 
     @property
     def rank(self) -> int:

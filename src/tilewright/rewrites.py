@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 
-from tilewright.problem import Problem, Tensor, merged
+from tilewright.problem import Problem, Tensor, channels_last, merged, row_major, sum_dtype
 
 PARTS = "partial_sums"
 
 
-def _product(problem: Problem, input: Tensor, weight: Tensor, output: Tensor) -> Problem:
-    return Problem(input, weight, output, problem.bias, allows_tf32=problem.allows_tf32, splits=problem.splits)
+def _by_pixel(problem: Problem) -> list[Tensor]:
+    """The tensors that have a row for each sample."""
+    return [problem.input, problem.output, *filter(None, [problem.residual])]
+
+
+def _product(problem: Problem, weight: Tensor, by_pixel: Sequence[Tensor]) -> Problem:
+    input, output, *residual = by_pixel
+    plain = replace(problem, stride=(), padding=(), dilation=(), padding_mode="zeros")
+    return replace(plain, input=input, weight=weight, output=output, residual=next(iter(residual), None))
 
 
 def _is_unpadded(problem: Problem) -> bool:
@@ -23,15 +31,15 @@ def _is_pointwise(problem: Problem) -> bool:
 
 
 def _pointwise_as_product(problem: Problem) -> Problem:
-    input, output = problem.input.as_matrix(), problem.output.as_matrix()
-    if not _is_pointwise(problem) or input is None or output is None:
+    matrices = [matrix for tensor in _by_pixel(problem) if (matrix := tensor.as_matrix())]
+    if not _is_pointwise(problem) or len(matrices) < len(_by_pixel(problem)):
         return problem
-    return _product(problem, input, problem.weight.permuted((0, 1)), output)
+    return _product(problem, problem.weight.permuted((0, 1)), matrices)
 
 
 def _whole_window_as_product(problem: Problem) -> Problem:
     """Where the filter covers the whole input, and both lie in the same order, each sample is a row of a matrix."""
-    if problem.taps != problem.input_size or not _is_unpadded(problem):
+    if problem.taps != problem.input_size or not _is_unpadded(problem) or problem.input.block:
         return problem
     order = sorted(range(1, problem.rank + 2), key=lambda dimension: problem.input.strides[dimension])
     input, weight = (
@@ -39,31 +47,27 @@ def _whole_window_as_product(problem: Problem) -> Problem:
     )
     if input is None or weight is None:
         return problem
-    return _product(
-        problem,
-        problem.input.with_axes(problem.input.axes[0], input),
-        problem.weight.with_axes(problem.weight.axes[0], weight),
-        problem.output.permuted((0, 1)),
-    )
+    outputs = [tensor.permuted((0, 1)) for tensor in _by_pixel(problem)[1:]]
+    rows = problem.input.with_axes(problem.input.axes[0], input)
+    return _product(problem, problem.weight.with_axes(problem.weight.axes[0], weight), [rows, *outputs])
 
 
 def _with_fewer_batch_axes(problem: Problem) -> Problem:
     """Joins neighbouring batch axes, and joins the rows to a batch along which the weight does not change."""
-    tensors = problem.input, problem.weight, problem.output
-    rows = [tensors[0].axes[0], (problem.samples, 0), tensors[2].axes[0]]
-    joined = [rows]
+    tensors = problem.weight, *_by_pixel(problem)
+    joined = [[(problem.samples, 0), *(tensor.axes[0] for tensor in tensors[1:])]]
     for axes in zip(*(tensor.batch for tensor in tensors), strict=True):
         pairs = [merged(pair) for pair in zip(joined[-1], axes, strict=True)]
         both = [pair for pair in pairs if pair]
-        if len(both) == len(tensors) and not (len(joined) == 1 and both[1][0] > 1 and both[1][1]):
+        if len(both) == len(tensors) and not (len(joined) == 1 and both[0][0] > 1 and both[0][1]):
             joined[-1] = both
         else:
             joined.append(list(axes))
-    input, weight, output = (
+    weight, *others = (
         replace(tensor, batch=tuple(axes[index] for axes in joined[1:])) for index, tensor in enumerate(tensors)
     )
-    input, output = input.with_axes(joined[0][0], input.axes[1]), output.with_axes(joined[0][2], output.axes[1])
-    return _product(problem, input, weight, output)
+    by_pixel = [tensor.with_axes(rows, tensor.axes[1]) for tensor, rows in zip(others, joined[0][1:], strict=True)]
+    return _product(problem, weight, by_pixel)
 
 
 def simplified(problem: Problem) -> Problem:
@@ -77,22 +81,31 @@ def simplified(problem: Problem) -> Problem:
 
 def pointwise_as_batch(problem: Problem) -> Problem:
     """A 1x1 convolution as one matrix product for each sample, which also suits channels-first tensors."""
-    input_rows, output_rows = merged(problem.input.axes[:1:-1]), merged(problem.output.axes[:1:-1])
-    if not problem.rank or not _is_pointwise(problem) or input_rows is None or output_rows is None:
-        return problem
-    input, output = (
+    matrices = [
         replace(tensor.with_axes(rows, tensor.axes[1]), batch=(tensor.axes[0], *tensor.batch))
-        for tensor, rows in ((problem.input, input_rows), (problem.output, output_rows))
-    )
-    weight = replace(problem.weight.permuted((0, 1)), batch=((problem.samples, 0),))
-    return _product(problem, input, weight, output)
+        for tensor in _by_pixel(problem)
+        if (rows := merged(tensor.axes[:1:-1]))
+    ]
+    if not problem.rank or not _is_pointwise(problem) or len(matrices) < len(_by_pixel(problem)):
+        return problem
+    return _product(problem, replace(problem.weight.permuted((0, 1)), batch=((problem.samples, 0),)), matrices)
+
+
+def parts_order(output: Tensor) -> tuple[int, ...]:
+    """The dimensions of a split sum's parts from the fastest to the slowest: as the output's, if that is dense."""
+    adjacent = output.block or output.strides[1] == 1 or len(output.shape) == 2
+    return (channels_last if adjacent else row_major)(len(output.shape))
 
 
 @lru_cache(maxsize=64)
 def in_parts(problem: Problem, splits: int) -> Problem:
-    """Leaves each sum in `splits` fp32 parts, in scratch memory where each part is laid out as the dense output is."""
+    """Leaves each sum in `splits` dense parts, in scratch memory, with no epilogue."""
     if splits == 1:
         return problem
     output = problem.output
-    parts = replace(output, name=PARTS, dtype="float32", batch=(*output.batch, (splits, output.size)))
-    return replace(problem, output=parts, bias=None, splits=splits)
+    part = Tensor.dense(PARTS, sum_dtype(problem.input.dtype), output.shape, parts_order(output))
+    for size in (*(size for size, _ in output.batch), splits):
+        part = replace(part, batch=(*part.batch, (size, max(part.size, 1))))
+    return replace(
+        problem, output=part, splits=splits, bias=None, alpha=None, beta=None, residual=None, activation=None
+    )

@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from tilewright import lang
-from tilewright.lang import bf16, f16, f32, i64, u32
+from tilewright.lang import bf16, e4m3, e5m2, f16, f32, i8, i64, u32
 from tilewright.runtime.launch import launch
 from tilewright.targets.nvidia import mbarrier, mma, stmatrix, threads, tma, wgmma
 from tilewright.targets.nvidia.tensor_map import TENSOR_MAP, Im2colMap, TensorMap
@@ -85,7 +85,7 @@ def product(shape, a_fields, b_fields, b_skip_bytes=0, whole_numbers=True):
     def wgmma_probe():
         lang.grid(lambda _: 1, THREADS)
         a, b = tile_from("a", TILE_BYTES), tile_from("b", TILE_BYTES)
-        sums = lang.Registers("sums", f32, shape.registers)
+        sums = lang.Registers("sums", mma.sum_type(shape.a_type), shape.registers)
         descriptors = wgmma.descriptor(a, *a_fields), wgmma.descriptor(b + b_skip_bytes, *b_fields)
         wgmma.wgmma_fence()
         shape(sums, *descriptors, False)
@@ -94,7 +94,7 @@ def product(shape, a_fields, b_fields, b_skip_bytes=0, whole_numbers=True):
         wgmma.wgmma_wait(0, sums)
         dump_registers(sums)
 
-    return wgmma_probe, partial(operands, shape.type, TILE_BYTES, shape.registers, whole_numbers)
+    return wgmma_probe, partial(operands, (shape.a_type, shape.b_type), TILE_BYTES, shape.registers, whole_numbers)
 
 
 def dump_registers(sums):
@@ -103,10 +103,11 @@ def dump_registers(sums):
         lang.store(destination + 4 * index, value)
 
 
-def operands(type, size_bytes, registers, whole_numbers, random):
+def operands(types, size_bytes, registers, whole_numbers, random):
     draw = partial(random.integers, -2, 3) if whole_numbers else random.standard_normal
-    a, b = draw((2, size_bytes // type.bytes)).astype(type.numpy).view(np.uint16)
-    return {"a": a, "b": b, "result": np.zeros(THREADS * registers, np.float32)}
+    values = draw((2, size_bytes // types[0].bytes))
+    a, b = (each.astype(type.numpy).view(np.uint16) for each, type in zip(values, types, strict=True))
+    return {"a": a, "b": b, "result": np.zeros(THREADS * registers, mma.sum_type(types[0]).numpy)}
 
 
 def pack_and_store(type):
@@ -160,15 +161,40 @@ def warp_product(type, generation):
 
     def mma_probe():
         lang.grid(lambda _: 1, THREADS)
-        instruction, thread = mma.mma_sync(type, generation), lang.thread_index()
+        instruction, thread = mma.mma_sync(type, type, generation), lang.thread_index()
         a, b = (instruction.fetch(tile_from(name, THREADS * 16) + thread * 37 % THREADS * 16) for name in "ab")
-        sums = lang.Registers("sums", f32, 8)
+        sums = lang.Registers("sums", instruction.sum_type, 8)
         for index in range(8):
-            sums[index] = float(index)
+            sums[index] = index
         instruction.multiply(sums, a, b)
         dump_registers(sums)
 
-    return mma_probe, partial(operands, type, THREADS * 16, 8, True)
+    return mma_probe, partial(operands, (type, type), THREADS * 16, 8, True)
+
+
+def transposed_load():
+    def ldmatrix_probe():
+        lang.grid(lambda _: 1, THREADS)
+        rows = tile_from("source", THREADS * 16) + lang.thread_index() * 37 % THREADS * 16
+        dump_registers(lang.unpack(stmatrix.load_transposed(rows), u32))
+
+    source = np.arange(1, THREADS * 8 + 1, dtype=np.uint16)
+    return ldmatrix_probe, lambda random: {"source": source, "result": np.zeros(THREADS * 8, np.uint16)}
+
+
+def round_trip(type):
+    """Every 8-bit value widened, and every value, tie and near tie narrowed, with those out of range."""
+
+    def cvt_probe():
+        lang.grid(lambda _: 8, THREADS)
+        index = (lang.block_index() * THREADS + lang.thread_index()).to(i64)
+        narrowed = lang.load(f32, lang.pointer("source") + index * 4).to(type)
+        lang.store(lang.pointer("result") + index * 4, narrowed.to(f32))
+
+    values = np.sort(np.arange(256, dtype=np.uint8).view(type.numpy).astype(np.float32))
+    ties = (values[1:] + np.nan_to_num(values[:-1], neginf=-1e5)) / 2
+    source = [*values, *ties, *np.nextafter(ties, -np.inf), *np.nextafter(ties, np.inf), 1e9, -np.inf, np.nan]
+    return cvt_probe, lambda random: {"source": np.array(source, np.float32), "result": np.zeros(1024, np.float32)}
 
 
 def tiled(*box):
@@ -190,23 +216,34 @@ PROBES = {
     "im2col_past_the_end": tma_load(im2col(16, 96, (0, 0), (-2, -1), (1, 2)), (16, 4, 4, 1), (1, 1), blocks=2),
     "store_clipped": tma_store((64, 8, 8, 1), (64, 0, 2, 1)),
     "store_swizzle_64": tma_store((32, 4, 4, 2), (8, 5, 0, 2)),
-    "wgmma_swizzle_128": product(wgmma.Wgmma(f16, 48), (128, 1024), (128, 1024), 64),
-    "wgmma_swizzle_64": product(wgmma.Wgmma(bf16, 24), (64, 512), (64, 512), 32),
-    "wgmma_swizzle_32": product(wgmma.Wgmma(f16, 256), (32, 256), (32, 256)),
-    "wgmma_patch_128": product(wgmma.Wgmma(f16, 32), (128, 1024), (128, 1280), 11 * 128 + 96),
-    "wgmma_patch_64": product(wgmma.Wgmma(f16, 32), (64, 512), (64, 11 * 64), 13 * 64),
-    "wgmma_patch_32": product(wgmma.Wgmma(f16, 32), (32, 256), (32, 14 * 32), 19 * 32),
-    "wgmma_a_transposed": product(wgmma.Wgmma(f16, 16, a_transposed=True), (128, 1024, 2048), (128, 1024)),
-    "wgmma_b_transposed": product(wgmma.Wgmma(bf16, 128, b_transposed=True), (128, 1024), (128, 1024, 4096), 2048),
-    "rounding_wgmma_f16": product(wgmma.Wgmma(f16, 16), (128, 1024), (128, 1024), whole_numbers=False),
-    "rounding_wgmma_bf16": product(wgmma.Wgmma(bf16, 16), (128, 1024), (128, 1024), whole_numbers=False),
-    "rounding_wgmma_tf32": product(wgmma.Wgmma(mma.tf32, 16), (128, 1024), (128, 1024), 32, whole_numbers=False),
+    "wgmma_swizzle_128": product(wgmma.Wgmma(f16, f16, 48), (128, 1024), (128, 1024), 64),
+    "wgmma_swizzle_64": product(wgmma.Wgmma(bf16, bf16, 24), (64, 512), (64, 512), 32),
+    "wgmma_swizzle_32": product(wgmma.Wgmma(f16, f16, 256), (32, 256), (32, 256)),
+    "wgmma_patch_128": product(wgmma.Wgmma(f16, f16, 32), (128, 1024), (128, 1280), 11 * 128 + 96),
+    "wgmma_patch_64": product(wgmma.Wgmma(f16, f16, 32), (64, 512), (64, 11 * 64), 13 * 64),
+    "wgmma_patch_32": product(wgmma.Wgmma(f16, f16, 32), (32, 256), (32, 14 * 32), 19 * 32),
+    "wgmma_a_transposed": product(wgmma.Wgmma(f16, f16, 16, a_transposed=True), (128, 1024, 2048), (128, 1024)),
+    "wgmma_b_transposed": product(
+        wgmma.Wgmma(bf16, bf16, 128, b_transposed=True), (128, 1024), (128, 1024, 4096), 2048
+    ),
+    "rounding_wgmma_f16": product(wgmma.Wgmma(f16, f16, 16), (128, 1024), (128, 1024), whole_numbers=False),
+    "rounding_wgmma_bf16": product(wgmma.Wgmma(bf16, bf16, 16), (128, 1024), (128, 1024), whole_numbers=False),
+    "rounding_wgmma_tf32": product(
+        wgmma.Wgmma(mma.tf32, mma.tf32, 16), (128, 1024), (128, 1024), 32, whole_numbers=False
+    ),
     "load_as_tf32": tma_rounding(),
     "cvt_tf32": convert_to_tf32(),
     "mma_f16": warp_product(f16, 80),
     "mma_f16_sm75": warp_product(f16, 75),
     "mma_bf16": warp_product(bf16, 80),
     "mma_tf32": warp_product(mma.tf32, 80),
+    "mma_i8": warp_product(i8, 80),
+    "mma_i8_sm75": warp_product(i8, 75),
+    "mma_e4m3": warp_product(e4m3, 89),
+    "wgmma_i8": product(wgmma.Wgmma(i8, i8, 48), (128, 1024), (128, 1024), 32),
+    "wgmma_e4m3_e5m2": product(wgmma.Wgmma(e4m3, e5m2, 16), (64, 512), (64, 512)),
+    "ldmatrix_transposed": transposed_load(),
+    **{f"cvt_{type}": round_trip(type) for type in (i8, e4m3, e5m2)},
     "stmatrix_f16": pack_and_store(f16),
     "stmatrix_bf16": pack_and_store(bf16),
 }

@@ -18,6 +18,8 @@ class Dtype(StrEnum):
     fp16 = "fp16"
     bf16 = "bf16"
     fp32 = "fp32"
+    int8 = "int8"
+    fp8 = "fp8"
 
 
 class Layout(StrEnum):
@@ -62,7 +64,7 @@ def bench(
         list[str] | None, typer.Argument(help="Families or layers of the suite. By default, all.", show_default=False)
     ] = None,
     dtype: Annotated[
-        Dtype, typer.Option(help="fp32 takes PyTorch's default flags: TF32 for convolution.")
+        Dtype, typer.Option(help="fp32 takes PyTorch's default flags. int8 and fp8 give fp16, and race a peer in fp16.")
     ] = Dtype.fp16,
     layout: Annotated[Layout, typer.Option(help="1-D layers are always channels-first.")] = Layout.channels_last,
     kernel: Annotated[str | None, typer.Option(help="Force this kernel of ours.")] = None,
@@ -71,6 +73,13 @@ def bench(
     ] = True,
     eager: Annotated[bool, typer.Option("--eager", help="Time eager calls by the wall clock, with no graph.")] = False,
     quick: Annotated[bool, typer.Option("--quick", help="Let cuDNN try only its ten likeliest engines.")] = False,
+    residual: Annotated[
+        bool,
+        typer.Option("--residual", help="Add a bias, a residual and ReLU, and race PyTorch's faster way to do so."),
+    ] = False,
+    activation: Annotated[
+        str | None, typer.Option(help="Add a bias and this activation, and race our own bare call.")
+    ] = None,
     json: Annotated[Path | None, typer.Option(help="Also write the results to this new file.")] = None,
     chart: Annotated[Path | None, typer.Option(help="Also draw the ratios in this new picture.")] = None,
 ) -> None:
@@ -78,7 +87,9 @@ def bench(
     from tilewright.cli.bench import run_bench
     from tilewright.cli.results import Method
 
-    run_bench(names or [], Method(dtype.value, layout.value, kernel, tune, eager, quick), json, chart)
+    run_bench(
+        names or [], Method(dtype.value, layout.value, kernel, tune, eager, quick, residual, activation), json, chart
+    )
 
 
 def main() -> None:

@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 import tilewright
+from tilewright import activations
 from tilewright.cli import outputs, suite
 from tilewright.cli.gpus import why_no_gpu
 from tilewright.cli.results import Method, Report
@@ -46,6 +47,10 @@ def _measure_all(layers: Sequence[suite.Layer], method: Method) -> Report:
 
 def run_bench(names: Sequence[str], method: Method, json_path: Path | None, chart_path: Path | None) -> None:
     layers = suite.layers(names)
+    if method.activation:
+        activations.named(method.activation)
+        if method.residual:
+            raise ValueError("--residual and --activation have different peers, so give only one of them")
     if json_path:
         outputs.check_new_file(json_path)
     if chart_path:

@@ -52,7 +52,7 @@ def _race(x: Any, weight: Any, padding: int) -> list[str]:
 
     sets = [(x.clone(), weight) for _ in range(min(ROTATION_BYTES // x.nbytes + 2, 16))]
     calls = [lambda x, w, conv=conv: conv(x, w, padding=padding) for conv in (tilewright.conv2d, torch.conv2d)]
-    ours, peer = median_times_us(calls, sets, Method(tuned=False))
+    ours, peer = median_times_us([(call, sets) for call in calls], Method(tuned=False))
     return [f"{ours:.1f}", f"{peer:.1f}", f"{peer / ours:.2f}"]
 
 

@@ -5,11 +5,10 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
-import tilewright
+from tilewright.cli.contest import Call, Contest, Operands
 from tilewright.cli.results import Method, Result
 from tilewright.cli.suite import Layer
 
@@ -18,40 +17,6 @@ ROTATION_BYTES = 150_000_000
 MAX_SETS = 256
 MIN_GRAPH_CALLS = 6
 EAGER_CALLS = 200
-
-Call = Callable[..., Any]
-Operands = Sequence[Any]
-
-DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
-
-
-def random_operands(layer: Layer, method: Method, device: str = "cuda") -> Operands:
-    def normal(*shape: int, scale: float = 1.0) -> Any:
-        return (torch.randn(shape, device=device) * scale).to(DTYPES[method.dtype])
-
-    if layer.op in ("matmul", "linear"):
-        a, scale = normal(layer.n, layer.c), layer.c**-0.5
-        return a, normal(layer.c, layer.k, scale=scale) if layer.op == "matmul" else normal(
-            layer.k, layer.c, scale=scale
-        ).T
-    weight_shape = (layer.k, *layer.taps, layer.c // layer.groups)
-    weight = normal(*weight_shape, scale=torch.Size(weight_shape[1:]).numel() ** -0.5)
-    operands = normal(layer.n, *layer.size, layer.c).movedim(-1, 1), weight.movedim(-1, 1)
-    if method.layout == "channels-last" and len(layer.size) > 1:
-        return operands
-    return [operand.clone(memory_format=torch.contiguous_format) for operand in operands]
-
-
-def calls(layer: Layer) -> tuple[Call, Call]:
-    """Ours, and the peer's."""
-    if layer.op in ("matmul", "linear"):
-        return tilewright.matmul, torch.matmul
-    ours, peer = getattr(tilewright, layer.op), getattr(torch.nn.functional, layer.op)
-    stride, padding, dilation, groups = layer.stride, layer.padding, layer.dilation, layer.groups
-    return (
-        lambda x, w: ours(x, w, None, stride, padding, dilation, groups),
-        lambda x, w: peer(x, w, None, stride, padding, dilation, groups),
-    )
 
 
 def _graph_timer(call: Call, sets: Sequence[Operands]) -> Callable[[], float]:
@@ -86,29 +51,33 @@ def _eager_timer(call: Call, sets: Sequence[Operands]) -> Callable[[], float]:
     return time_us
 
 
-def median_times_us(contenders: Sequence[Call], sets: Sequence[Operands], method: Method) -> list[float]:
+def median_times_us(contenders: Sequence[tuple[Call, Sequence[Operands]]], method: Method) -> list[float]:
+    """Each contender comes with its sets of operands."""
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.benchmark_limit = 10 if method.quick else 0
-    for call in contenders:
+    for call, sets in contenders:
         call(*sets[0])
-    timers = [(_eager_timer if method.eager else _graph_timer)(call, sets) for call in contenders]
+    timers = [(_eager_timer if method.eager else _graph_timer)(*contender) for contender in contenders]
     times = [[timer() for timer in timers] for _ in range(ROUNDS)]
     return [statistics.median(column) for column in zip(*times, strict=True)]
 
 
 def measure(layer: Layer, method: Method) -> Result:
     """Raises NotImplementedError for a layer that we cannot run yet."""
-    ours, peer = calls(layer)
-    first = random_operands(layer, method)
-    output = ours(*first)
+    contest = Contest(layer, method)
+    first = contest.operands()
+    output = contest.ours(*first)
     torch.backends.cudnn.benchmark = False
-    exact = peer(*(operand.double() for operand in first))
+    exact = contest.exact(*first)
     error = float((output - exact).norm() / exact.norm())
     del exact
 
     size_bytes = sum(tensor.nbytes for tensor in (*first, output))
     count = min(ROTATION_BYTES // size_bytes + 1, MAX_SETS - 1)
-    sets = [first, *(random_operands(layer, method) for _ in range(count))]
-    ours_us, peer_us = median_times_us([ours, peer], sets, method)
+    sets = [first, *(contest.operands() for _ in range(count))]
+    peer_sets = [contest.for_peers(each) for each in sets]
+    ours_us, *peers_us = median_times_us(
+        [(contest.ours, sets), *((peer, peer_sets) for peer in contest.peers())], method
+    )
     flops = 2 * output.numel() * first[1].numel() // layer.k
-    return Result(layer.family, layer.name, ours_us, peer_us, flops, size_bytes, error)
+    return Result(layer.family, layer.name, ours_us, min(peers_us), flops, size_bytes, error, first[0].itemsize)

@@ -17,7 +17,7 @@ PEAK_FLOPS_PER_US = 800e6
 PEAK_BYTES_PER_US = 3.0e6
 
 # The contract's bounds on relative error in norm. fp32 has TF32's, which PyTorch's default flags allow.
-TOLERANCES = {"fp16": 1e-3, "bf16": 6e-3, "fp32": 2e-3}
+TOLERANCES = {"fp16": 1e-3, "int8": 1e-3, "fp8": 1e-3, "bf16": 6e-3, "fp32": 2e-3}
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,14 @@ class Method:
     tuned: bool = True
     eager: bool = False
     quick: bool = False
+    # Either of these brings a bias with it.
+    residual: bool = False
+    activation: str | None = None
 
     def __str__(self) -> str:
         notes = [self.dtype, self.layout, *filter(None, [self.kernel]), "tuned" if self.tuned else "not tuned"]
+        notes += ["bias, residual and relu"] * self.residual
+        notes += [f"bias and {self.activation} against our bare call"] if self.activation else []
         return ", ".join(
             [*notes, "eager calls" if self.eager else "graph replays", *["quick cuDNN search"] * self.quick]
         )
@@ -45,6 +50,8 @@ class Result:
     flops: int
     bytes: int
     error: float
+    # 8-bit products run at twice the rate.
+    operand_bytes: int = 2
 
     @property
     def ratio(self) -> float:
@@ -52,7 +59,7 @@ class Result:
 
     @property
     def floor_us(self) -> float:
-        return max(self.flops / PEAK_FLOPS_PER_US, self.bytes / PEAK_BYTES_PER_US)
+        return max(self.flops / PEAK_FLOPS_PER_US * min(self.operand_bytes / 2, 1), self.bytes / PEAK_BYTES_PER_US)
 
 
 @dataclass

@@ -27,6 +27,9 @@ GATHERING_WARPS = 7
 MAX_COLUMNS = 192
 BAND_WIDTHS = (48, 80, 144)
 MAX_PATCHES = 8
+
+# The most single elements that a gathering thread can hold.
+MAX_LOADS = 64
 FILTER_RING_BYTES = 64 * 1024
 
 Fold = Literal["none", "stride", "row", "all"]
@@ -63,20 +66,26 @@ def _packing(problem: Problem, fold: Fold, chip: Chip) -> repack.Packing | None:
         return hopper.packing(problem, None, chip)
     row = (*[1] * (problem.rank - 1), problem.taps[-1])
     taps = {"stride": tuple(map(min, problem.stride, problem.taps)), "row": row, "all": problem.taps}[fold]
-    return repack.Packing(problem.input.dtype, SPANS_BYTES[0] // problem.input.itemsize, taps)
+    return repack.Packing(problem.filter_dtype, SPANS_BYTES[0] // problem.input.itemsize, taps)
 
 
 def _foldings(problem: Problem, chip: Chip) -> Iterator[tuple[Fold, Problem, int]]:
     """Each way to fold taps into channels that fits one step, with the problem that it leaves and its depth."""
     form = form_of(problem)
     unfolded = repack.packed(problem, _packing(problem, "none", chip))
-    yield "none", unfolded, hopper.step_depth(problem.channels, form.itemsize)
+    most = None if form.input.along == "vectors" else MAX_LOADS
+    yield from (("none", unfolded, depth) for depth in hopper.step_depths(problem, most))
     seen = {(1,) * problem.rank}
     folds: tuple[Fold, ...] = ("stride", "row", "all") if form.thin_channels else ()
     for fold in folds:
         folded = repack.packed(problem, _packing(problem, fold, chip))
         spans = [span for span in SPANS_BYTES if span >= folded.weight.shape[1] * form.itemsize]
-        if spans and folded.fold not in seen and max(folded.dilation) < NARROW_LIMIT:
+        if (
+            spans
+            and spans[0] // form.itemsize <= MAX_LOADS
+            and folded.fold not in seen
+            and max(folded.dilation) < NARROW_LIMIT
+        ):
             seen.add(folded.fold)
             yield fold, folded, spans[0] // form.itemsize
 
@@ -118,10 +127,6 @@ def _fittings(problem: Problem, form: Form, tiling: HopperTiling, fold: Fold, ch
             )
 
 
-def _shapes(filters: int) -> list[hopper.Shape]:
-    return [*hopper.shapes(filters), *hopper.wide_shapes(filters)]
-
-
 def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
     hopper.check_supported(problem, chip)
     if not problem.rank:
@@ -130,7 +135,7 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
         form = form_of(folded)
         if math.prod(folded.taps) * depth > PROMOTION_TERMS or ceil_div(folded.weight.shape[1], depth) < problem.splits:
             continue
-        for tiling in hopper.tilings(folded, form, depth, ("none", "filters"), _shapes):
+        for tiling in hopper.tilings(folded, form, depth, ("none", "filters"), hopper.wide_shapes):
             if (
                 tiling.group_shape[1] <= MAX_COLUMNS
                 and hopper.consumer_registers(form, tiling) <= MOST_CONSUMER_REGISTERS

@@ -67,10 +67,11 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
     if problem.stride[-2:] != (1, 1):
         raise Unsuitable("it takes only 2-D and 3-D convolutions with stride 1 within an image")
     hopper.check_tma_reads_input(problem)
-    depth = hopper.step_depth(problem.channels, form.itemsize)
-    if math.prod(problem.taps[-2:]) * depth <= PROMOTION_TERMS and ceil_div(problem.channels, depth) >= problem.splits:
-        for tiling in hopper.tilings(problem, form, depth, ("none", "filters")):
-            yield from _fittings(problem, form, tiling, chip)
+    for depth in hopper.step_depths(problem, most=form.input.block):
+        patch_terms = math.prod(problem.taps[-2:]) * depth
+        if patch_terms <= PROMOTION_TERMS and ceil_div(problem.channels, depth) >= problem.splits:
+            for tiling in hopper.tilings(problem, form, depth, ("none", "filters")):
+                yield from _fittings(problem, form, tiling, chip)
 
 
 def work(problem: Problem, config: Config, chip: Chip) -> HopperWork:

@@ -48,11 +48,11 @@ def check_supported(problem: Problem, chip: Chip) -> Form:
     form = form_of(problem)
     if chip.target != "sm90":
         raise Unsuitable(f"it needs Hopper (sm90), and {chip.name} is {chip.target}")
-    if form.product_type is None:
+    if form.product_types is None:
         raise Unsuitable("it cannot multiply IEEE fp32")
     if problem.input.size == 0 or form.index_type != i32:
         raise Unsuitable("it takes neither empty inputs nor extents and pixel counts near 2^31")
-    if problem.input.batch and not tma_reads(problem.weight, problem.input.dtype):
+    if problem.input.batch and not tma_reads(problem.weight, problem.filter_dtype):
         raise Unsuitable(f"TMA cannot read the batch {problem.weight.name}, with strides {problem.weight.strides}")
     return form
 
@@ -70,23 +70,28 @@ def check_tma_reads_input(problem: Problem) -> None:
 
 def tma_reads(tensor: Tensor, dtype: str) -> bool:
     """Whether TMA can load a tensor for wgmma as it lies. A 16-bit matrix may also be transposed."""
-    transposable = len(tensor.shape) == 2 and tensor.itemsize == 2
+    transposable = len(tensor.shape) == 2 and tensor.itemsize == 2 and not tensor.block
     return tensor.dtype == dtype and (can_describe(tensor) or (transposable and can_describe(tensor.permuted((1, 0)))))
 
 
 def packing(problem: Problem, config: Any, chip: Chip) -> Packing | None:
-    input = problem.input
-    return None if tma_reads(problem.weight, input.dtype) else Packing(input.dtype, VECTOR_BYTES // input.itemsize)
+    dtype = problem.filter_dtype
+    return None if tma_reads(problem.weight, dtype) else Packing(dtype, VECTOR_BYTES // problem.input.itemsize)
 
 
 def channel_blocks(problem: Problem, tiling: HopperTiling) -> int:
     return ceil_div(problem.weight.shape[1], tiling.depth)
 
 
-def step_depth(channels: int, itemsize: int) -> int:
-    """The deepest step that pads the channels by no more than a fifth over the least padding."""
-    padded = {span // itemsize: round_up(channels, span // itemsize) for span in SPANS_BYTES}
-    return max(depth for depth, size in padded.items() if size <= 1.2 * min(padded.values()))
+def step_depths(problem: Problem, most: int | None = None) -> list[int]:
+    """The deepest step that pads the channels by no more than a fifth over the least padding, and then a long step
+    that pads them less, if there is one. Steps have at most `most` channels."""
+    size = problem.input.itemsize
+    depths = [span // size for span in SPANS_BYTES if span // size <= (most or span)]
+    padded = {depth: round_up(problem.channels, depth) for depth in depths}
+    deepest = max(depth for depth in depths if padded[depth] <= 1.2 * min(padded.values()))
+    tighter = deepest * size == SPANS_BYTES[-1] and padded[deepest // 2] < 0.9 * padded[deepest]
+    return [deepest, *[deepest // 2] * tighter]
 
 
 def _least_wasteful(sizes: Sequence[int], filters: int) -> int:
@@ -102,7 +107,9 @@ def shapes(filters: int) -> Iterator[Shape]:
 
 
 def wide_shapes(filters: int) -> Iterator[Shape]:
-    """Tiles that use each pixel for more filters. They pay only where the pixels are dear to load."""
+    """Also the tiles that use each pixel for more filters. They pay where the pixels are dear to load, and for fp8,
+    which needs both warpgroups on each tile."""
+    yield from shapes(filters)
     yield from ((256, columns, "filters", False) for columns in _PIXEL_COLUMNS)
     yield from ((_least_wasteful(_WIDE_COLUMNS, filters), rows, "pixels", False) for rows in (128, 256))
 
@@ -110,6 +117,7 @@ def wide_shapes(filters: int) -> Iterator[Shape]:
 def consumer_registers(form: Form, tiling: HopperTiling) -> int:
     """The sums, and what addresses, cursors and the way out take. Threads that store need more than TMA does."""
     by_threads = 8 if tiling.on_rows == "filters" else 8 * form.output.type.bytes
+    by_threads += 8 if form.residual else 0
     return round_up(sum_registers(form, tiling), 8) + 40 + (0 if tiling.store_passes else by_threads)
 
 
@@ -121,7 +129,8 @@ def tilings(
     offered: Callable[[int], Iterable[Shape]] = shapes,
 ) -> Iterator[HopperTiling]:
     """Every tiling that fits the registers and is not far larger than the problem, with threads to store it."""
-    transposed_filters = not can_describe(problem.weight) and tma_reads(problem.weight, problem.input.dtype)
+    transposed_filters = not can_describe(problem.weight) and tma_reads(problem.weight, problem.filter_dtype)
+    offered = wide_shapes if form.is_fp8 else offered
     for (filters, pixels, on_rows, pingpong), multicast in itertools.product(offered(problem.filters), multicasts):
         tiling = HopperTiling(filters, pixels, depth, on_rows, pingpong, multicast, store_passes=0)
         needed = round_up(problem.filters, min(filters, wgmma.ROWS))
@@ -138,7 +147,7 @@ def tilings(
 
 
 def _suits_tma_store(form: Form, tiling: HopperTiling) -> bool:
-    return form.output.suits_tma and form.output.type.bytes == 2 and tiling.on_rows == "filters"
+    return tma_writer.takes(form) and tiling.on_rows == "filters"
 
 
 def _warp_buffer(form: Form, tiling: HopperTiling) -> WarpBuffer:

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilewright import rewrites
 from tilewright.kernels import hopper
@@ -40,6 +40,8 @@ class Config(HopperTiling):
 def _check_window(problem: Problem) -> None:
     bits, (lower, upper) = IM2COL_BITS[problem.rank], im2col_corners(problem)
     limit = 1 << bits - 1
+    if problem.input.block:
+        raise Unsuitable("TMA's walk over the pixels cannot pass over blocks of channels")
     if max(problem.stride) > MAX_TRAVERSAL_STRIDE:
         raise Unsuitable(f"TMA takes strides up to {MAX_TRAVERSAL_STRIDE}, not {problem.stride}")
     if not all(-limit <= corner < limit for corner in lower + upper) or max(problem.reach) >> bits:
@@ -52,11 +54,18 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
     hopper.check_tma_reads_input(problem)
     if problem.rank:
         _check_window(problem)
-    form, depth = form_of(problem), hopper.step_depth(problem.channels, problem.input.itemsize)
+    form = form_of(problem)
+    if not all(tensor.as_matrix() for tensor in (problem.output, problem.residual) if tensor):
+        # TMA moves a run of pixels only if they are evenly spaced.
+        form = replace(form, output=replace(form.output, suits_tma=False))
+    for depth in hopper.step_depths(problem, most=form.input.block):
+        if ceil_div(problem.channels, depth) >= problem.splits:
+            yield from _fittings(problem, form, depth, chip)
+
+
+def _fittings(problem: Problem, form: Form, depth: int, chip: Chip) -> Iterator[Config]:
     for tiling in hopper.tilings(problem, form, depth, ("none", "filters", "pixels")):
-        if ceil_div(problem.channels, depth) < problem.splits or (
-            not form.input.suits_tma and tiling.pixels % RowMajor.PANEL_ROWS
-        ):
+        if not form.input.suits_tma and tiling.pixels % RowMajor.PANEL_ROWS:
             continue
         size_bytes = hopper.stage_bytes(form, tiling, tiling.filters) + hopper.stage_bytes(form, tiling, tiling.pixels)
         for stored, stages in hopper.ways_out(form, tiling, chip, size_bytes.__rfloordiv__):

@@ -17,19 +17,19 @@ from functools import partial
 
 from tilewright.kernels.algorithm import PortableWork, algorithm
 from tilewright.kernels.repack import MAX_GROWTH_BYTES, Packing, packed
-from tilewright.lang import Value, shared, sync_block, thread_index, warp_index
+from tilewright.lang import Value, shared, sync_block, thread_index, u32, u32x4, warp_index
 from tilewright.problem import VECTOR_BYTES, Problem, ceil_div, channels_last, merged
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel, warp_instruction
 from tilewright.targets.warp_instruction import WarpInstruction
-from tilewright.tiles.form import IEEE_PROMOTION_TERMS, PROMOTION_TERMS, Access, Form, form_of
+from tilewright.tiles.form import FP8_PROMOTION_TERMS, IEEE_PROMOTION_TERMS, PROMOTION_TERMS, Access, Form, form_of
 from tilewright.tiles.operands import Filters, Image, has_tap_masks, sum_sizes
 from tilewright.tiles.pixels import Runs
 from tilewright.tiles.schedule import Schedule, tile_count
 from tilewright.tiles.staged_loader import DirectLoader, loader_for
-from tilewright.tiles.strided import chunk_channels
+from tilewright.tiles.strided import chunk_channels, load_unit
 from tilewright.tiles.tiling import Tiling
-from tilewright.tiles.warp_gemm import WarpGemm
+from tilewright.tiles.warp_gemm import LaggingWarpGemm, WarpGemm
 from tilewright.tiles.warp_writer import WarpBuffer, WarpWriter
 
 # (filters, pixels) for a block and for a warp.
@@ -63,13 +63,13 @@ class Config(Tiling):
 
 
 def _instruction(form: Form, chip: Chip) -> WarpInstruction:
-    return warp_instruction(chip, form.product_type)
+    return warp_instruction(chip, form.product_types)
 
 
 def _promotion_terms(form: Form, chip: Chip) -> int | None:
     if _instruction(form, chip) == warp_instruction(chip, None):
         return IEEE_PROMOTION_TERMS if form.long_ieee_sum else None
-    return PROMOTION_TERMS if form.long_sum else None
+    return FP8_PROMOTION_TERMS if form.is_fp8 else PROMOTION_TERMS if form.long_sum else None
 
 
 def _sum_registers(form: Form, config: Config, chip: Chip) -> int:
@@ -77,12 +77,12 @@ def _sum_registers(form: Form, config: Config, chip: Chip) -> int:
 
 
 def _steps(problem: Problem, config: Config, chip: Chip) -> int:
-    type = _instruction(form_of(problem), chip).type
+    type = _instruction(form_of(problem), chip).a_type
     return ceil_div(math.prod(sum_sizes(problem, type)), config.depth // chunk_channels(type))
 
 
 def _shared_bytes(form: Form, config: Config, chip: Chip) -> int:
-    buffers = 2 * (config.filters + config.pixels) * config.depth * _instruction(form, chip).type.bytes
+    buffers = 2 * (config.filters + config.pixels) * config.depth * _instruction(form, chip).a_type.bytes
     return max(buffers, config.warps * WarpBuffer(form, config.warp_pixels, config.warp_filters).bytes)
 
 
@@ -92,15 +92,15 @@ def packing(problem: Problem, config: Config | None, chip: Chip) -> Packing | No
     terms = merged(weight.axes[dimension] for dimension in channels_last(len(weight.shape))[:-1])
     if not problem.rank or not weight.size or (terms is not None and form.weight.along == "vectors"):
         return None
-    wanted = Packing(weight.dtype, chunk_channels(_instruction(form, chip).type))
+    wanted = Packing(weight.dtype, chunk_channels(_instruction(form, chip).a_type))
     return wanted if wanted.of(weight).bytes <= weight.bytes + MAX_GROWTH_BYTES else None
 
 
 def _loader_registers(access: Access, rows: int, config: Config, instruction: WarpInstruction, chip: Chip) -> float:
     """What is in flight, and three registers for each row's address and mask."""
-    chunk = chunk_channels(instruction.type)
-    whole = access.along == "vectors" and access.type == instruction.type
-    in_flight = 0 if loader_for(access, instruction, chip) is DirectLoader else 4 if whole else chunk
+    chunk = chunk_channels(instruction.a_type)
+    unit = load_unit(access, instruction.a_type)
+    in_flight = 0 if loader_for(access, instruction, chip) is DirectLoader else 4 if unit in (u32, u32x4) else chunk
     return rows * config.depth / chunk / (config.warps * chip.lanes) * (in_flight + 3)
 
 
@@ -108,7 +108,7 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
     form = form_of(packed(problem, packing(problem, None, chip)))
     instruction = _instruction(form, chip)
     for ((filters, pixels), warp), row_bytes in itertools.product(_SHAPES, _ROW_BYTES):
-        config = Config(filters, pixels, row_bytes // instruction.type.bytes, *warp)
+        config = Config(filters, pixels, row_bytes // instruction.a_type.bytes, *warp)
         sides = (form.weight, filters), (form.input, pixels)
         registers = _sum_registers(form, config, chip) + sum(
             _loader_registers(*side, config, instruction, chip) for side in sides
@@ -116,6 +116,8 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
         # A lane of plain FMA holds a chunk of each of its rows and columns. Rows without masks hold positions.
         registers += 72 if instruction.registers == 1 else 0
         registers += 0 if has_tap_masks(form) else 24
+        # After sm89, the compiler widens the operands of an fp8 mma.sync in registers.
+        registers += 48 if form.is_fp8 and chip.generation > 89 else 0
         rows_at_once = config.warps * chip.lanes * VECTOR_BYTES // row_bytes
         if (
             registers <= _REGISTER_BUDGET
@@ -138,7 +140,7 @@ def work(problem: Problem, config: Config, chip: Chip) -> PortableWork:
 @algorithm(configs, work, packing)
 def portable(form: Form, config: Config, chip: Chip) -> None:
     instruction, threads = _instruction(form, chip), config.warps * chip.lanes
-    row_bytes = config.depth * instruction.type.bytes
+    row_bytes = config.depth * instruction.a_type.bytes
     runs = Runs(form, config.pixels)
     schedule = Schedule(form, config, runs, lambda problem: _steps(problem, config, chip))
     schedule.launch_each(threads)
@@ -147,10 +149,10 @@ def portable(form: Form, config: Config, chip: Chip) -> None:
     buffer_bytes, pixels_offset = (config.filters + config.pixels) * row_bytes, config.filters * row_bytes
     warp, lane, tile = warp_index().named("warp"), (thread_index() % chip.lanes).named("lane"), schedule.first()
     filters, pixels = (
-        loader_for(operand.access, instruction, chip)(operand, instruction, rows, row_bytes, threads, tile)
+        loader_for(operand.tensor.access, instruction, chip)(operand, instruction, rows, row_bytes, threads, tile)
         for operand, rows in (
-            (Filters(form, instruction.type), config.filters),
-            (Image(form, instruction.type, runs), config.pixels),
+            (Filters(form, instruction.b_type), config.filters),
+            (Image(form, instruction.a_type, runs), config.pixels),
         )
     )
 
@@ -165,7 +167,8 @@ def portable(form: Form, config: Config, chip: Chip) -> None:
     across, terms = config.filters // config.warp_filters, _promotion_terms(form, chip)
     size = config.warp_pixels, config.warp_filters
     origin = warp // across * config.warp_pixels, warp % across * config.warp_filters
-    gemm = WarpGemm(instruction, size, origin, lane, row_bytes, terms and terms // config.depth)
+    direct = isinstance(filters, DirectLoader) and isinstance(pixels, DirectLoader)
+    gemm = (LaggingWarpGemm if direct else WarpGemm)(instruction, size, origin, lane, row_bytes, terms and terms // config.depth)
     staging = WarpBuffer(form, *size)
     writer = WarpWriter(staging, runs, buffers + warp * staging.bytes, lane, chip.lanes)
     follow_previous_kernel(chip)

@@ -26,6 +26,7 @@ from tilewright.problem import Ints, Problem, Tensor, ceil_div, channels_last, r
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel
 from tilewright.tiles.divide import Divisor
+from tilewright.tiles.form import Access
 from tilewright.tiles.strided import Strided
 
 PACKED = "packed_filters"
@@ -63,8 +64,8 @@ def packed(problem: Problem, packing: Packing | None) -> Problem:
     return replace(problem, weight=packing.of(problem.weight), dilation=dilation, fold=packing.fold)
 
 
-def repack(source_type: Type, type: Type, taps: Ints, packing: Packing, chip: Chip) -> None:
-    source, destination = Strided("weight", lambda problem: problem.weight, len(taps)), pointer(PACKED)
+def repack(weight: Access, type: Type, taps: Ints, packing: Packing, chip: Chip) -> None:
+    source, destination = Strided("weight", weight, len(taps)), pointer(PACKED)
     channels = Divisor.declare("channels", lambda problem: problem.channels, i64)
     slots = Divisor.declare("packed_channels", lambda problem: packing.of(problem.weight).shape[1], i64)
     filters = parameter("filters", lambda problem: problem.filters, i64)
@@ -90,7 +91,7 @@ def repack(source_type: Type, type: Type, taps: Ints, packing: Packing, chip: Ch
                     outer * folded + within_fold // math.prod(fold[:axis]) % folded if folded > 1 else outer
                 )
                 exists &= position[-1] < taps[-1 - axis]
-            value = load(source_type, source.moved(start, position), exists)
+            value = load(weight.type, source.moved(start, position), exists)
             copies.append((destination + tap.to(i64) * slots.value * type.bytes, value, wanted))
         for address, value, wanted in copies:
             store(address, value.to(type), wanted)

@@ -1,33 +1,43 @@
-"""The end of a split sum: adds the fp32 parts in a fixed order, and applies the epilogue once.
+"""The end of a split sum: adds the parts in a fixed order, and applies the epilogue once.
 
-Each part lies as the dense output does, so a thread takes the same offset in all of them.
+The parts are dense, so a thread takes the same offset in all of them.
 """
 
 from __future__ import annotations
 
-from tilewright.lang import block_index, f32, grid, i64, load, parameter, pointer, store, thread_index
-from tilewright.problem import ceil_div
+from tilewright.lang import Value, block_index, grid, i64, load, parameter, pointer, store, thread_index
+from tilewright.problem import Ints, ceil_div
 from tilewright.rewrites import PARTS
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel
-from tilewright.tiles.divide import Divisor
+from tilewright.tiles.divide import Divisor, unravel
 from tilewright.tiles.epilogue import Epilogue
 from tilewright.tiles.form import Form
+from tilewright.tiles.strided import Strided
 
 THREADS = 256
 
 
-def sum_parts(form: Form, splits: int, chip: Chip) -> None:
-    parts, output, epilogue = pointer(PARTS), pointer("output"), Epilogue(form)
-    size = parameter("size", lambda problem: problem.output.size)
-    filter_stride = Divisor.declare("filter_stride", lambda problem: max(problem.output.strides[1], 1))
-    filters = Divisor.declare("filter_count", lambda problem: problem.filters)
-    grid(lambda problem: ceil_div(problem.output.size, THREADS), THREADS)
-    follow_previous_kernel(chip)
+def sum_parts(form: Form, splits: int, order: Ints, chip: Chip) -> None:
+    def extent(dimension: int) -> Divisor:
+        return Divisor.declare("extent", lambda p: (*p.output.shape, *(size for size, _ in p.output.batch))[dimension])
 
-    index, type = block_index() * THREADS + thread_index(), form.output.type
-    terms = epilogue.terms(filters.divmod(filter_stride.quotient(index))[1])
-    first, *rest = [
-        load(f32, parts + (size * part + index).to(i64) * f32.bytes, index < size) for part in range(splits)
-    ]
-    store(output + index.to(i64) * type.bytes, epilogue.apply(sum(rest, first), terms).to(type), index < size)
+    parts, size, epilogue = pointer(PARTS), parameter("size", lambda problem: problem.output.size), Epilogue(form)
+    grid(lambda problem: ceil_div(problem.output.size, THREADS), THREADS)
+    index = block_index() * THREADS + thread_index()
+    dimensions = [*order, *range(len(order), len(order) + form.batch_axes)]
+    digits = unravel(index, [extent(dimension) for dimension in dimensions[:-1]])
+    sample, filter, *rest = (digits[dimensions.index(dimension)] for dimension in sorted(dimensions))
+
+    def place_in(tensor: Strided) -> Value:
+        pixel = tensor.pixel(rest[form.rank :], sample, rest[: form.rank][::-1])
+        return tensor.at_channel(pixel, filter)
+
+    output, inside = place_in(Strided.output(form)), index < size
+    follow_previous_kernel(chip)
+    terms, type = epilogue.terms(filter), form.sum_type
+    residual = None
+    if form.residual:
+        residual = load(form.residual.type, place_in(Strided.residual(form)), inside & epilogue.adds_residual)
+    first, *others = [load(type, parts + (size * part + index).to(i64) * type.bytes, inside) for part in range(splits)]
+    store(output, epilogue.apply(sum(others, first), terms, residual).to(form.output.type), inside)

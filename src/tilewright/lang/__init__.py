@@ -15,14 +15,33 @@ from tilewright.lang.primitives import (
     thread_index,
     warp_index,
 )
-from tilewright.lang.resources import grid, parameter, pointer, shared
+from tilewright.lang.resources import grid, number, parameter, pointer, shared
 from tilewright.lang.tracer import TraceError, trace
 from tilewright.lang.tree import Kernel, Launch
-from tilewright.lang.types import Type, bf16, boolean, element_type, f16, f32, i32, i64, u16, u32, u32x4, u64
+from tilewright.lang.types import (
+    FP8,
+    Type,
+    bf16,
+    boolean,
+    e4m3,
+    e5m2,
+    element_type,
+    f16,
+    f32,
+    i8,
+    i32,
+    i64,
+    u16,
+    u32,
+    u32x4,
+    u64,
+)
 from tilewright.lang.values import Int, Number, Registers, Value, Variable, constant
-from tilewright.lang.vectors import pack, unpack
+from tilewright.lang.vectors import VECTORS, pack, unpack
 
 __all__ = [
+    "FP8",
+    "VECTORS",
     "Int",
     "Kernel",
     "Launch",
@@ -37,10 +56,13 @@ __all__ = [
     "block_index",
     "boolean",
     "constant",
+    "e4m3",
+    "e5m2",
     "element_type",
     "f16",
     "f32",
     "grid",
+    "i8",
     "i32",
     "i64",
     "load",
@@ -49,6 +71,7 @@ __all__ = [
     "minimum",
     "multiply_add",
     "multiply_high",
+    "number",
     "otherwise",
     "pack",
     "parameter",

@@ -39,13 +39,14 @@ def select(condition: Value | bool, chosen: Number, other: Number) -> Value:
 
 
 def minimum(left: Number, right: Number) -> Value:
+    """NaN if either is NaN, and so is `maximum`."""
     type = type_of(left, right)
-    return compute(_pure("minimum", np.fmin, type), operand(left, type), operand(right, type))
+    return compute(_pure("minimum", np.minimum, type), operand(left, type), operand(right, type))
 
 
 def maximum(left: Number, right: Number) -> Value:
     type = type_of(left, right)
-    return compute(_pure("maximum", np.fmax, type), operand(left, type), operand(right, type))
+    return compute(_pure("maximum", np.maximum, type), operand(left, type), operand(right, type))
 
 
 def _high_product(left: Any, right: Any) -> Any:

@@ -7,11 +7,11 @@ effect in between, is printed where it is used.
 from __future__ import annotations
 
 import itertools
-import math
-import struct
 from collections import Counter
 from collections.abc import Iterator
 from typing import Protocol
+
+import numpy as np
 
 from tilewright.lang.tree import (
     Assign,
@@ -28,7 +28,7 @@ from tilewright.lang.tree import (
     When,
     walk,
 )
-from tilewright.lang.types import SCALARS, Type, boolean, f32, i64, u32, u32x4, u64
+from tilewright.lang.types import SCALARS, STORAGE_ONLY, Type, boolean, f32, i64, u32, u32x4, u64
 
 INDENT = "    "
 
@@ -52,11 +52,11 @@ def _literal(constant: Constant) -> str:
     if type == boolean:
         return "true" if value else "false"
     if type == f32:
-        if math.isfinite(value):
-            return f"{float(value)!r}f"
-        return f"__builtin_bit_cast(f32, {struct.unpack('I', struct.pack('f', value))[0]:#x}u)"
-    if not type.is_integer:
-        return f"{type.name}({int(type.numpy(value).view('uint16')):#x})"
+        with np.errstate(over="ignore"):
+            single = np.float32(value)
+        return f"{single!s}f" if np.isfinite(single) else f"__builtin_bit_cast(f32, {single.view('u4'):#x}u)"
+    if type in STORAGE_ONLY:
+        return f"{type.name}({int(type.numpy(value).view(f'u{type.bytes}')):#x})"
     return (f"{value:#x}" if abs(value) >= 1 << 18 else str(value)) + {u32: "u", i64: "ll", u64: "ull"}.get(type, "")
 
 

@@ -24,6 +24,11 @@ def pointer(name: str, operand: Callable[[Any], str] | None = None) -> Value:
     return parameter(name, lambda problem: Pointer(operand(problem) if operand else name), i64)
 
 
+def number(name: str, type: Type) -> Value:
+    """The operand of this name, which each call passes by value."""
+    return parameter(name, lambda problem: Pointer(name), type)
+
+
 def shared(name: str, size_bytes: int, alignment_bytes: int = 16) -> Value:
     """The address of a new piece of the block's shared memory."""
     offset = -(-tracer().shared_bytes // alignment_bytes) * alignment_bytes

@@ -118,7 +118,7 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Pointer:
-    """An argument that stands for the address of the named operand's first element."""
+    """An argument that stands for the address of the named operand's first element, or for the number that it is."""
 
     operand: str
 

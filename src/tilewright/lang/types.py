@@ -37,15 +37,29 @@ i64 = Type("i64", "long long", np.int64)
 u64 = Type("u64", "unsigned long long", np.uint64)
 f32 = Type("f32", "float", np.float32)
 
-# These two only hold values: convert to f32 for arithmetic.
+# These only hold values: convert to f32 for arithmetic.
 f16 = Type("f16", "unsigned short", np.float16)
 bf16 = Type("bf16", "unsigned short", ml_dtypes.bfloat16)
+i8 = Type("i8", "unsigned char", np.int8)
+e4m3 = Type("e4m3", "unsigned char", ml_dtypes.float8_e4m3fn)
+e5m2 = Type("e5m2", "unsigned char", ml_dtypes.float8_e5m2)
 
 # Sixteen bytes that move as one. The emulator only copies them, and this is NumPy's one scalar of that size.
 u32x4 = Type("u32x4", "struct alignas(16) u32x4 { unsigned word[4]; };", np.complex128)
 
-SCALARS = (u16, i32, u32, i64, u64, f32, f16, bf16)
-STORAGE_ONLY = (f16, bf16, u32x4)
+SCALARS = (u16, i32, u32, i64, u64, f32, f16, bf16, i8, e4m3, e5m2)
+FP8 = (e4m3, e5m2)
+STORAGE_ONLY = (f16, bf16, i8, *FP8, u32x4)
+
+
+def converted(values: Any, type: Type) -> Any:
+    """NumPy values as another type. Into 8 bits they are rounded to nearest and saturated, and NaN is 0 in an i8."""
+    if type == i8:
+        values = np.clip(np.rint(np.nan_to_num(values)), -128, 127)
+    elif type in FP8:
+        largest = float(ml_dtypes.finfo(type.numpy).max)  # type: ignore[no-untyped-call]
+        values = np.clip(values, -largest, largest)
+    return values.astype(type.numpy)
 
 
 def element_type(dtype: str) -> Type:

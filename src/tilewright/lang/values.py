@@ -12,7 +12,7 @@ import numpy as np
 from tilewright.lang.machine import Machine, RegisterFile
 from tilewright.lang.tracer import TraceError, site, tracer
 from tilewright.lang.tree import Assign, Constant, Declare, Do, Operand, Operation, Spelling, Symbol
-from tilewright.lang.types import STORAGE_ONLY, Type, boolean, f32, i32
+from tilewright.lang.types import STORAGE_ONLY, Type, boolean, converted, f32, i32
 
 Int: TypeAlias = "Value | int"
 Number: TypeAlias = "Value | int | float"
@@ -104,7 +104,7 @@ def _reflected(sign: str) -> Callable[[Value, Number], Value]:
 @cache
 def _convert(source: Type, result: Type) -> Operation:
     cast = Spelling(f"{result.name}({{0}})") if {source, result}.isdisjoint(STORAGE_ONLY) else None
-    return Operation("convert", result, lambda _, value: value.astype(result.numpy), cast, pure=True)
+    return Operation("convert", result, lambda _, value: converted(value, result), cast, pure=True)
 
 
 @cache

@@ -11,12 +11,15 @@ import numpy as np
 from tilewright.lang.machine import Machine
 from tilewright.lang.tracer import TraceError
 from tilewright.lang.tree import Operation, Spelling
-from tilewright.lang.types import Type, u32, u32x4
+from tilewright.lang.types import Type, u16, u32, u32x4, u64
 from tilewright.lang.values import Value, compute, operand
 
+# By their size in bytes.
+VECTORS = {type.bytes: type for type in (u16, u32, u64, u32x4)}
 
-def _as_word(text: str, type: Type) -> str:
-    return text if type == u32 else f"__builtin_bit_cast(u32, {text})"
+
+def _bits(text: str, type: Type) -> str:
+    return f"__builtin_bit_cast(u32, {text})" if type.bytes == 4 and type != u32 else text
 
 
 @cache
@@ -24,10 +27,11 @@ def _join(type: Type, result: Type) -> Operation:
     def meaning(machine: Machine, *values: Any) -> Any:
         return np.stack(np.broadcast_arrays(*values), axis=-1).view(result.numpy)[..., 0][()]
 
+    parts = [_bits(f"{{{index}}}", type) for index in range(result.bytes // type.bytes)]
     if result == u32x4:
-        text = "u32x4{{" + ", ".join(_as_word(f"{{{index}}}", type) for index in range(4)) + "}}"
-        return Operation("pack", result, meaning, Spelling(text), pure=True)
-    return Operation("pack", result, meaning, Spelling("u32({0}) | u32({1}) << 16", infix=True), pure=True)
+        return Operation("pack", result, meaning, Spelling("u32x4{{" + ", ".join(parts) + "}}"), pure=True)
+    shifted = (f"{result}({part}) << {8 * type.bytes * index}" for index, part in enumerate(parts))
+    return Operation("pack", result, meaning, Spelling(f"{result}({' | '.join(shifted)})"), pure=True)
 
 
 @cache
@@ -35,29 +39,32 @@ def _part(source: Type, type: Type, index: int) -> Operation:
     def meaning(machine: Machine, value: Any) -> Any:
         return np.ascontiguousarray(np.asarray(value)[..., None]).view(type.numpy)[..., index][()]
 
-    word = f"{{0}}.word[{index}]"
-    if source == u32x4:
-        text = word if type == u32 else f"__builtin_bit_cast({type}, {word})"
-    else:
-        text = f"{type}(({{0}}) >> {16 * index})"
-    return Operation("unpack", type, meaning, Spelling(text), pure=True)
+    narrowed = u32 if type.bytes == 4 else type
+    text = f"{{0}}.word[{index}]" if source == u32x4 else f"{narrowed}(({{0}}) >> {8 * type.bytes * index})"
+    return Operation(
+        "unpack", type, meaning, Spelling(text if narrowed == type else f"__builtin_bit_cast({type}, {text})"), True
+    )
 
 
 def pack(values: Sequence[Value]) -> Value:
-    """Values of one type that together fill a u32 or a u32x4."""
-    type = values[0].type
-    if (type.bytes, len(values)) == (2, 8):
-        return pack([pack(values[index : index + 2]) for index in range(0, 8, 2)])
-    result = {(2, 2): u32, (4, 4): u32x4}.get((type.bytes, len(values)))
-    if result is None:
-        raise TraceError(f"{len(values)} values of {type} fill neither a u32 nor a u32x4")
+    """Values of one type that together fill one of the VECTORS. A single value stays as it is."""
+    type, count = values[0].type, len(values)
+    if count == 1:
+        return values[0]
+    if type.bytes > 4 or (result := VECTORS.get(type.bytes * count)) is None:
+        raise TraceError(f"{count} values of {type} fill no vector of 2, 4, 8 or 16 bytes")
+    if type.bytes < 4 < result.bytes:
+        each = 4 // type.bytes
+        return pack([pack(values[first : first + each]) for first in range(0, count, each)])
     return compute(_join(type, result), *(operand(value, type) for value in values))
 
 
 def unpack(value: Value, type: Type) -> list[Value]:
-    if (value.type, type.bytes) == (u32x4, 2):
-        return [half for word in unpack(value, u32) for half in unpack(word, type)]
-    if (value.type, type.bytes) not in ((u32, 2), (u32x4, 4)):
+    if value.type == type:
+        return [value]
+    if value.type not in VECTORS.values() or type.bytes > 4 or type.bytes >= value.type.bytes:
         raise TraceError(f"a {value.type} cannot be unpacked into {type}")
+    if type.bytes < 4 < value.type.bytes:
+        return [part for word in unpack(value, u32) for part in unpack(word, type)]
     source = operand(value, value.type)
     return [compute(_part(value.type, type, index), source) for index in range(value.type.bytes // type.bytes)]

@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, ParamSpec
+from typing import Any, ParamSpec
 
 from tilewright import rewrites
 from tilewright.emulator import Run
-from tilewright.ops import host
+from tilewright.ops import host, overlap
+from tilewright.ops.request import Described, Operation, Request, Structure
 from tilewright.planning import preferences, store
 from tilewright.planning.candidates import candidates
 from tilewright.planning.plan import Plan
@@ -25,63 +25,53 @@ P = ParamSpec("P")
 
 Arrays = Sequence[Any]
 
+# Computes a problem, given the values of its numbers and the addresses of its arrays.
+Compute = Callable[[Sequence[Any]], None]
 
-# A call's problem, and the array that it returns: the same memory as the problem's output, perhaps in another shape.
-Described = tuple[Problem, Tensor]
-
-
-@dataclass(frozen=True, eq=False)
-class Operation:
-    """`describe(tensors, *options, precision)` checks a call, whose arrays have these names."""
-
-    names: tuple[str, ...]
-    describe: Callable[..., Described]
-    tf32_flag: Literal["conv", "matmul"]
+# From a call's numbers and arrays to its result.
+Call = Callable[[Sequence[float], Arrays], Any]
 
 
-# An operation, its arrays, its other arguments and its precision. Making a record of them would take a microsecond.
-Request = tuple[Operation, Arrays, tuple[Any, ...], str | None]
-
-
-def _signatures(operation: Operation, arrays: Arrays) -> tuple[Arrays, tuple[Signature, ...]]:
+def _signatures(names: Sequence[str], arrays: Arrays) -> tuple[Arrays, tuple[Signature, ...]]:
     signatures = []
     for array in arrays:
         if (kind := kind_of(type(array))) is None:
-            named = zip(operation.names, arrays, strict=False)
+            named = zip(names, arrays, strict=True)
             return _signatures(
-                operation, [each if kind_of(type(each)) else dlpack.adopt(name, each) for name, each in named]
+                names, [each if kind_of(type(each)) else dlpack.adopt(name, each) for name, each in named]
             )
         signatures.append(kind.signature(array))
     return arrays, tuple(signatures)
 
 
-def _describe(operation: Operation, signatures: Sequence[Signature], options: Sequence[Any]) -> Described:
+def _tensors(names: Sequence[str], signatures: Sequence[Signature]) -> dict[str, Tensor]:
     kind, device = signatures[0][:2]
-    tensors, first = [], operation.names[0]
-    for name, signature in zip(operation.names, signatures, strict=False):
+    for name, signature in zip(names, signatures, strict=True):
         if signature[0] is not kind:
-            raise TypeError(f"{name} is a {signature[0].name} array, but {first} is a {kind.name} array")
+            raise TypeError(f"{name} is a {signature[0].name} array, but {names[0]} is a {kind.name} array")
         if signature[1] != device:
-            raise ValueError(f"{name} is on device {signature[1]}, but {first} is on device {device}")
-        tensors.append(kind.describe(name, signature))
-    return operation.describe(tensors, *options)
+            raise ValueError(f"{name} is on device {signature[1]}, but {names[0]} is on device {device}")
+    return {name: kind.describe(name, signature) for name, signature in zip(names, signatures, strict=True)}
+
+
+def _describe(structure: Structure, signatures: Sequence[Signature], precision: str | None) -> Described:
+    operation, names, numbers, *options = structure
+    # A number alpha goes by another name than an array does.
+    by_value = {"scale" if name == "alpha" else name: Tensor(name, dtype, (), ()) for name, dtype in numbers}
+    return operation.describe(_tensors(names, signatures) | by_value, *options, precision)
 
 
 class _KernelCall:
     """Runs a problem's best plan. Tuning needs real operands, so the plan is settled at the first call."""
 
-    def __init__(self, described: Described, kind: Kind, device: Any, engine: Engine, wishes: Preferences) -> None:
-        problem, result = described
+    def __init__(self, problem: Problem, kind: Kind, device: Any, engine: Engine, wishes: Preferences) -> None:
         self._kind, self._device, self._engine, self._wishes = kind, device, engine, wishes
-        self._new_output, self._stream = kind.allocator(result, device), kind.stream_getter(device)
-        self._plans = candidates(problem, engine.chip, wishes.forced)
+        self._plans, self._stream = candidates(problem, engine.chip, wishes.forced), kind.stream_getter(device)
         self._start: Start | None = None
 
-    def __call__(self, arrays: Arrays) -> Any:
-        output, stream, address = self._new_output(), self._stream(), self._kind.address
-        addresses = [*map(address, arrays), address(output)]
-        (self._start or self._settle(addresses[:-1], stream))(addresses, stream)
-        return output
+    def compute(self, operands: Sequence[Any]) -> None:
+        stream = self._stream()
+        (self._start or self._settle(operands[:-1], stream))(operands, stream)
 
     def _allocate(self, size_bytes: int) -> tuple[Any, int]:
         array = self._kind.allocator(Tensor("scratch", "uint8", (size_bytes,), (1,)), self._device)()
@@ -115,31 +105,45 @@ class _KernelCall:
         return start_with_workspace
 
 
-def _host_call(described: Described, kind: Kind, device: Any) -> Callable[[Arrays], Any]:
-    problem, new_output = rewrites.simplified(described[0]), kind.allocator(described[1], device)
+def _returning_new(compute: Compute, kind: Kind, new_output: Callable[[], Any]) -> Call:
+    address = kind.address
 
-    def run(arrays: Arrays) -> Any:
+    def call(numbers: Sequence[float], arrays: Arrays) -> Any:
         output = new_output()
-        if problem.output.size:
-            host.convolve(problem, [kind.address(array) for array in (*arrays, output)])
+        compute([*numbers, *map(address, arrays), address(output)])
         return output
 
-    return run
+    return call
+
+
+def _filling_out(compute: Compute, kind: Kind, tensors: Sequence[Tensor]) -> Call:
+    check_apart = overlap.checker(tensors[:-1], tensors[-1])
+
+    def call(numbers: Sequence[float], arrays: Arrays) -> Any:
+        addresses = [*map(kind.address, arrays)]
+        check_apart(addresses)
+        kind.announce_write(arrays[-1])
+        compute([*numbers, *addresses])
+        return arrays[-1]
+
+    return call
 
 
 @functools.lru_cache(maxsize=4096, typed=True)
 def _prepare(
-    operation: Operation, signatures: Sequence[Signature], run: Run | None, wishes: Preferences, *options: Any
-) -> Callable[[Arrays], Any]:
-    described = _describe(operation, signatures, options)
-    for name, signature in zip(operation.names, signatures, strict=False):
+    signatures: Sequence[Signature], run: Run | None, wishes: Preferences, precision: str | None, *structure: Any
+) -> Call:
+    (problem, result), names = _describe(structure, signatures, precision), structure[1]
+    for name, signature in zip(names, signatures, strict=True):
         if signature[-1]:
             raise NotImplementedError(f"there are no gradients yet, and {name} requires one: use torch.no_grad()")
     kind, device = signatures[0][:2]
-    engine = engine_for(kind.gpu(device), run)
-    if engine is None or described[1].size == 0:
-        return _host_call(described, kind, device)
-    return _KernelCall(described, kind, device, engine, wishes)
+    compute: Compute = functools.partial(host.convolve, rewrites.simplified(problem))
+    if (engine := engine_for(kind.gpu(device), run)) and result.size:
+        compute = _KernelCall(problem, kind, device, engine, wishes).compute
+    if names[-1] == "out":
+        return _filling_out(compute, kind, list(_tensors(names, signatures).values()))
+    return _returning_new(compute, kind, kind.allocator(result, device))
 
 
 def _precision(operation: Operation, signature: Signature, asked: str | None) -> str | None:
@@ -147,16 +151,18 @@ def _precision(operation: Operation, signature: Signature, asked: str | None) ->
     return kind.default_precision(dtype, operation.tf32_flag) if asked is None else asked
 
 
-def _execute(operation: Operation, given: Arrays, options: tuple[Any, ...], precision: str | None) -> Any:
-    arrays, signatures = _signatures(operation, given)
-    options += (_precision(operation, signatures[0], precision),)
+def _execute(structure: Structure, numbers: Sequence[float], given: Arrays, precision: str | None) -> Any:
+    arrays, signatures = _signatures(structure[1], given)
+    key = signatures, emulation.current, preferences.current, _precision(structure[0], signatures[0], precision)
     try:
-        call = _prepare(operation, signatures, emulation.current, preferences.current, *options)
+        call = _prepare(*key, *structure)
     except TypeError:
         # An option may be unhashable. Without the cache it is accepted, or refused by its name.
         call = None
-    call = call or _prepare.__wrapped__(operation, signatures, emulation.current, preferences.current, *options)
-    return call(arrays) if arrays[0] is given[0] else dlpack.hand_back(call(arrays), given[0])
+    result = (call or _prepare.__wrapped__(*key, *structure))(numbers, arrays)
+    if result is arrays[-1]:
+        return given[-1]
+    return result if arrays[0] is given[0] else dlpack.hand_back(result, given[0])
 
 
 _requests: dict[Callable[..., Any], Callable[..., Request]] = {}
@@ -181,9 +187,9 @@ def explain(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -
     """
     if not callable(function) or function not in _requests:
         raise TypeError(f"function must be one of tilewright's convolutions or its matmul, not {function!r}")
-    operation, arrays, options, precision = _requests[function](*arguments, **keywords)
-    signatures = _signatures(operation, arrays)[1]
-    problem, _ = _describe(operation, signatures, (*options, _precision(operation, signatures[0], precision)))
+    structure, _, arrays, precision = _requests[function](*arguments, **keywords)
+    signatures = _signatures(structure[1], arrays)[1]
+    problem, _ = _describe(structure, signatures, _precision(structure[0], signatures[0], precision))
     kind, device = signatures[0][:2]
     engine = engine_for(kind.gpu(device), emulation.current)
     return (

@@ -10,8 +10,9 @@ from tilewright.problem import Tensor
 
 LIMIT = 2**31
 
-_DTYPES = ("float16", "bfloat16", "float32")
-_PLANNED_DTYPES = ("int8", "float8_e4m3fn", "float8_e5m2")
+FLOATS = ("float16", "bfloat16", "float32")
+FP8 = ("float8_e4m3fn", "float8_e5m2")
+DTYPES = (*FLOATS, "int8", *FP8)
 
 
 def integer(name: str, value: Any, least: int, whole: Any = None) -> int:
@@ -34,51 +35,24 @@ def extents(name: str, shape: Sequence[int]) -> None:
         raise ValueError(f"every extent of {name} must be below 2^31, but its shape is {tuple(shape)}")
 
 
+def dtype(name: str, given: str, allowed: Sequence[str]) -> None:
+    if given not in allowed:
+        choices = " or ".join(filter(None, [", ".join(allowed[:-1]), allowed[-1]]))
+        raise TypeError(f"{name} must be {choices}, not {given}")
+
+
 def operands(first: Tensor, second: Tensor) -> None:
     for tensor in (first, second):
         extents(tensor.name, tensor.shape)
-        if tensor.dtype in _PLANNED_DTYPES:
-            raise NotImplementedError(f"8-bit operands are not supported yet, and {tensor.name} is {tensor.dtype}")
-        if tensor.dtype not in _DTYPES:
-            raise TypeError(f"{tensor.name} must be {', '.join(_DTYPES[:-1])} or {_DTYPES[-1]}, not {tensor.dtype}")
-    if first.dtype != second.dtype and (first.dtype, second.dtype) != ("float32", "float16"):
+        dtype(tensor.name, tensor.dtype, DTYPES)
+    pair = first.dtype, second.dtype
+    if first.dtype != second.dtype and pair != ("float32", "float16") and set(pair) != set(FP8):
         raise TypeError(f"{second.name} is {second.dtype}, but {first.name} is {first.dtype}")
 
 
-def bias(tensor: Tensor | None, dtype: str, length: int) -> None:
-    if tensor and tensor.dtype not in (dtype, "float32"):
-        raise TypeError(f"bias must be float32 or the operands' type, {dtype}, not {tensor.dtype}")
-    if tensor and tensor.shape != (length,):
-        raise ValueError(f"bias must have shape {(length,)}, not {tensor.shape}")
-
-
-def keywords(
-    alpha: Any,
-    residual: Any,
-    beta: Any,
-    activation: Any,
-    out: Any,
-    out_dtype: Any,
-    in_layout: Any,
-    out_layout: Any,
-    accumulate: Any,
-    precision: Any,
-) -> bool:
-    """Whether TF32 is allowed."""
+def allows_tf32(accumulate: Any, precision: Any) -> bool:
     one_of("precision", precision, (None, "ieee", "tf32"))
     one_of("accumulate", accumulate, ("fp32", "fp16"))
-    if not isinstance(beta, numbers.Real):
-        raise TypeError(f"beta must be a number, not {beta!r}")
-    given = {
-        "alpha": not (isinstance(alpha, numbers.Real) and alpha == 1),
-        "residual": residual is not None,
-        "activation": activation is not None,
-        "out": out is not None,
-        "out_dtype": out_dtype is not None,
-        "in_layout": in_layout is not None,
-        "out_layout": out_layout is not None,
-        "accumulate='fp16'": accumulate == "fp16",
-    }
-    if missing := [name for name, is_given in given.items() if is_given]:
-        raise NotImplementedError(f"not supported yet: {', '.join(missing)}")
+    if accumulate == "fp16":
+        raise NotImplementedError("not supported yet: accumulate='fp16'")
     return bool(precision == "tf32")

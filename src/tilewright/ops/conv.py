@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from tilewright.ops import checks, window
-from tilewright.ops.call import Described, Operation, Request, public
+from tilewright.ops import checks, epilogue, layouts, window
+from tilewright.ops.call import public
+from tilewright.ops.request import Described, Operation, Request, request
 from tilewright.problem import Problem, Tensor, channels_last, row_major
 
 Sizes = int | Sequence[int]
@@ -23,11 +24,11 @@ def _suggests_channels_last(tensor: Tensor) -> bool:
     return nested and tensor.size > 0 and 0 != ordered.strides[0] != ends[-2]
 
 
-def _output(input: Tensor, weight: Tensor, shape: tuple[int, ...]) -> Tensor:
+def _output(input: Tensor, weight: Tensor, dtype: str, shape: tuple[int, ...]) -> Tensor:
     # PyTorch makes a 1-D input contiguous before it looks at the strides.
     deciding = (weight,) if len(shape) == 3 else (input, weight)
-    order = channels_last if any(map(_suggests_channels_last, deciding)) else row_major
-    return Tensor.dense("output", input.dtype, shape, order(len(shape)))
+    order = channels_last if input.block or any(map(_suggests_channels_last, deciding)) else row_major
+    return Tensor.dense("output", dtype, shape, order(len(shape)))
 
 
 def _check_shapes(rank: int, input: Tensor, weight: Tensor, groups: int) -> None:
@@ -50,28 +51,48 @@ def _check_shapes(rank: int, input: Tensor, weight: Tensor, groups: int) -> None
 
 def _describe(
     rank: int,
-    tensors: Sequence[Tensor],
+    tensors: epilogue.Tensors,
+    activation: Any,
     stride: Any,
     padding: Any,
     dilation: Any,
     groups: Any,
     padding_mode: Any,
-    *keywords: Any,
+    out_dtype: Any,
+    in_layout: Any,
+    out_layout: Any,
+    accumulate: Any,
+    precision: Any,
 ) -> Described:
-    given, weight, bias = tensors[0], tensors[1], next(iter(tensors[2:]), None)
+    given, weight = tensors["input"], tensors["weight"]
     checks.operands(given, weight)
-    _check_shapes(rank, given, weight, checks.integer("groups", groups, least=1))
-    checks.bias(bias, given.dtype, weight.shape[0])
+    groups = checks.integer("groups", groups, least=1)
+    if layout := layouts.named("in_layout", in_layout, for_matrices=False):
+        layouts.check_stored(given, in_layout, rank + 2)
+        given = layout.crop(layout.read(given), math.prod(weight.shape[1:2]) * groups)
+    _check_shapes(rank, given, weight, groups)
     strides, pads, dilations, sizes = window.resolve(given, weight, stride, padding, dilation, padding_mode)
-    allows_tf32 = checks.keywords(*keywords)
+    allows_tf32 = checks.allows_tf32(accumulate, precision)
     if groups != 1:
         raise NotImplementedError(f"grouped convolution is not supported yet: got groups={groups}")
 
     batched = len(given.shape) == rank + 2
     input = given if batched else given.with_axes((1, given.shape[0] * given.strides[0]), *given.axes)
-    output = _output(input, weight, (input.shape[0], weight.shape[0], *sizes))
-    problem = Problem(input, weight, output, bias, strides, pads, dilations, padding_mode, allows_tf32)
-    return problem, output if batched else replace(output, shape=output.shape[1:], strides=output.strides[1:])
+    dtype = epilogue.output_dtype(given, tensors.get("out"), out_dtype)
+    shape = input.shape[0], weight.shape[0], *sizes
+    if layout := layouts.named("out_layout", out_layout, for_matrices=False):
+        result = layout.dense("output", dtype, shape)
+    else:
+        result = _output(input, weight, dtype, shape)
+        result = result.with_axes(*result.axes[-len(given.shape) :])
+
+    def bare(output: Tensor) -> Problem:
+        logical = (
+            layout.read(output) if layout else output if batched else output.with_axes((1, output.size), *output.axes)
+        )
+        return Problem(input, weight, logical, None, strides, pads, dilations, padding_mode, allows_tf32)
+
+    return epilogue.complete(bare, tensors, result, activation, out_layout), result
 
 
 def _hashable(sizes: Any) -> Any:
@@ -79,7 +100,7 @@ def _hashable(sizes: Any) -> Any:
 
 
 def _convolution(rank: int) -> Callable[..., Any]:
-    operation = Operation(("input", "weight", "bias"), partial(_describe, rank), tf32_flag="conv")
+    operation = Operation(("input", "weight"), partial(_describe, rank), tf32_flag="conv")
 
     def convolution(
         input: Any,
@@ -104,13 +125,15 @@ def _convolution(rank: int) -> Callable[..., Any]:
     ) -> Request:
         """As PyTorch's function of this name: `input` is (N, C, ...) or (C, ...), `weight` (K, C, ...), `bias` (K,).
 
-        `padding` may also be "same", with any stride, or a (before, after) pair for each dimension. The layout is read
-        from the strides. The result is of the input's kind and type, in the memory format that PyTorch would give it.
-        Sums are fp32, and are rounded once.
+        `padding` may also be "same", with any stride, or a (before, after) pair for each dimension. The result is
+        `activation(alpha * sum + bias + beta * residual)`, worked out in fp32 and rounded once. Layouts are read from
+        the strides unless they are named, and a new result gets the memory format that PyTorch would give it.
         """
         options = _hashable(stride), _hashable(padding), _hashable(dilation), groups, padding_mode
-        keywords = alpha, residual, beta, activation, out, out_dtype, in_layout, out_layout, accumulate
-        return operation, (input, weight) if bias is None else (input, weight, bias), options + keywords, precision
+        rest = out_dtype, in_layout, out_layout, accumulate
+        return request(
+            operation, [input, weight], bias, alpha, residual, beta, activation, out, options + rest, precision
+        )
 
     convolution.__name__ = convolution.__qualname__ = f"conv{rank}d"
     return public(convolution)

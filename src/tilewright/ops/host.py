@@ -5,12 +5,14 @@ from __future__ import annotations
 import ctypes
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tilewright.lang.types import converted, element_type
 from tilewright.problem import Ints, Problem, Tensor, ceil_div
 from tilewright.tiles.form import IEEE_PROMOTION_TERMS
 
@@ -18,14 +20,20 @@ TILE_ELEMENTS = 1 << 20
 
 
 def _view(tensor: Tensor, address: int) -> NDArray[Any]:
-    """The tensor's memory, with the batch axes first and the channels last."""
+    """The tensor's memory, with the batch axes first, and last the blocks of channels and the channels in each."""
     span, (first, *rest) = tensor.span_bytes, tensor.axes
-    axes = (*tensor.batch, first, *rest[1:], *rest[:1])
+    size, stride = tensor.block or (max(rest[0][0], 1), 0)
+    channels = (ceil_div(rest[0][0], size), stride), (size, rest[0][1])
+    axes = (*tensor.batch, first, *rest[1:], *channels)
     shape, strides = [size for size, _ in axes], [stride * tensor.itemsize for _, stride in axes]
     if not span:
         return np.empty(shape, tensor.dtype)
     memory = np.asarray((ctypes.c_uint8 * len(span)).from_address(address + span.start))
     return np.ndarray(shape, tensor.dtype, memory, -span.start, strides)
+
+
+def _channels(blocks: NDArray[Any], count: int) -> NDArray[Any]:
+    return blocks.reshape(*blocks.shape[:-2], math.prod(blocks.shape[-2:]))[..., :count]
 
 
 def _tiles(problem: Problem) -> Iterator[tuple[slice, ...]]:
@@ -58,25 +66,55 @@ def _add_tap(
 ) -> None:
     """`filters` is (*batch, K, C), and `input` holds only this tile's batch and samples."""
     for axis, wanted in enumerate(tile):
-        before = (slice(None),) * (input.ndim - 1 - problem.rank + axis)
+        before = (slice(None),) * (input.ndim - 2 - problem.rank + axis)
         outputs, inputs = _seen(problem, axis, wanted, tap[axis])
         sums, input = sums[*before, outputs], input[*before, inputs]
-    batch = filters.shape[:-2]
+    batch, input = filters.shape[:-2], _channels(input, problem.channels)
     for first in range(0, problem.channels if sums.size else 0, IEEE_PROMOTION_TERMS):
         part = slice(first, first + IEEE_PROMOTION_TERMS)
         rows = (
-            input[..., part].astype(np.float32, order="C").reshape(*batch, math.prod(input.shape[len(batch) : -1]), -1)
+            input[..., part].astype(sums.dtype, order="C").reshape(*batch, math.prod(input.shape[len(batch) : -1]), -1)
         )
-        sums += (rows @ filters[..., part].astype(np.float32).swapaxes(-1, -2)).reshape(sums.shape)
+        sums += (rows @ filters[..., part].astype(sums.dtype).swapaxes(-1, -2)).reshape(sums.shape)
 
 
-def convolve(problem: Problem, addresses: Sequence[int]) -> None:
-    input, weight, *bias, output = map(_view, problem.operands, addresses)
-    batch_axes = len(problem.output.batch)
+def _epilogue(problem: Problem, sums: NDArray[Any], terms: Mapping[str, Any], tile: tuple[slice, ...]) -> NDArray[Any]:
+    type: Any = np.int32 if problem.output.dtype == "int32" else np.float32
+    # int8 sums wrap at 32 bits, as the tensor cores' do.
+    value = (sums.astype(np.int64).astype(np.int32) if problem.input.dtype == "int8" else sums).astype(type, copy=False)
+    if problem.alpha:
+        value = value * np.asarray(terms["alpha"], type)
+    if problem.bias:
+        value = value + terms["bias"].astype(type)
+    if problem.residual and terms["beta"]:
+        value = value + type(terms["beta"]) * _channels(terms["residual"][tile], problem.filters).astype(type)
+    if problem.activation:
+        value = problem.activation(value, partial(getattr, np), type)
+    return converted(np.broadcast_to(value, sums.shape), element_type(problem.output.dtype))
+
+
+def _operand(tensor: Tensor, given: Any) -> Any:
+    if len(tensor.shape) == 1:
+        return _view(tensor.with_axes(*tensor.axes, (1, 1)), given)[:, 0, 0]
+    return _view(tensor, given) if tensor.shape else given
+
+
+def convolve(problem: Problem, operands: Sequence[Any]) -> None:
+    """Takes the values of the problem's numbers, and the addresses of its arrays."""
+    if not problem.output.size:
+        return
+    terms = {tensor.name: _operand(tensor, given) for tensor, given in zip(problem.operands, operands, strict=True)}
+    input, output, weight = terms[problem.input.name], terms["output"], terms[problem.weight.name]
+    weight, batch_axes = _channels(weight, problem.channels), len(problem.output.batch)
+    # float64 holds sums of int8 products exactly, and unlike the integers it has a fast product.
+    sum_type = np.float64 if problem.input.dtype == "int8" else np.float32
     with np.errstate(all="ignore"):
         for tile in _tiles(problem):
-            sums = np.zeros(output[tile].shape, np.float32)
+            *pixels, _, _ = shape = output[tile].shape
+            sums = np.zeros((*pixels, problem.filters), sum_type)
             for tap in np.ndindex(problem.taps):
                 filters = weight[*tile[:batch_axes], :, *tap]
                 _add_tap(problem, sums, input[tile[: batch_axes + 1]], filters, tile[batch_axes + 1 :], tap)
-            output[tile] = sums + bias[0].astype(np.float32) if bias else sums
+            padded = np.zeros((*pixels, problem.output.shape[1]), output.dtype)
+            padded[..., : problem.filters] = _epilogue(problem, sums, terms, tile)
+            output[tile] = padded.reshape(shape)

@@ -3,52 +3,80 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from tilewright.ops import checks
-from tilewright.ops.call import Described, Operation, Request, public
+from tilewright.ops import checks, epilogue, layouts
+from tilewright.ops.call import public
+from tilewright.ops.layouts import MATRIX
+from tilewright.ops.request import Described, Operation, Request, request
 from tilewright.problem import Axis, Ints, Problem, Tensor, row_major
 
 
-def _batch(tensor: Tensor, sizes: Ints) -> tuple[Axis, ...]:
-    """The fastest first, with a stride of zero where the tensor is broadcast."""
-    given = itertools.chain(tensor.axes[-3::-1], itertools.repeat((1, 0)))
-    return tuple((size, stride if own > 1 else 0) for size, (own, stride) in zip(sizes[::-1], given, strict=False))
+def _matrices(tensor: Tensor, row: Axis | None = None, column: Axis | None = None) -> Tensor:
+    """As a batch of matrices. A vector lacks the `row` or the `column` axis that is given."""
+    *outer, last = (*tensor.axes, column) if column else tensor.axes
+    return MATRIX.read(tensor.with_axes(*outer, *filter(None, [row]), last))
 
 
-def _describe(tensors: Sequence[Tensor], *keywords: Any) -> Described:
-    a, b, bias = tensors[0], tensors[1], next(iter(tensors[2:]), None)
+def _batch_shape(tensor: Tensor) -> Ints:
+    return tuple(size for size, _ in tensor.batch[::-1])
+
+
+def _repeated(tensor: Tensor, sizes: Ints) -> Tensor:
+    """With a stride of zero along the batch axes where the tensor is broadcast."""
+    given = zip(sizes[::-1], itertools.chain(tensor.batch, itertools.repeat((1, 0))), strict=False)
+    return replace(tensor, batch=tuple((size, stride if own > 1 else 0) for size, (own, stride) in given))
+
+
+def _describe(
+    tensors: epilogue.Tensors,
+    activation: Any,
+    out_dtype: Any,
+    in_layout: Any,
+    out_layout: Any,
+    accumulate: Any,
+    precision: Any,
+) -> Described:
+    a, b = tensors["a"], tensors["b"]
     checks.operands(a, b)
     shapes = f"a of shape {a.shape} and b of shape {b.shape}"
     if not a.shape or not b.shape:
         raise ValueError(f"{shapes} need at least one dimension each")
-    # A vector is a matrix of one row or one column, which the result then lacks.
-    rows, columns = a.axes[-2:-1], b.axes[-1:] if len(b.shape) > 1 else ()
-    input = a.with_axes(*rows or [(1, 0)], a.axes[-1])
-    weight = b.with_axes(*columns or [(1, 0)], b.axes[-2:][0])
+    has_rows, has_columns = len(a.shape) > 1, len(b.shape) > 1
+    input = _matrices(a, row=None if has_rows else (1, 0))
+    weight = _matrices(b, column=None if has_columns else (1, 0)).permuted((1, 0))
+    if layout := layouts.named("in_layout", in_layout, for_matrices=True):
+        layouts.check_stored(a, in_layout)
+        input = layout.crop(layout.read(a), weight.shape[1])
     if input.shape[1] != weight.shape[1]:
         raise ValueError(f"{shapes} cannot be multiplied: {input.shape[1]} columns against {weight.shape[1]} rows")
     try:
-        sizes = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        sizes = np.broadcast_shapes(_batch_shape(input), _batch_shape(weight))
     except ValueError:
         raise ValueError(f"{shapes} have batch dimensions that do not broadcast") from None
-    checks.bias(bias, a.dtype, weight.shape[0])
+    allows_tf32 = checks.allows_tf32(accumulate, precision)
 
-    whole = Tensor.dense("output", a.dtype, (*sizes, input.shape[0], weight.shape[0]), row_major(len(sizes) + 2))
-    input, weight, output = (
-        replace(matrix, batch=_batch(tensor, sizes))
-        for matrix, tensor in ((input, a), (weight, b), (whole.with_axes(*whole.axes[-2:]), whole))
-    )
-    shape = (*sizes, *(size for size, _ in rows + columns))
-    result = Tensor.dense("output", a.dtype, shape, row_major(len(shape)))
-    return Problem(input, weight, output, bias, allows_tf32=checks.keywords(*keywords)), result
+    dtype = epilogue.output_dtype(a, tensors.get("out"), out_dtype)
+    if layout := layouts.named("out_layout", out_layout, for_matrices=True):
+        result = layout.dense("output", dtype, (*sizes, input.shape[0], weight.shape[0]))
+    else:
+        shape = (*sizes, *input.shape[:has_rows], *weight.shape[:has_columns])
+        result = Tensor.dense("output", dtype, shape, row_major(len(shape)))
+
+    def bare(output: Tensor) -> Problem:
+        row, column = None if has_rows else (1, max(weight.shape[0], 1)), None if has_columns else (1, 1)
+        logical = layout.read(output) if layout else _matrices(output, row, column)
+        return Problem(
+            _repeated(input, sizes), _repeated(weight, sizes), _repeated(logical, sizes), allows_tf32=allows_tf32
+        )
+
+    return epilogue.complete(bare, tensors, result, activation, out_layout), result
 
 
-_MATMUL = Operation(("a", "b", "bias"), _describe, tf32_flag="matmul")
+_MATMUL = Operation(("a", "b"), _describe, tf32_flag="matmul")
 
 
 @public
@@ -68,9 +96,9 @@ def matmul(
     precision: str | None = None,
     accumulate: str = "fp32",
 ) -> Request:
-    """`a @ b + bias`, with the shapes of `torch.matmul`: vectors, batches and broadcasts, at any strides.
+    """`activation(alpha * a @ b + bias + beta * residual)`, with the shapes of `torch.matmul`, at any strides.
 
-    `bias` has one value for each column of `b`. Sums are fp32, and are rounded once.
+    `bias`, and `alpha` unless it is a number, have one value for each column of `b`. `in_layout` is that of `a`.
     """
-    keywords = alpha, residual, beta, activation, out, out_dtype, in_layout, out_layout, accumulate
-    return _MATMUL, (a, b) if bias is None else (a, b, bias), keywords, precision
+    options = out_dtype, in_layout, out_layout, accumulate
+    return request(_MATMUL, [a, b], bias, alpha, residual, beta, activation, out, options, precision)

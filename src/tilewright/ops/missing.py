@@ -16,8 +16,6 @@ def _missing(name: str, what: str) -> Callable[..., NoReturn]:
 conv_transpose1d = _missing("conv_transpose1d", "transposed convolution")
 conv_transpose2d = _missing("conv_transpose2d", "transposed convolution")
 conv_transpose3d = _missing("conv_transpose3d", "transposed convolution")
-to_layout = _missing("to_layout", "support for named layouts")
-from_layout = _missing("from_layout", "support for named layouts")
 enable = _missing("enable", "override of PyTorch's convolutions")
 disable = _missing("disable", "override of PyTorch's convolutions")
 report = _missing("report", "override of PyTorch's convolutions")

@@ -14,7 +14,8 @@ from tilewright.kernels.gather_configs import GATHERING_WARPS
 from tilewright.problem import Problem, ceil_div
 from tilewright.targets import Chip
 from tilewright.targets.nvidia import wgmma
-from tilewright.tiles.form import Access, form_of
+from tilewright.targets.nvidia.threads import WARPGROUP_THREADS
+from tilewright.tiles.form import Access, Form, form_of
 
 # What one Hopper SM does in a cycle: 16-bit products on the tensor cores, plain ones, and bytes of shared memory.
 PRODUCTS_PER_CYCLE, FMAS_PER_CYCLE = 2048, 128
@@ -39,6 +40,7 @@ class Rates:
     pass_bytes_per_us: float = 1.99e6
 
     step_cycles: float = 2.14
+    promotion_cycles: float = 100
     cluster_step_cycles: float = 14.8
     shortest_step_cycles: float = 57.7
     load_latency_cycles: float = 490
@@ -92,13 +94,17 @@ def _gather_cycles(work: Gathering) -> float:
     return work.patches_per_step * (trips * rates.gather_trip_cycles + issuing)
 
 
-def _hopper_step_cycles(work: HopperWork, itemsize: int) -> float:
+def _hopper_step_cycles(work: HopperWork, form: Form) -> float:
     tiling, rates, (rows, columns) = work.tiling, RATES, work.tiling.group_shape
-    row_bytes, groups = tiling.depth * itemsize, 1 if tiling.pingpong else 2
+    row_bytes, groups = tiling.depth * form.itemsize, 1 if tiling.pingpong else 2
     multiplying = max(
         tiling.filters * tiling.pixels * row_bytes / 2 / PRODUCTS_PER_CYCLE,
         groups * rows // wgmma.ROWS * (wgmma.ROWS + columns) * row_bytes / SHARED_BYTES_PER_CYCLE,
     )
+    if form.is_fp8:
+        # Each warpgroup stops after each step to promote its sums. Only the other's products can fill the gap.
+        promoting = rates.promotion_cycles + rows * columns / WARPGROUP_THREADS
+        multiplying = max(multiplying, multiplying / groups + promoting)
     limits = (
         multiplying,
         rates.shortest_step_cycles,
@@ -113,7 +119,7 @@ def _hopper_step_cycles(work: HopperWork, itemsize: int) -> float:
 def _hopper_cycles(work: HopperWork, problem: Problem, chip: Chip) -> float:
     tiling, rates, outputs = work.tiling, RATES, math.prod(work.tiling.group_shape)
     waves = ceil_div(work.tiles, chip.sms // tiling.cluster * tiling.cluster)
-    main_loop = work.steps_per_tile * _hopper_step_cycles(work, problem.input.itemsize)
+    main_loop = work.steps_per_tile * _hopper_step_cycles(work, form_of(problem))
     if tiling.store_passes:
         store = outputs * rates.tma_store_cycles + tiling.store_passes * rates.tma_store_pass_cycles
     else:
@@ -126,7 +132,7 @@ def _hopper_cycles(work: HopperWork, problem: Problem, chip: Chip) -> float:
 
 
 def _portable_cycles(work: PortableWork, problem: Problem, chip: Chip) -> float:
-    tiling, rates, form, size = work.tiling, RATES, form_of(problem), work.instruction.type.bytes
+    tiling, rates, form, size = work.tiling, RATES, form_of(problem), work.instruction.a_type.bytes
     products, rows = tiling.filters * tiling.pixels * tiling.depth, tiling.filters + tiling.pixels
     if work.instruction.registers == 1:
         multiplying = products / FMAS_PER_CYCLE * rates.portable_fma_cycles

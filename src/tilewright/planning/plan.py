@@ -13,7 +13,7 @@ from tilewright.kernels.sum_parts import sum_parts
 from tilewright.lang import Launch, element_type, trace
 from tilewright.planning import cost
 from tilewright.problem import Problem, Tensor
-from tilewright.rewrites import in_parts
+from tilewright.rewrites import in_parts, parts_order
 from tilewright.runtime.engines import Engine, Start, source_of
 from tilewright.targets import Chip
 from tilewright.tiles.form import form_of
@@ -85,10 +85,12 @@ class Plan:
     def launches(self) -> Sequence[Launch]:
         problem, launches = self.problem, [self._main_launch]
         if packing := self._packing:
-            types = element_type(problem.weight.dtype), element_type(packing.dtype)
-            launches.insert(0, _traced(repack.repack, *types, problem.taps, packing, self.chip).bind(problem))
+            weight, type = form_of(problem).weight, element_type(packing.dtype)
+            launches.insert(0, _traced(repack.repack, weight, type, problem.taps, packing, self.chip).bind(problem))
         if self.splits > 1:
-            launches.append(_traced(sum_parts, form_of(problem), self.splits, self.chip).bind(problem))
+            launches.append(
+                _traced(sum_parts, form_of(problem), self.splits, parts_order(problem.output), self.chip).bind(problem)
+            )
         return launches
 
     def starter(self, engine: Engine) -> Start:

@@ -26,7 +26,15 @@ class Winner:
 def _subject(problem: Problem, chip: Chip) -> dict[str, Any]:
     """What a winner holds for. Its text names the file, so a new field may appear only for problems that use it."""
     tensors = {"input": problem.input, "weight": problem.weight, "output": problem.output}
+    residual, activation = problem.residual, problem.activation
+    optional = {
+        "residual": residual and [residual.dtype, residual.strides, residual.alignment_bytes, residual.batch],
+        "alpha": problem.alpha is not None,
+        "activation": activation and [name for name, *_ in activation.steps],
+        "blocks": {tensor.name: tensor.block for tensor in problem.operands if tensor.block},
+    }
     return {
+        **{name: value for name, value in optional.items() if value},
         "chip": f"{chip.name}, {chip.sms} SMs",
         **{role: [t.dtype, t.shape, t.strides, t.alignment_bytes, t.batch] for role, t in tensors.items()},
         "bias": problem.bias is not None,

@@ -33,22 +33,28 @@ class Bench:
         sizes = sorted((each.bytes, each.name) for plan in plans for each in plan.workspace)
         largest = {name: size_bytes for size_bytes, name in sizes}
         self._workspace = {name: self._scratch(size_bytes) for name, size_bytes in largest.items()}
-        self._sets = [[*inputs, self._scratch(output.bytes)]]
+        self._sets = [[*inputs, self._room_for(output, 0)]]
         footprint = sum(len(tensor.span_bytes) for tensor in problem.operands)
         for _ in range(min(3 * gpu.chip.l2_bytes // footprint, MAX_COPIES - 1)):
-            self._sets.append([*map(self._copy, tensors, inputs), self._scratch(output.bytes)])
+            self._sets.append([*map(self._copy, tensors, inputs), self._room_for(output, 0)])
 
     def _scratch(self, size_bytes: int) -> int:
         owner, address = self._allocate(size_bytes)
         self._owners.append(owner)
         return address
 
-    def _copy(self, tensor: Tensor, address: int) -> int:
+    def _room_for(self, tensor: Tensor, address: int) -> int:
+        """The first element's address in new memory, as well aligned as `address`."""
         span = tensor.span_bytes
         misalignment = (address + span.start) % 256
-        start = self._scratch(len(span) + misalignment) + misalignment
-        stopwatch.copy(self._gpu.device, start, address + span.start, len(span), self._stream)
-        return start - span.start
+        return self._scratch(len(span) + misalignment) + misalignment - span.start
+
+    def _copy(self, tensor: Tensor, address: int) -> int:
+        if not tensor.shape:
+            return address
+        span, copy = tensor.span_bytes, self._room_for(tensor, address)
+        stopwatch.copy(self._gpu.device, copy + span.start, address + span.start, len(span), self._stream)
+        return copy
 
     def _contender(self, plan: Plan, laps: int) -> Callable[[int], None]:
         start, workspace = plan.starter(self._gpu), [self._workspace[each.name] for each in plan.workspace]
@@ -75,7 +81,13 @@ def _contenders(plans: Sequence[Plan]) -> list[Plan]:
     chosen: list[Plan] = []
     kinds: Counter[tuple[Any, ...]] = Counter()
     for plan in plans:
-        kind = plan.kernel, plan.splits > 1, plan.config.get("on_rows"), plan.config.get("pingpong")
+        kind = (
+            plan.kernel,
+            plan.splits > 1,
+            plan.config.get("on_rows"),
+            plan.config.get("pingpong"),
+            plan.config["depth"],
+        )
         if len(chosen) < CONTENDERS or (kinds[kind] < OF_EACH_KIND and plan.predicted_us < 1.5 * plans[0].predicted_us):
             chosen.append(plan)
             kinds[kind] += 1

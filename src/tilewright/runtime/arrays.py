@@ -24,6 +24,7 @@ def _alignment_bytes(remainder: int) -> int:
 
 class Kind(ABC):
     name: str
+    library: Any
     # The address of an array's first element. An attribute and not a method, since every call uses it several times.
     address: Callable[[Any], int]
 
@@ -45,6 +46,9 @@ class Kind(ABC):
         """A function that gives the handle of the caller's current stream."""
         return lambda: 0
 
+    def announce_write(self, out: Any) -> None:  # noqa: B027
+        """Comes before each write to an array of the caller's."""
+
     def default_precision(self, dtype: Any, flag: str) -> str | None:
         """Gives "tf32" if the library's own settings allow that for this type, in its "conv" or its "matmul"."""
         return None
@@ -54,7 +58,7 @@ class NumPy(Kind):
     name = "NumPy"
 
     def __init__(self) -> None:
-        self.address = attrgetter("ctypes.data")
+        self.library, self.address = np, attrgetter("ctypes.data")
 
     def signature(self, array: Any) -> Signature:
         return self, "cpu", array.dtype, array.shape, array.strides, self.address(array) % VECTOR_BYTES, False
@@ -64,7 +68,7 @@ class NumPy(Kind):
         size = dtype.itemsize
         if not dtype.isnative or not size:
             raise TypeError(f"{name} must hold numbers in this machine's byte order, not {dtype}")
-        if dtype.kind in "fV" and any(offset % size for offset in (*strides_bytes, remainder)):
+        if dtype.kind in "fiV" and any(offset % size for offset in (*strides_bytes, remainder)):
             raise ValueError(f"{name} has elements that are not aligned to their size: its strides are {strides_bytes}")
         return Tensor(
             name, dtype.name, shape, tuple(step // size for step in strides_bytes), _alignment_bytes(remainder)
@@ -75,6 +79,10 @@ class NumPy(Kind):
 
     def allocator(self, tensor: Tensor, device: Any) -> Callable[[], Any]:
         return _dense_allocator(np.empty, tensor)
+
+    def announce_write(self, out: Any) -> None:
+        if not getattr(out.flags, "writeable", True):
+            raise ValueError("out is read-only")
 
 
 def _dense_allocator(empty: Callable[..., Any], tensor: Tensor) -> Callable[[], Any]:
@@ -89,7 +97,7 @@ class CuPy(NumPy):
     name = "CuPy"
 
     def __init__(self) -> None:
-        self._cupy = sys.modules["cupy"]
+        self.library = sys.modules["cupy"]
         self.address = attrgetter("data.ptr")
 
     def signature(self, array: Any) -> Signature:
@@ -101,26 +109,26 @@ class CuPy(NumPy):
 
     def allocator(self, tensor: Tensor, device: Any) -> Callable[[], Any]:
         def empty(shape: Any, dtype: Any) -> Any:
-            with self._cupy.cuda.Device(device):
-                return self._cupy.empty(shape, dtype)
+            with self.library.cuda.Device(device):
+                return self.library.empty(shape, dtype)
 
         return _dense_allocator(empty, tensor)
 
     def stream_getter(self, device: Any) -> Callable[[], int]:
-        return lambda: self._cupy.cuda.get_current_stream(device).ptr
+        return lambda: self.library.cuda.get_current_stream(device).ptr
 
 
 class PyTorch(Kind):
     name = "PyTorch"
 
     def __init__(self) -> None:
-        self._torch = sys.modules["torch"]
-        self.address = self._torch.Tensor.data_ptr
+        self.library = sys.modules["torch"]
+        self.address = self.library.Tensor.data_ptr
 
     def signature(self, array: Any) -> Signature:
         remainder, needs_gradient = (
             array.data_ptr() % VECTOR_BYTES,
-            array.requires_grad and self._torch.is_grad_enabled(),
+            array.requires_grad and self.library.is_grad_enabled(),
         )
         return self, array.device, array.dtype, array.shape, array.stride(), remainder, needs_gradient
 
@@ -134,20 +142,24 @@ class PyTorch(Kind):
         return int(device.index) if device.type == "cuda" else None
 
     def allocator(self, tensor: Tensor, device: Any) -> Callable[[], Any]:
-        dtype = getattr(self._torch, tensor.dtype)
-        return partial(self._torch.empty_strided, tensor.shape, tensor.strides, dtype=dtype, device=device)
+        dtype = getattr(self.library, tensor.dtype)
+        return partial(self.library.empty_strided, tensor.shape, tensor.strides, dtype=dtype, device=device)
 
     def stream_getter(self, device: Any) -> Callable[[], int]:
         if device.type == "cpu":
             return super().stream_getter(device)
         # torch.cuda.current_stream() takes 6 us, which is half of a whole call.
-        return partial(self._torch._C._cuda_getCurrentRawStream, device.index)
+        return partial(self.library._C._cuda_getCurrentRawStream, device.index)
+
+    def announce_write(self, out: Any) -> None:
+        # Autograd then refuses to use the values that it saved from before.
+        self.library.autograd.graph.increment_version(out)
 
     def default_precision(self, dtype: Any, flag: str) -> str | None:
-        if dtype is not self._torch.float32:
+        if dtype is not self.library.float32:
             return None
         # The older `allow_tf32` raises if it is read after these have been set.
-        backends = self._torch.backends
+        backends = self.library.backends
         return (
             "tf32"
             if (backends.cudnn.conv if flag == "conv" else backends.cuda.matmul).fp32_precision == "tf32"

@@ -8,9 +8,9 @@ from tilewright.targets.nvidia import mma, threads
 from tilewright.targets.warp_instruction import WarpInstruction, plain_fma
 
 
-def warp_instruction(chip: Chip, product_type: Type | None) -> WarpInstruction:
-    """The matrix unit's instruction for a type. For None, and where the unit lacks the type, it is plain fp32."""
-    return (product_type and mma.mma_sync(product_type, chip.generation)) or plain_fma(chip.lanes)
+def warp_instruction(chip: Chip, types: tuple[Type, Type] | None) -> WarpInstruction:
+    """The matrix unit's instruction for two operands. For None, and where the unit lacks a type, it is plain fp32."""
+    return (types and mma.mma_sync(*types, chip.generation)) or plain_fma(chip.lanes)
 
 
 def follow_previous_kernel(chip: Chip) -> None:

@@ -22,7 +22,9 @@ class WarpInstruction:
     its register's offset.
     """
 
-    type: Type
+    a_type: Type
+    b_type: Type
+    sum_type: Type
     rows: int
     columns: int
     chunks: int
@@ -49,7 +51,9 @@ def plain_fma(lanes: int) -> WarpInstruction:
     """IEEE fp32 with no matrix unit: the lanes form a grid, and each sums one element."""
     columns = 1 << (lanes.bit_length() // 2)
     return WarpInstruction(
-        f32,
+        a_type=f32,
+        b_type=f32,
+        sum_type=f32,
         rows=lanes // columns,
         columns=columns,
         chunks=1,

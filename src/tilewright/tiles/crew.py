@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -39,6 +39,8 @@ class Crew:
         self.lane = (thread_index() % LANES).named("lane")
         self.group = (self.warp >> 2).named("group")
         self.warp_in_group = (self.warp & WARPGROUP_WARPS - 1).named("warp_in_group")
+        # What the way out wants done halfway through each tile's main loop.
+        self.errand: Callable[[], None] | None = None
 
     @property
     def first_row(self) -> Int:
@@ -79,6 +81,11 @@ class Crew:
 
     def leads_group(self) -> Value:
         return (self.warp_in_group == 0) & (self.lane == 0)
+
+    def run_errand(self, step: Value, steps: Int) -> None:
+        if self.errand:
+            with when(step == steps // 2):
+                self.errand()
 
     def sync_group(self) -> None:
         # Barrier 0 is the whole block's.

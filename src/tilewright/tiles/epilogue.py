@@ -1,47 +1,108 @@
-"""The function from sums to outputs, in fp32. Every kernel's way out applies it, once."""
+"""The function from sums to outputs: `activation(alpha * sum + bias + beta * residual)`. Every kernel applies it, once.
+
+It works in fp32, or for an int32 output in integers.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Mapping
 
-from tilewright.lang import Value, f32, i64, load, parameter, pointer
-from tilewright.problem import Problem, Tensor
+from tilewright.lang import (
+    Type,
+    Value,
+    constant,
+    f32,
+    i32,
+    i64,
+    load,
+    maths,
+    maximum,
+    minimum,
+    number,
+    parameter,
+    pointer,
+    select,
+)
 from tilewright.tiles.form import Form
 from tilewright.tiles.fragment import Fragment
 from tilewright.tiles.schedule import Tile
 
-# A thread's outputs, by their (pixel, filter) offsets in a fragment.
-Outputs = Callable[[int, int], Value]
+# A thread's outputs, from their (pixel, filter) offsets in a fragment and their residuals.
+Outputs = Callable[[int, int, Value | None], Value]
+
+# What one filter's outputs need besides their sums, by name.
+Terms = Mapping[str, Value]
+
+# Those of an activation's steps that `lang.maths` does not have under the same name.
+_OPERATORS: dict[str, Callable[..., Value]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "negative": operator.neg,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+    "equal": operator.eq,
+    "not_equal": operator.ne,
+    "bitwise_and": operator.and_,
+    "bitwise_or": operator.or_,
+    "invert": operator.invert,
+    "where": select,
+    "maximum": maximum,
+    "minimum": minimum,
+}
 
 
-def _bias(problem: Problem) -> Tensor:
-    assert problem.bias is not None
-    return problem.bias
+def term_names(form: Form) -> list[str]:
+    return [name for name, _ in form.filter_terms] + ["exists"] * form.padded_filters
 
 
-def term_count(form: Form) -> int:
-    return int(form.bias_type is not None)
+def _term_loader(name: str, type: Type) -> Callable[[Value, Value], Value]:
+    start = pointer(name)
+    stride_bytes = parameter(f"{name}_stride_bytes", lambda p: getattr(p, name).strides[0] * type.bytes, i64)
+    return lambda filter, exists: load(type, start + filter.to(i64) * stride_bytes, exists)
 
 
 class Epilogue:
     def __init__(self, form: Form) -> None:
-        self._bias_type = form.bias_type
-        self.filters = parameter("filters", lambda problem: problem.filters)
-        if form.bias_type:
-            self._bias = pointer("bias")
-            self._stride_bytes = parameter("bias_stride_bytes", lambda p: _bias(p).strides[0] * _bias(p).itemsize, i64)
+        self._form, self.type = form, i32 if form.output.type == i32 else f32
+        self._filters = parameter("filters", lambda problem: problem.filters)
+        self._loaders = {name: _term_loader(name, type) for name, type in form.filter_terms}
+        self._alpha = number("alpha", self.type) if form.scaled else None
+        if form.residual:
+            self._beta = number("beta", self.type)
 
-    def terms(self, filter: Value) -> list[Value]:
-        """Starts loading what this filter's outputs need besides their sums. There are `term_count` values."""
-        if self._bias_type is None:
-            return []
-        return [load(self._bias_type, self._bias + filter.to(i64) * self._stride_bytes, filter < self.filters)]
+    @property
+    def adds_residual(self) -> Value:
+        """Where this is false the residual must not be read, and zeros stand for it."""
+        return self._beta != 0
 
-    def apply(self, total: Value, terms: Sequence[Value]) -> Value:
-        return total + terms[0].to(f32) if terms else total
+    def terms(self, filter: Value) -> Terms:
+        """Only starts the loads: nothing waits for them before `apply`."""
+        exists = filter < self._filters
+        terms = {name: load_term(filter, exists) for name, load_term in self._loaders.items()}
+        return terms | {"exists": exists.to(self.type)} if self._form.padded_filters else terms
+
+    def apply(self, total: Value, terms: Terms, residual: Value | None) -> Value:
+        value, type = total.to(self.type), self.type
+        if (alpha := terms.get("alpha", self._alpha)) is not None:
+            value *= alpha.to(type)
+        if "bias" in terms:
+            value += terms["bias"].to(type)
+        if residual is not None:
+            value += self._beta * residual.to(type)
+        if activation := self._form.activation:
+            value = activation(
+                value,
+                lambda name: _OPERATORS.get(name) or getattr(maths, name),
+                lambda figure: constant(int(figure) if type == i32 else figure, type),
+            )
+        return select(terms["exists"] != 0, value, 0) if "exists" in terms else value
 
     def outputs(self, sums: Fragment, tile: Tile) -> Outputs:
         """Each thread loads the terms of all its filters now, so they had better be few."""
         first = tile.first_filter + sums.origin[1] + sums.lane[1]
         terms = {offset: self.terms(first + offset) for offset in sums.filter_offsets}
-        return lambda pixel, filter: self.apply(sums[pixel, filter], terms[filter])
+        return lambda pixel, filter, residual: self.apply(sums[pixel, filter], terms[filter], residual)

@@ -14,10 +14,10 @@ from dataclasses import replace
 from functools import partial
 
 from tilewright.lang import (
+    Type,
     Value,
     Variable,
     constant,
-    i64,
     loop,
     otherwise,
     pack,
@@ -31,7 +31,7 @@ from tilewright.lang import (
 )
 from tilewright.problem import Problem
 from tilewright.targets.nvidia.loads import load_with_neighbours
-from tilewright.targets.nvidia.mma import round_to_tf32, tf32
+from tilewright.targets.nvidia.mma import round_to_tf32
 from tilewright.targets.nvidia.threads import LANES
 from tilewright.tiles.bands import Bands
 from tilewright.tiles.form import Form, form_of
@@ -39,7 +39,7 @@ from tilewright.tiles.layouts import DepthMajor, chunk_address
 from tilewright.tiles.pixels import Pixel
 from tilewright.tiles.ring import Stage
 from tilewright.tiles.schedule import Tile
-from tilewright.tiles.strided import Strided, chunk_channels, finish_chunk, load_chunk
+from tilewright.tiles.strided import Strided, chunk_channels, finish_chunk, load_chunk, load_unit
 from tilewright.tiles.taps import Tap
 from tilewright.tiles.window import Window
 
@@ -71,7 +71,7 @@ def can_load_pairs(problem: Problem) -> bool:
 def loads_per_run(form: Form, depth: int) -> int:
     if form.fold:
         return math.prod(form.fold) * (form.thin_channels or 0)
-    return depth // chunk_channels(form.input.type) if form.input.along == "vectors" else depth
+    return depth * form.itemsize // load_unit(form.input, form.input.type).bytes
 
 
 def runs_per_thread(form: Form, depth: int, run: int, registers: int) -> int:
@@ -91,7 +91,7 @@ class Gatherer:
     ) -> None:
         self._form, self._type, self._bands, self._window = form, form.input.type, bands, Window(form)
         self.layout, self._run, self._warp_places, self._warps = layout, run, runs * run * LANES, warps
-        self._input = Strided("input", lambda problem: problem.input, form.rank)
+        self._input = Strided("input", form.input, form.rank)
         self._channels = parameter("channels", lambda problem: problem.channels)
         # The warps take their places in rotation, carrying on from patch to patch, so that none has more to do.
         self._next = Variable("next_share", warp)
@@ -118,7 +118,7 @@ class Gatherer:
         self._next.set(self._next - shares)
 
     def _copy(self, stage: Stage, tile: Tile, first: Value, load_run: Callable[[Pixel], Loaded]) -> None:
-        prepare = round_to_tf32 if self._form.product_type == tf32 else None
+        prepare = round_to_tf32 if self._form.is_tf32 else None
         loaded = {}
         for below in range(0, self._warp_places, LANES * self._run):
             place, in_patch = self._bands.place(tile.pixels, first + below), first + below < self._bands.patch_places
@@ -140,17 +140,21 @@ class Gatherer:
             index, inside = window.resolve(axis, at + patch[axis] * window.dilation[axis] + within_fold[axis])
             position.append(index)
             wanted &= inside
-        return self._input.moved(self._input.start() + place.sample.to(i64) * self._input.row, position), wanted
+        return self._input.pixel((), place.sample, position), wanted
 
     def _step_channels(self, place: Pixel, patch: Tap, channel: Value, remaining: Value | None) -> Loaded:
-        (address, wanted), step = self._address(place, patch, (0,) * len(patch)), self._input.channel
+        address, wanted = self._address(place, patch, (0,) * len(patch))
         # A place in the padding loads the first pixel and drops it, which is cheaper than a mask on every load.
         address = self._input.at_channel(select(wanted, address, self._input.start()), channel)
-        access, chunks = self._form.input if self._run == 1 else replace(self._form.input, type=u32), []
-        for first in range(0, self.layout.depth, chunk_channels(self._type)):
+        chunks, width = [], chunk_channels(self._type)
+
+        def load_run(type: Type, address: Value, mask: Value | bool) -> Value:
+            return load_with_neighbours(type if self._run == 1 else u32, address, mask)
+
+        for first in range(0, self.layout.depth, width):
             rest = None if remaining is None else remaining - first
-            chunks.append(load_chunk(access, self._type, address, step, True, rest, load_with_neighbours))
-            address += step * chunk_channels(self._type)
+            chunks.append(load_chunk(self._input, self._type, address, True, rest, load_run))
+            address = self._input.step(address, first, first + width)
         if self._run == 1:
             return [chunks], wanted
         pairs = [[unpack(pair, self._type) for pair in chunk] for chunk in chunks]
@@ -165,6 +169,6 @@ class Gatherer:
         for within_fold in itertools.product(*offsets):
             address, wanted = self._address(place, patch, within_fold[::-1])
             for channel in range(form.thin_channels or 0):
-                values.append(load_with_neighbours(self._type, address + self._input.channel * channel, wanted))
+                values.append(load_with_neighbours(self._type, self._input.step(address, 0, channel), wanted))
         values += [constant(0, self._type)] * (self.layout.depth - len(values))
         return [[values[first : first + width] for first in range(0, len(values), width)]], place.exists

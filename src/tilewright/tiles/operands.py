@@ -12,7 +12,7 @@ from typing import Protocol
 from tilewright.lang import Int, Type, Value, Variable, constant, i64, parameter, select, u32
 from tilewright.problem import Ints, Problem, ceil_div
 from tilewright.tiles.divide import Divisor, unravel
-from tilewright.tiles.form import Access, Form
+from tilewright.tiles.form import Form
 from tilewright.tiles.pixels import Pixels
 from tilewright.tiles.schedule import Tile
 from tilewright.tiles.strided import Strided, chunk_channels
@@ -84,7 +84,8 @@ Row = Callable[[Cursor], tuple[Value, Value | bool]]
 class Operand(Protocol):
     """A map from (group, row, place along the sum) to an address and a mask."""
 
-    access: Access
+    # What the values become in shared memory.
+    type: Type
     tensor: Strided
     channels: Value
 
@@ -94,8 +95,9 @@ class Operand(Protocol):
         """The row `index + below` of a tile."""
 
 
-def _chunk_stride(access: Access, tensor: Strided, type: Type) -> Value:
-    channels = chunk_channels(type)
+def _chunk_stride(tensor: Strided, type: Type) -> Value:
+    """Chunks that lie in blocks are not evenly spaced, and are placed one by one instead."""
+    access, channels = tensor.access, 0 if tensor.access.block else chunk_channels(type)
     return constant(channels * access.type.bytes, i64) if access.along == "vectors" else tensor.channel * channels
 
 
@@ -103,16 +105,16 @@ class Filters:
     """Filters that come in vectors are a matrix, in which each tap follows the one before. Others may lie anyhow."""
 
     def __init__(self, form: Form, type: Type) -> None:
-        self.access, self._type = form.weight, type
-        self.tensor = Strided("weight", lambda problem: problem.weight, form.rank, form.batch_axes)
+        self.type = type
+        self.tensor = Strided("weight", form.weight, form.rank, form.batch_axes)
         self._filters = parameter("filters", lambda problem: problem.filters)
         self.channels = parameter("terms", lambda problem: problem.weight.shape[1], form.index_type)
 
     def cursor(self, start: Value, step: int) -> Cursor:
-        stride = _chunk_stride(self.access, self.tensor, self._type)
-        if self.access.along == "vectors":
-            return Cursor(lambda problem: (math.prod(sum_sizes(problem, self._type)),), [stride], start, step)
-        return Cursor(lambda problem: sum_sizes(problem, self._type), [stride, *self.tensor.spatial], start, step)
+        stride = _chunk_stride(self.tensor, self.type)
+        if self.tensor.access.along == "vectors":
+            return Cursor(lambda problem: (math.prod(sum_sizes(problem, self.type)),), [stride], start, step)
+        return Cursor(lambda problem: sum_sizes(problem, self.type), [stride, *self.tensor.spatial], start, step)
 
     def row(self, tile: Tile, index: Value, below: int) -> Row:
         # A thread's rows then share one pointer, and differ by multiples of an argument.
@@ -129,8 +131,8 @@ class Image:
     """What the taps see from each output pixel. With no taps, it is a matrix."""
 
     def __init__(self, form: Form, type: Type, pixels: Pixels) -> None:
-        self.access, self._form, self._type, self._pixels, self._window = form.input, form, type, pixels, Window(form)
-        self.tensor = Strided("input", lambda problem: problem.input, form.rank, form.batch_axes)
+        self._form, self.type, self._pixels, self._window = form, type, pixels, Window(form)
+        self.tensor = Strided("input", form.input, form.rank, form.batch_axes)
         self.channels = parameter("channels", lambda problem: problem.channels, form.index_type)
         self._by_masks = has_tap_masks(form)
 
@@ -140,16 +142,21 @@ class Image:
             stride * step.to(i64) * int(self._by_masks)
             for stride, step in zip(self.tensor.spatial, self._window.dilation, strict=True)
         ]
-        strides = [_chunk_stride(self.access, self.tensor, self._type), *taps]
-        return Cursor(lambda problem: sum_sizes(problem, self._type), strides, start, step)
+        strides = [_chunk_stride(self.tensor, self.type), *taps]
+        return Cursor(lambda problem: sum_sizes(problem, self.type), strides, start, step)
 
     def row(self, tile: Tile, index: Value, below: int) -> Row:
         pixel = self._pixels.pixel(tile.pixels, index + below)
         sample = self.tensor.start(tile.batch) + pixel.sample.to(i64) * self.tensor.row
         if not self._form.rank:
-            return lambda cursor: (sample + cursor.offset, pixel.exists)
+            return lambda cursor: (sample + self._offset(cursor), pixel.exists)
         corner = self._window.corner(pixel.position)
         return (self._masked_row if self._by_masks else self._resolved_row)(sample, corner, pixel.exists)
+
+    def _offset(self, cursor: Cursor) -> Value:
+        if not self.tensor.access.block:
+            return cursor.offset
+        return self.tensor.at_channel(cursor.offset, cursor.digits[0] * chunk_channels(self.type))
 
     def _masked_row(self, sample: Value, corner: list[Value], exists: Value) -> Row:
         """One bit for each tap of each dimension says whether it is inside the input."""
@@ -165,7 +172,7 @@ class Image:
             needed = constant(0, u32)
             for field, tap in zip(fields, cursor.digits[1:], strict=True):
                 needed |= (1 << field) << (tap.to(u32) & MASK_BITS - 1)
-            return start + cursor.offset, mask & needed == needed
+            return start + self._offset(cursor), mask & needed == needed
 
         return locate
 
@@ -178,6 +185,6 @@ class Image:
                 index, inside = self._window.resolve(axis, at + tap * self._window.dilation[axis])
                 position.append(index)
                 wanted &= inside
-            return self.tensor.moved(sample + cursor.offset, position), wanted
+            return self.tensor.moved(sample + self._offset(cursor), position), wanted
 
         return locate

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from tilewright.lang import Int, Value, parameter
-from tilewright.problem import Ints, Problem, ceil_div
+from tilewright.problem import Ints, Problem, Tensor, ceil_div
 from tilewright.targets.nvidia import wgmma
 from tilewright.targets.nvidia.tensor_map import TensorMap
 from tilewright.tiles.divide import Divisor, unravel
@@ -51,9 +51,9 @@ class Runs:
         )
         return Pixel(position, sample, sample < self._samples)
 
-    def output_map(self, problem: Problem, filters: int, pixels: int) -> TensorMap:
-        """A map for storing part of a tile."""
-        matrix = problem.output.as_matrix()
+    def output_map(self, tensor: Tensor, filters: int, pixels: int) -> TensorMap:
+        """A map for moving part of a tile of the output or the residual, whose pixels must be evenly spaced."""
+        matrix = tensor.as_matrix()
         assert matrix is not None
         return box_map(matrix, filters, pixels)
 
@@ -99,8 +99,8 @@ class Strips:
         exists = (column < self._size[0]) & (row < self._size[1]) & (sample < self._samples)
         return Pixel([column, row, *slices], sample, exists)
 
-    def output_map(self, problem: Problem, filters: int, pixels: int) -> TensorMap:
-        return box_map(problem.output, filters, STRIP_WIDTH, pixels // STRIP_WIDTH)
+    def output_map(self, tensor: Tensor, filters: int, pixels: int) -> TensorMap:
+        return box_map(tensor, filters, STRIP_WIDTH, pixels // STRIP_WIDTH)
 
     def map_coordinates(self, tile: Value) -> Callable[[int], list[Value]]:
         column, row, *rest = self.origin(tile)

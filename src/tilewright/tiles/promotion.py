@@ -10,7 +10,13 @@ from tilewright.lang import Int, Registers, Value, loop, minimum
 def clear(arrays: Sequence[Registers]) -> None:
     for array in arrays:
         for index in range(len(array)):
-            array[index] = 0.0
+            array[index] = 0
+
+
+def promote(sums: Sequence[Registers], totals: Sequence[Registers]) -> None:
+    for total, partial in zip(totals, sums, strict=True):
+        for index in range(len(total)):
+            total[index] += partial[index]
 
 
 def promoted_steps(
@@ -27,6 +33,4 @@ def promoted_steps(
         restart()
         yield from loop(first, minimum(first + period, count), name="step")
         settle()
-        for total, partial in zip(totals, sums, strict=True):
-            for index in range(len(total)):
-                total[index] += partial[index]
+        promote(sums, totals)

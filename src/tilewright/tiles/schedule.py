@@ -43,7 +43,7 @@ def _cluster_tiles(problem: Problem, tiling: Tiling, pixel_tiles: int) -> tuple[
 
     An odd count leaves one block of a pair with a tile beyond the output. It loads zeros and stores nothing.
     """
-    along_filters = ceil_div(problem.filters, tiling.filters * tiling.blocks_sharing_pixels)
+    along_filters = ceil_div(problem.output.shape[1], tiling.filters * tiling.blocks_sharing_pixels)
     return along_filters, ceil_div(pixel_tiles, tiling.blocks_sharing_filters)
 
 

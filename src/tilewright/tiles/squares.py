@@ -1,12 +1,22 @@
-"""Transposing 16-bit outputs into shared memory with stmatrix, where a warp holds 16 filters of many pixels."""
+"""Transposing 16-bit values to and from shared memory, where a warp holds 16 filters of many pixels."""
 
 from __future__ import annotations
 
-from tilewright.lang import Type, Value
+from collections.abc import Sequence
+
+from tilewright.lang import Value, unpack
 from tilewright.targets.nvidia import stmatrix
 from tilewright.tiles.epilogue import Outputs
+from tilewright.tiles.form import Form
 
 SIDE = 16
+
+# A thread's (pixel, filter) offsets in a square, in the order of the instruction's registers.
+_OFFSETS = [(across + pixel, filter) for across in (0, 8) for filter in (0, 8) for pixel in (0, 1)]
+
+
+def fits(form: Form) -> bool:
+    return all(access.type.bytes == 2 for access in form.outward)
 
 
 def lane_row(lane: Value) -> tuple[Value, Value]:
@@ -14,6 +24,11 @@ def lane_row(lane: Value) -> tuple[Value, Value]:
     return lane // 16 * 8 + lane % 8, lane // 8 % 2 * 8
 
 
-def store(address: Value, type: Type, outputs: Outputs, first_pixel: int) -> None:
-    corners = [(first_pixel + across, filter) for across in (0, 8) for filter in (0, 8)]
-    stmatrix.store_transposed(address, *(stmatrix.pack(type, outputs(p, k), outputs(p + 1, k)) for p, k in corners))
+def stage(address: Value, form: Form, outputs: Outputs, first_pixel: int) -> None:
+    """Puts a square of outputs in the place of their residuals, if they have any."""
+    residuals: Sequence[Value | None] = [None] * len(_OFFSETS)
+    if form.residual:
+        residuals = unpack(stmatrix.load_transposed(address), form.residual.type)
+    values = [outputs(first_pixel + p, k, residual) for (p, k), residual in zip(_OFFSETS, residuals, strict=True)]
+    pairs = zip(values[::2], values[1::2], strict=True)
+    stmatrix.store_transposed(address, *(stmatrix.pack(form.output.type, *pair) for pair in pairs))

@@ -34,7 +34,7 @@ class StagedLoader:
         self._operand, self._instruction, self._row_bytes = operand, instruction, row_bytes
         chunks, thread = row_bytes // VECTOR_BYTES, thread_index()
         span = threads // chunks
-        along_rows = operand.access.along == "rows"
+        along_rows = operand.tensor.access.along == "rows"
         self._row, self._chunk = (thread % span, thread // span) if along_rows else (thread // chunks, thread % chunks)
         self._takes_part = True if span <= rows else self._row < rows
         self._rows = {below: operand.row(tile, self._row, below) for below in range(0, rows, span)}
@@ -52,18 +52,17 @@ class StagedLoader:
 
     def start(self, tile: Value) -> None:
         """Starts loading the next step into `tile`. `finish` completes it."""
-        access, type = self._operand.access, self._instruction.type
+        tensor, type = self._operand.tensor, self._operand.type
         remaining = self._operand.channels - self._cursor.digits[0] * chunk_channels(type)
-        step = self._operand.tensor.channel
         self._destination = chunk_address(tile, self._row_bytes, self._row, self._chunk)
         self._loaded = {
-            below: load_chunk(access, type, address, step, wanted, None if access.along == "vectors" else remaining)
+            below: load_chunk(tensor, type, address, wanted, None if tensor.access.along == "vectors" else remaining)
             for below, address, wanted in self._next_chunks()
         }
 
     def finish(self) -> None:
         for below, values in self._loaded.items():
-            chunk = finish_chunk(values, self._instruction.type, self._instruction.prepare)
+            chunk = finish_chunk(values, self._operand.type, self._instruction.prepare)
             store(self._destination(below), chunk, self._takes_part)
 
 
@@ -82,5 +81,9 @@ class DirectLoader(StagedLoader):
 
 
 def loader_for(access: Access, instruction: WarpInstruction, chip: Chip) -> type[StagedLoader]:
-    unchanged = access.along == "vectors" and access.type == instruction.type and instruction.prepare is None
+    unchanged = (
+        access.along == "vectors"
+        and access.type in (instruction.a_type, instruction.b_type)
+        and instruction.prepare is None
+    )
     return DirectLoader if unchanged and chip.generation >= 80 else StagedLoader

@@ -2,29 +2,43 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 
-from tilewright.lang import Type, Value, i64, load, pack, parameter, pointer, u32x4, unpack
-from tilewright.problem import VECTOR_BYTES, Problem, Tensor
-from tilewright.tiles.form import Access
+from tilewright.lang import Type, Value, i64, load, pack, parameter, pointer, u32, u32x4, unpack
+from tilewright.problem import VECTOR_BYTES, Problem
+from tilewright.tiles.form import Access, Form
 
 
 class Strided:
     """Strides are in bytes and pointer-wide, so no size is a special case. The spatial ones come fastest first."""
 
-    def __init__(self, name: str, tensor: Callable[[Problem], Tensor], rank: int, batch_axes: int = 0) -> None:
+    def __init__(self, name: str, access: Access, rank: int, batch_axes: int = 0) -> None:
+        """`name` is that of the problem's field."""
+        tensor = attrgetter(name)
+
         def stride(label: str, index: int) -> Value:
             def value(problem: Problem) -> int:
-                described = tensor(problem)
+                described = tensor(problem).unblocked()
                 return (described.axes + described.batch)[index][1] * described.itemsize
 
             return parameter(f"{name}_{label}_bytes", value, i64)
 
-        self._start = pointer(name, lambda problem: tensor(problem).name)
+        self.access, self._start = access, pointer(name, lambda problem: tensor(problem).name)
         self.row, self.channel = stride("row", 0), stride("channel", 1)
         self.spatial = [stride("whd"[axis], rank + 1 - axis) for axis in range(rank)]
         self._batch = [stride("batch", rank + 2 + axis) for axis in range(batch_axes)]
+        if access.block:
+            self._block = stride("block", -1)
+
+    @classmethod
+    def output(cls, form: Form) -> Strided:
+        return cls("output", form.output, form.rank, form.batch_axes + form.split)
+
+    @classmethod
+    def residual(cls, form: Form) -> Strided:
+        assert form.residual is not None
+        return cls("residual", form.residual, form.rank, form.batch_axes)
 
     def start(self, batch: Sequence[Value] = ()) -> Value:
         return sum((at.to(i64) * stride for at, stride in zip(batch, self._batch, strict=False)), self._start)
@@ -32,41 +46,60 @@ class Strided:
     def moved(self, address: Value, position: Sequence[Value]) -> Value:
         return sum((at.to(i64) * stride for at, stride in zip(position, self.spatial, strict=True)), address)
 
+    def pixel(self, batch: Sequence[Value], sample: Value, position: Sequence[Value]) -> Value:
+        return self.moved(self.start(batch) + sample.to(i64) * self.row, position)
+
     def at_channel(self, address: Value, channel: Value) -> Value:
+        if block := self.access.block:
+            address, channel = address + (channel // block).to(i64) * self._block, channel % block
         return address + channel.to(i64) * self.channel
+
+    def step(self, address: Value, start: int, stop: int) -> Value:
+        """From one channel to another, both counted from a multiple of a power of two that is larger than they.
+
+        Stepping an address leaves the compiler no multiples of the stride to keep in registers.
+        """
+        if (block := self.access.block) and stop // block > start // block:
+            address += self._block * (stop // block - start // block)
+            start, stop = start % block, stop % block
+        return address + self.channel * (stop - start)
 
 
 def chunk_channels(type: Type) -> int:
     return VECTOR_BYTES // type.bytes
 
 
+def load_unit(access: Access, type: Type) -> Type:
+    """What one load brings of a chunk that is wanted as `type`: all of it, a word, or one channel."""
+    if access.type != type or access.along == "rows":
+        return access.type
+    return u32x4 if access.along == "vectors" else u32 if type.bytes < 4 <= access.vector_bytes else type
+
+
 def load_chunk(
-    access: Access,
+    tensor: Strided,
     type: Type,
     address: Value,
-    channel_bytes: Value,
     wanted: Value | bool,
     remaining: Value | None,
-    load_element: Callable[[Type, Value, Value | bool], Value] = load,
+    load_one: Callable[[Type, Value, Value | bool], Value] = load,
 ) -> list[Value]:
-    """Starts loading the channels that will fill 16 bytes as `type`: one vector, or each alone.
+    """Starts loading the channels that will fill 16 bytes as `type`.
 
     If `remaining` is given, only that many channels exist. Those not loaded are zeros.
     """
-
-    def exists(index: int) -> Value | bool:
-        return wanted if remaining is None else (remaining > index) & wanted
-
-    if access.along == "vectors" and access.type == type:
-        return [load(u32x4, address, exists(0))]
-    # Stepping the address leaves the compiler no multiples of the stride to keep in registers.
-    addresses = itertools.accumulate([channel_bytes] * (chunk_channels(type) - 1), initial=address)
-    return [load_element(access.type, each, exists(index)) for index, each in enumerate(addresses)]
+    unit, loaded = load_unit(tensor.access, type), []
+    width = unit.bytes // tensor.access.type.bytes
+    for index in range(0, chunk_channels(type), width):
+        exists = wanted if remaining is None else (remaining > index) & wanted
+        loaded.append((load if unit == u32x4 else load_one)(unit, address, exists))
+        address = tensor.step(address, index, index + width)
+    return loaded
 
 
 def finish_chunk(loaded: Sequence[Value], type: Type, prepare: Callable[[Value], Value] | None) -> Value:
     """The 16 bytes. This waits for the loads, so other work should come between the two."""
-    if loaded[0].type == u32x4 and prepare is None:
-        return loaded[0]
+    if loaded[0].type in (u32, u32x4) and prepare is None:
+        return pack(loaded)
     values = unpack(loaded[0], type) if loaded[0].type == u32x4 else loaded
     return pack([prepare(value.to(type)) if prepare else value.to(type) for value in values])

@@ -7,11 +7,14 @@ from collections.abc import Callable
 from tilewright.lang import Value, parameter, thread_index, when
 from tilewright.problem import Ints, Problem, Tensor, channels_last
 from tilewright.targets.nvidia import tma
+from tilewright.targets.nvidia.swizzle import SPANS_BYTES
 from tilewright.targets.nvidia.tensor_map import ALIGNMENT_BYTES, MAX_RANK, MAX_STRIDE_BYTES, TENSOR_MAP, TensorMap
 
 
 def geometry(tensor: Tensor) -> tuple[str, int, Ints, Ints]:
-    """A tensor map's first fields, for an (N, C, ...) tensor whose channels are adjacent. Batch axes come last."""
+    """A tensor map's first fields, for an (N, C, ...) tensor whose channels are adjacent. Batch axes come next, and
+    blocks of channels last."""
+    tensor = tensor.unblocked()
     axes = tuple(tensor.axes[dimension] for dimension in channels_last(len(tensor.shape))) + tensor.batch
     # A dimension of size one may have any stride, but TMA checks them all.
     strides = (stride * tensor.itemsize if size > 1 else ALIGNMENT_BYTES for size, stride in axes[1:])
@@ -20,13 +23,15 @@ def geometry(tensor: Tensor) -> tuple[str, int, Ints, Ints]:
 
 def box_map(tensor: Tensor, *box: int, rounds_to_tf32: bool = False) -> TensorMap:
     """The box is one element thick in the dimensions that it leaves out."""
-    thin = [1] * (len(tensor.shape) + len(tensor.batch) - len(box))
+    thin = [1] * (len(geometry(tensor)[2]) - len(box))
     return TensorMap(*geometry(tensor), (*box, *thin), rounds_to_tf32=rounds_to_tf32)
 
 
 def can_describe(tensor: Tensor) -> bool:
     """Whether the channels are adjacent, and every row of them starts on a 16-byte boundary."""
     _, _, shape, strides = geometry(tensor)
+    if tensor.block and (tensor.shape[1] % shape[0] or shape[0] * tensor.itemsize < SPANS_BYTES[0]):
+        return False
     return (
         (tensor.strides[1] == 1 or tensor.shape[1] == 1)
         and tensor.alignment_bytes >= ALIGNMENT_BYTES

@@ -13,9 +13,8 @@ from dataclasses import dataclass
 from tilewright.lang import Int, Value
 from tilewright.problem import Ints, Problem, Tensor
 from tilewright.targets.nvidia import tma
-from tilewright.targets.nvidia.mma import tf32
 from tilewright.targets.nvidia.tensor_map import Im2colMap
-from tilewright.tiles.form import Form
+from tilewright.tiles.form import Access, Form
 from tilewright.tiles.layouts import DepthMajor, RowMajor
 from tilewright.tiles.pixels import STRIP_WIDTH, Runs, Strips
 from tilewright.tiles.ring import Stage
@@ -62,7 +61,11 @@ class Source:
 
 
 def _box_map(form: Form, name: str, tensor: Callable[[Problem], Tensor], *box: int) -> Value:
-    return declare_map(f"{name}_map", lambda p: box_map(tensor(p), *box, rounds_to_tf32=form.product_type == tf32))
+    return declare_map(f"{name}_map", lambda p: box_map(tensor(p), *box, rounds_to_tf32=form.is_tf32))
+
+
+def _coordinates(access: Access, channel: Value, others: Sequence[Int]) -> list[Int]:
+    return [channel % access.block, *others, channel // access.block] if access.block else [channel, *others]
 
 
 class RowLoader:
@@ -70,7 +73,7 @@ class RowLoader:
 
     def __init__(self, form: Form, depth: int, side: Side) -> None:
         self._side, self.blocks, self._batch_axes = side, side.blocks, form.batch_axes
-        self.layout = DepthMajor(side.rows, depth, form.itemsize)
+        self.layout, self._access = DepthMajor(side.rows, depth, form.itemsize), getattr(form, side.name)
         self._map = _box_map(form, side.name, side.tensor, depth, *[1] * form.rank, side.share)
 
     def locate(self, tile: Tile) -> Source:
@@ -79,7 +82,13 @@ class RowLoader:
 
     def load(self, stage: Stage, source: Source, channel: Value, tap: Sequence[Int]) -> None:
         destination = stage[self].shifted(source.row).address
-        tma.load(self._map, destination, stage.full, [channel, *tap, *source.coordinates], self.blocks)
+        tma.load(
+            self._map,
+            destination,
+            stage.full,
+            _coordinates(self._access, channel, [*tap, *source.coordinates]),
+            self.blocks,
+        )
 
 
 class TransposedLoader:
@@ -120,9 +129,7 @@ class Im2colLoader:
 
         def map(problem: Problem) -> Im2colMap:
             walk = *im2col_corners(problem), problem.stride[::-1]
-            return Im2colMap(
-                *geometry(problem.input), (depth, side.share), *walk, rounds_to_tf32=form.product_type == tf32
-            )
+            return Im2colMap(*geometry(problem.input), (depth, side.share), *walk, rounds_to_tf32=form.is_tf32)
 
         self._map = declare_map("input_map", map)
 
@@ -150,7 +157,7 @@ class PatchLoader:
     blocks = 1
 
     def __init__(self, form: Form, depth: int, strips: Strips) -> None:
-        self._strips, self._dilation, self._window = strips, form.dilation, Window(form)
+        self._strips, self._access, self._dilation, self._window = strips, form.input, form.dilation, Window(form)
         self.layout = layout = patch_layout(form, strips.pixels, depth)
         self._map = _box_map(
             form, "input", lambda problem: problem.input, depth, layout.pitch, layout.rows // layout.pitch
@@ -164,7 +171,12 @@ class PatchLoader:
         """`slice_tap` is empty in two dimensions."""
         column, row, *slices, sample = source.coordinates
         slices = [at + tap * self._dilation[0] for at, tap in zip(slices, slice_tap, strict=True)]
-        tma.load(self._map, stage[self].address, stage.full, [channel, column, row, *slices, sample])
+        tma.load(
+            self._map,
+            stage[self].address,
+            stage.full,
+            _coordinates(self._access, channel, [column, row, *slices, sample]),
+        )
 
     def tap_offset(self, row: Int, column: Int) -> Int:
         """The pixel of the patch at which a tap's view of it begins."""

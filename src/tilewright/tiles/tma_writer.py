@@ -1,12 +1,18 @@
-"""The way out by TMA: the store runs on while the next tile is multiplied. It takes 16-bit channels-last outputs."""
+"""The way out by TMA: the store runs on while the next tile is multiplied. It takes 16-bit channels-last outputs.
+
+A residual comes by TMA too, into the buffer that its outputs will leave from. The first pass's is asked for halfway
+through the main loop, by when the tile before has left.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
-from tilewright.lang import shared, when
-from tilewright.targets.nvidia import tma, wgmma
+from tilewright.lang import Value, Variable, select, shared, thread_index, when
+from tilewright.targets.nvidia import mbarrier, tma, wgmma
 from tilewright.targets.nvidia.dialect import SHARED_ALIGNMENT_BYTES
 from tilewright.targets.nvidia.swizzle import swizzled
 from tilewright.tiles import squares
@@ -19,9 +25,23 @@ from tilewright.tiles.schedule import Tile
 from tilewright.tiles.tensor_maps import declare_map
 from tilewright.tiles.tiling import HopperTiling
 
+# A copy that starts at this channel lies outside every tensor, so it reads nothing and brings zeros.
+_NOWHERE = -wgmma.ROWS
+
+# A piece's block of 64 filters, and its first pixel.
+Piece = tuple[int, int]
+
+
+def takes(form: Form) -> bool:
+    return squares.fits(form) and all(access.suits_tma and not access.block for access in form.outward)
+
+
+def _group_bytes(form: Form, tiling: HopperTiling) -> int:
+    return math.prod(tiling.group_shape) * form.output.type.bytes // tiling.store_passes
+
 
 def staging_bytes(form: Form, tiling: HopperTiling) -> int:
-    return CONSUMER_GROUPS * tiling.group_shape[0] * tiling.pixels * form.output.type.bytes // tiling.store_passes
+    return CONSUMER_GROUPS * (_group_bytes(form, tiling) + (mbarrier.BYTES if form.residual else 0))
 
 
 def piece_pixels(tiling: HopperTiling) -> int:
@@ -33,13 +53,20 @@ class TmaWriter:
     """Transposes a warpgroup's outputs into shared memory, from where TMA stores those that are inside the output."""
 
     def __init__(self, form: Form, tiling: HopperTiling, pixels: Runs | Strips, crew: Crew) -> None:
-        self._type, self._pixels, self._crew, self._epilogue = form.output.type, pixels, crew, Epilogue(form)
-        self._row_bytes, self._piece_pixels = wgmma.ROWS * self._type.bytes, piece_pixels(tiling)
-        self._map = declare_map("output_map", lambda p: pixels.output_map(p, wgmma.ROWS, self._piece_pixels))
-        group_bytes = staging_bytes(form, tiling) // CONSUMER_GROUPS
-        self._buffer = (
-            shared("staging", CONSUMER_GROUPS * group_bytes, SHARED_ALIGNMENT_BYTES) + crew.group * group_bytes
-        )
+        self._form, self._pixels, self._crew, self._epilogue = form, pixels, crew, Epilogue(form)
+        self._row_bytes, self._piece_pixels = wgmma.ROWS * form.output.type.bytes, piece_pixels(tiling)
+        self._piece_bytes, self._group_bytes = self._piece_pixels * self._row_bytes, _group_bytes(form, tiling)
+        self._map = declare_map("output_map", lambda p: pixels.output_map(p.output, wgmma.ROWS, self._piece_pixels))
+        buffers = shared("staging", CONSUMER_GROUPS * self._group_bytes, SHARED_ALIGNMENT_BYTES)
+        self._buffer = buffers + crew.group * self._group_bytes
+        if form.residual:
+            self._residual_map = declare_map(
+                "residual_map", lambda p: pixels.output_map(p.residual or p.output, wgmma.ROWS, self._piece_pixels)
+            )
+            barriers = shared("residual_landed", CONSUMER_GROUPS * mbarrier.BYTES)
+            self._landed, self._phase = barriers + crew.group * mbarrier.BYTES, Variable("residual_phase", 0)
+            with when((thread := thread_index()) < CONSUMER_GROUPS):
+                mbarrier.barrier_init(barriers + thread * mbarrier.BYTES, 1)
 
         blocks = range(tiling.group_shape[0] // wgmma.ROWS)
         pieces = [(block, pixel) for block in blocks for pixel in range(0, tiling.pixels, self._piece_pixels)]
@@ -50,28 +77,54 @@ class TmaWriter:
     def storing(self, fragments: Sequence[Fragment], tile: Tile) -> Iterator[None]:
         """Encloses the main loop that fills the fragments, which then hides the epilogue's loads."""
         outputs = [self._epilogue.outputs(fragment, tile) for fragment in fragments]
+        crew = self._crew
+        crew.errand = partial(self._load_residual, tile, self._passes[0]) if self._form.residual else None
         yield
-        crew, piece_bytes = self._crew, self._piece_pixels * self._row_bytes
-        coordinates, first_filter = self._pixels.map_coordinates(tile.pixels), tile.first_filter + crew.first_row
         lane_pixel, lane_filter = squares.lane_row(crew.lane)
         lane_filter += crew.warp_in_group * wgmma.WARP_ROWS
-        offset = swizzled(lane_pixel * self._row_bytes + lane_filter * self._type.bytes, self._row_bytes)
+        offset = swizzled(lane_pixel * self._row_bytes + lane_filter * self._form.output.type.bytes, self._row_bytes)
         lane_row = (self._buffer + offset).named("staging_row")
 
         for pieces in self._passes:
-            self.finish()
-            crew.sync_group()
+            self._wait_for_buffer(tile, pieces)
             for slot, (block, pixel) in enumerate(pieces):
                 for step in range(0, self._piece_pixels, squares.SIDE):
-                    address = lane_row + (slot * piece_bytes + step * self._row_bytes)
-                    squares.store(address, self._type, outputs[block], pixel + step)
+                    address = lane_row + (slot * self._piece_bytes + step * self._row_bytes)
+                    squares.stage(address, self._form, outputs[block], pixel + step)
             tma.fence_proxy()
             crew.sync_group()
             with when(crew.leads_group()):
-                for slot, (block, pixel) in enumerate(pieces):
-                    at = [first_filter + block * wgmma.ROWS, *coordinates(pixel), *tile.batch]
-                    tma.store(self._map, self._buffer + slot * piece_bytes, at)
+                for buffer, at in self._copies(tile, pieces):
+                    tma.store(self._map, buffer, at)
                 tma.commit_stores()
+
+    def _copies(self, tile: Tile, pieces: Sequence[Piece]) -> Iterator[tuple[Value, list[Value]]]:
+        """Where each piece lies in the buffer, and in the tensor."""
+        coordinates, first_filter = self._pixels.map_coordinates(tile.pixels), tile.first_filter + self._crew.first_row
+        for slot, (block, pixel) in enumerate(pieces):
+            yield (
+                self._buffer + slot * self._piece_bytes,
+                [first_filter + block * wgmma.ROWS, *coordinates(pixel), *tile.batch],
+            )
+
+    def _load_residual(self, tile: Tile, pieces: Sequence[Piece]) -> None:
+        with when(self._crew.leads_group()):
+            tma.wait_for_stores()
+            mbarrier.arrive_expecting(self._landed, self._group_bytes)
+            for buffer, (filter, *rest) in self._copies(tile, pieces):
+                at = [select(self._epilogue.adds_residual, filter, _NOWHERE), *rest]
+                tma.load(self._residual_map, buffer, self._landed, at)
+
+    def _wait_for_buffer(self, tile: Tile, pieces: Sequence[Piece]) -> None:
+        """Until the pass before has left it, and this one's residual has come."""
+        if not self._form.residual:
+            self.finish()
+            self._crew.sync_group()
+            return
+        if pieces is not self._passes[0]:
+            self._load_residual(tile, pieces)
+        mbarrier.wait(self._landed, self._phase)
+        self._phase.set(self._phase ^ 1)
 
     def finish(self) -> None:
         """The group's leader waits until the buffer has been read. A block must not end before that."""

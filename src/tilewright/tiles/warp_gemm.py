@@ -31,7 +31,7 @@ class WarpGemm:
         self._row_bytes, self._period = row_bytes, period
         self._rows, self._columns = range(0, size[0], instruction.rows), range(0, size[1], instruction.columns)
         corners = [(row, column) for row in self._rows for column in self._columns]
-        self._sums = {corner: Registers("sums", f32, instruction.registers) for corner in corners}
+        self._sums = {corner: Registers("sums", instruction.sum_type, instruction.registers) for corner in corners}
         self._totals = (
             {each: Registers("totals", f32, instruction.registers) for each in corners} if period else self._sums
         )
@@ -44,15 +44,11 @@ class WarpGemm:
         self.fragments = [Fragment(size, origin, instruction.lane_origin(lane), registers)]
 
     def steps(self, count: Int) -> Iterator[Value]:
-        """The main loop. A step leaves its last products to the next, where they hide the first fetch's latency."""
-        sums, zeros = list(self._sums.values()), pack([constant(0, u32)] * 4)
-        self._held = [{row: Variable("held", zeros) for row in side} for side in (self._rows, self._columns)]
+        sums = list(self._sums.values())
         if self._period:
-            yield from promoted_steps(count, self._period, sums, list(self._totals.values()), lambda: clear(sums))
-        else:
-            clear(sums)
-            yield from loop(0, count, name="step")
-        self._multiply(self._totals, self._held, [])
+            return promoted_steps(count, self._period, sums, list(self._totals.values()), lambda: clear(sums))
+        clear(sums)
+        return loop(0, count, name="step")
 
     def _fetch(self, tile: Value, first_row: Value, source: Map, rows: range, chunk: int) -> dict[int, Value]:
         lane_row, lane_chunk = source(self._lane)
@@ -69,15 +65,36 @@ class WarpGemm:
             if pending:
                 pending.pop(0)()
 
-    def accumulate(self, filters: Value, pixels: Value, meanwhile: Sequence[Callable[[], None]]) -> None:
-        """Takes the shared addresses of the two tiles. The calls of `meanwhile` go between the first products."""
-        instruction, pending = self._instruction, list(meanwhile)
-        operands: Operands = self._held
+    def _operands(self, filters: Value, pixels: Value) -> Iterator[Operands]:
+        instruction = self._instruction
         for chunk in range(0, self._row_bytes // VECTOR_BYTES, instruction.chunks):
             a = self._fetch(pixels, self._origin[0], instruction.a_source, self._rows, chunk)
-            b = self._fetch(filters, self._origin[1], instruction.b_source, self._columns, chunk)
+            yield a, self._fetch(filters, self._origin[1], instruction.b_source, self._columns, chunk)
+
+    def accumulate(self, filters: Value, pixels: Value, meanwhile: Sequence[Callable[[], None]]) -> None:
+        """Takes the shared addresses of the two tiles. The calls of `meanwhile` go between the first products."""
+        pending = list(meanwhile)
+        for operands in self._operands(filters, pixels):
             self._multiply(self._sums, operands, pending)
-            operands = a, b
-        for held, fetched in zip(self._held, operands, strict=True):
+
+
+class LaggingWarpGemm(WarpGemm):
+    """Leaves each step's last products to the next step, where they hide the latency of the first fetch.
+
+    That gains 5% on an H100, but takes the registers in which loads would otherwise wait.
+    """
+
+    def steps(self, count: Int) -> Iterator[Value]:
+        zeros = pack([constant(0, u32)] * 4)
+        self._held = [{row: Variable("held", zeros) for row in side} for side in (self._rows, self._columns)]
+        yield from super().steps(count)
+        self._multiply(self._totals, self._held, [])
+
+    def _operands(self, filters: Value, pixels: Value) -> Iterator[Operands]:
+        earlier: Operands = self._held
+        for fetched in super()._operands(filters, pixels):
+            yield earlier
+            earlier = fetched
+        for held, last in zip(self._held, earlier, strict=True):
             for row, variable in held.items():
-                variable.set(fetched[row])
+                variable.set(last[row])

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from tilewright.lang import Int, Registers, Value, Variable, f32, loop
 from tilewright.targets.nvidia import mma, wgmma
@@ -15,24 +16,29 @@ from tilewright.tiles.crew import Crew
 from tilewright.tiles.form import PROMOTION_TERMS, Form
 from tilewright.tiles.fragment import Fragment
 from tilewright.tiles.layouts import SharedTile
-from tilewright.tiles.promotion import promoted_steps
+from tilewright.tiles.promotion import clear, promote, promoted_steps
 from tilewright.tiles.ring import Ring, Stage
 from tilewright.tiles.tiling import HopperTiling
 
 
+def _keeps_totals(form: Form) -> bool:
+    return form.long_sum or form.is_fp8
+
+
 def sum_registers(form: Form, tiling: HopperTiling) -> int:
     rows, columns = tiling.group_shape
-    return rows // wgmma.ROWS * columns // 2 * (2 if form.long_sum else 1)
+    return rows // wgmma.ROWS * columns // 2 * (2 if _keeps_totals(form) else 1)
 
 
 class WarpgroupGemm:
     def __init__(self, form: Form, tiling: HopperTiling, crew: Crew, rings: Sequence[Ring]) -> None:
-        assert form.product_type is not None
-        self._type, self._long_sum, self._tiling, self._crew = form.product_type, form.long_sum, tiling, crew
+        assert form.product_types is not None
+        self._types = form.product_types if tiling.on_rows == "pixels" else form.product_types[::-1]
+        self._form, self._tiling, self._crew = form, tiling, crew
         rows, self._columns = tiling.group_shape
         blocks, length = range(rows // wgmma.ROWS), self._columns // 2
-        self._sums = [Registers("sums", f32, length) for _ in blocks]
-        self._totals = [Registers("totals", f32, length) for _ in blocks] if form.long_sum else self._sums
+        self._sums = [Registers("sums", form.sum_type, length) for _ in blocks]
+        self._totals = [Registers("totals", f32, length) for _ in blocks] if _keeps_totals(form) else self._sums
         self._started = Variable("started", False)
         self._held = {ring: Variable("held_stage", -1) for ring in rings}
 
@@ -45,10 +51,15 @@ class WarpgroupGemm:
 
     def steps(self, count: Int, terms: int) -> Iterator[Value]:
         """The main loop: `count` steps, each of which adds `terms` terms to every sum."""
-        if not self._long_sum:
-            return loop(0, count, name="step")
-        period = PROMOTION_TERMS // terms
-        return promoted_steps(count, period, self._sums, self._totals, lambda: self._started.set(False), self._drain)
+        if self._form.long_sum:
+            restart = partial(self._started.set, False)
+            steps = promoted_steps(count, PROMOTION_TERMS // terms, self._sums, self._totals, restart, self._drain)
+        else:
+            clear(self._totals if self._form.is_fp8 else [])
+            steps = loop(0, count, name="step")
+        for step in steps:
+            self._crew.run_errand(step, count)
+            yield step
 
     @contextmanager
     def reading(self, ring: Ring) -> Iterator[Stage]:
@@ -60,7 +71,7 @@ class WarpgroupGemm:
     def accumulate(self, filters: SharedTile, pixels: SharedTile) -> None:
         a, b = (filters, pixels) if self._tiling.on_rows == "filters" else (pixels, filters)
         a = a.shifted(self._crew.first_row)
-        multiply = wgmma.Wgmma(self._type, self._columns, a.layout.transposed, b.layout.transposed)
+        multiply = wgmma.Wgmma(*self._types, self._columns, a.layout.transposed, b.layout.transposed)
         a_start, b_start = a.descriptor().named("a_descriptor"), b.descriptor().named("b_descriptor")
         wgmma.wgmma_fence()
         for channel in range(0, self._tiling.depth, multiply.depth):
@@ -69,6 +80,12 @@ class WarpgroupGemm:
                 a_step = wgmma.advanced(a_start, block * a.layout.block_bytes + a.layout.depth_offset_bytes(channel))
                 multiply(sums, a_step, b_step, self._started if channel == 0 else True)
         wgmma.wgmma_commit()
+        if self._form.is_fp8:
+            # Hopper adds fp8 products with only 14 bits or so. Meanwhile the other warpgroup has the tensor cores.
+            self._drain()
+            promote(self._sums, self._totals)
+            wgmma.wgmma_wait(0, *self._totals)
+            return
         self._started.set(True)
         # The products just started keep the tensor cores busy while the ones before are waited for.
         wgmma.wgmma_wait(1)
@@ -76,7 +93,7 @@ class WarpgroupGemm:
 
     def finish(self) -> None:
         """After this, `fragments` holds the sums."""
-        if not self._long_sum:
+        if not self._form.long_sum:
             self._drain()
 
     def _drain(self) -> None:

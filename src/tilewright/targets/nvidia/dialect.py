@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
-from tilewright.lang import Kernel, Type, bf16, f16, f32, u64
+from tilewright.lang import Kernel, Type, f32, u64
 from tilewright.lang.printer import print_kernel
 from tilewright.lang.tree import Operation, Spelling
 from tilewright.lang.types import SCALARS
+from tilewright.targets.nvidia.conversions import conversion
 
 # The longest swizzle pattern repeats every 1024 bytes, and tiles must start where it does.
 SHARED_ALIGNMENT_BYTES = 1024
+
+
+def _approximation(name: str) -> Spelling:
+    body = f'f32 y; asm("{name}.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y;'
+    return Spelling(f"fast_{name}({{0}})", f"__device__ __forceinline__ f32 fast_{name}(f32 x) {{\n    {body}\n}}")
+
 
 _SPELLINGS = {
     "thread_index": Spelling("i32(threadIdx.x)"),
@@ -21,6 +28,15 @@ _SPELLINGS = {
     "minimum": Spelling("min({0}, {1})"),
     "maximum": Spelling("max({0}, {1})"),
     "fma": Spelling("__fmaf_rn({0}, {1}, {2})"),
+    "fabs": Spelling("fabsf({0})"),
+    "floor": Spelling("floorf({0})"),
+    "rint": Spelling("rintf({0})"),
+    "exp2": _approximation("ex2"),
+    "log2": _approximation("lg2"),
+    "reciprocal": _approximation("rcp"),
+    "sqrt": _approximation("sqrt"),
+    "sin": _approximation("sin"),
+    "cos": _approximation("cos"),
     "sync_warp": Spelling("__syncwarp()"),
     "sync_block": Spelling("__syncthreads()"),
 }
@@ -35,24 +51,13 @@ __device__ __forceinline__ void store_{space}({address} address, T value, bool m
     if (mask) *{pointer} = value;
 }}"""
 
-
-_CONVERSIONS = {
-    (f16, f32): 'f32 y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y;',
-    (f32, f16): 'f16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y;',
-    (bf16, f32): "return __uint_as_float(u32(x) << 16);",
-    (f32, bf16): """#if __CUDA_ARCH__ >= 800
-    bf16 y; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y;
+_EXTREME = """__device__ __forceinline__ f32 {name}(f32 a, f32 b) {{
+    #if __CUDA_ARCH__ >= 800
+    f32 y; asm("{short}.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y;
     #else
-    const u32 bits = __float_as_uint(x);
-    return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-    #endif""",
-}
-
-
-def _conversion(source: Type, result: Type) -> Spelling:
-    name = f"{source}_to_{result}"
-    helper = f"__device__ __forceinline__ {result} {name}({source} x) {{\n    {_CONVERSIONS[source, result]}\n}}"
-    return Spelling(f"{name}({{0}})", helper)
+    return a != a || b != b ? a + b : {short}(a, b);
+    #endif
+}}"""
 
 
 class Cuda:
@@ -83,7 +88,9 @@ class Cuda:
             call = f"{name}<{operation.result}>({{0}}, {{1}})" if access == "load" else f"{name}({{0}}, {{1}}, {{2}})"
             return Spelling(call, helper)
         if name == "convert" and operation.result:
-            return _conversion(operands[0], operation.result)
+            return conversion(operands[0], operation.result)
+        if name in ("minimum", "maximum") and operation.result == f32:
+            return Spelling(f"{name}({{0}}, {{1}})", _EXTREME.format(name=name, short=name[:3]))
         if name == "multiply_high":
             return Spelling("__umul64hi({0}, {1})" if operation.result == u64 else "__umulhi({0}, {1})")
         return _SPELLINGS[name]

@@ -110,7 +110,7 @@ class _BoundLaunch:
     def __init__(self, function: Any, launch: Launch, operands: Sequence[str], addresses: Sequence[int]) -> None:
         self.function = function
         self.maps: list[tuple[int, Any]] = []
-        self.pointers: list[tuple[int, ctypes.c_void_p]] = []
+        self.pointers: list[tuple[int, Any]] = []
         self._numbers: list[Any] = []
         places = []
         for parameter, argument in zip(launch.kernel.parameters, launch.arguments, strict=True):
@@ -119,8 +119,9 @@ class _BoundLaunch:
                 self.maps.append((index, _encode(argument.at(addresses[index]))))
                 places.append(self.maps[-1][1].getPtr())
             elif isinstance(argument, Pointer):
-                self.pointers.append((operands.index(argument.operand), ctypes.c_void_p()))
-                places.append(ctypes.addressof(self.pointers[-1][1]))
+                cell = np.ctypeslib.as_ctypes_type(parameter.symbol.type.numpy)()
+                self.pointers.append((operands.index(argument.operand), cell))
+                places.append(ctypes.addressof(cell))
             else:
                 self._numbers.append(np.array(argument, parameter.symbol.type.numpy))
                 places.append(self._numbers[-1].ctypes.data)

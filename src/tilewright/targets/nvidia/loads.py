@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import cache
 
-from tilewright.lang import Type, Value, boolean, i64
+from tilewright.lang import Type, Value, boolean, i64, load
 from tilewright.lang.memory import load_operation
 from tilewright.targets.nvidia.ptx import Instruction
 
@@ -22,4 +22,5 @@ def _load(type: Type, masked: bool) -> Instruction:
 
 def load_with_neighbours(type: Type, address: Value, mask: Value | bool) -> Value:
     """As `load`, for one element. On a miss, L2 fetches the 256 bytes around it, which suits device memory better."""
-    return _load(type, mask is not True)(address, mask)
+    # Inline PTX has no 8-bit registers.
+    return load(type, address, mask) if type.bytes == 1 else _load(type, mask is not True)(address, mask)

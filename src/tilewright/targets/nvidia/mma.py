@@ -5,13 +5,14 @@ PTX ISA: "Warp Level Matrix Multiply-Accumulate Instructions".
 
 from __future__ import annotations
 
+import itertools
 from functools import cache
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.lang import Registers, Type, Value, f16, f32, i32, u32, u32x4, unpack
+from tilewright.lang import FP8, Registers, Type, Value, f16, f32, i8, i32, u32, u32x4, unpack
 from tilewright.lang.machine import Machine, RegisterFile, whole_warp
 from tilewright.targets.nvidia.ptx import InOut, Instruction, instruction
 from tilewright.targets.nvidia.threads import LANES
@@ -46,6 +47,15 @@ def operand_values(data: NDArray[Any], type: Type) -> NDArray[np.float32]:
     return data.view(type.numpy).astype(np.float32)
 
 
+def sum_type(operand: Type) -> Type:
+    return i32 if operand == i8 else f32
+
+
+def type_suffix(a: Type, b: Type) -> str:
+    """The types of the sums and of the two operands, as PTX names them."""
+    return "s32.s8.s8" if a == i8 else f"f32.{a}.{b}"
+
+
 def lane_origin(lane: Any) -> tuple[Any, Any]:
     """The row and column, in its warp's 16 rows, of a lane's first sum."""
     return lane // 4, lane % 4 * 2
@@ -72,44 +82,47 @@ def load_matrices(machine: Machine, row: Any) -> Any:
 
 
 @cache
-def _mma(type: Type, chunks: int, half: int) -> Instruction:
-    """16 x 8 sums, kept in one half of eight registers. Each operand register is 8 rows of one 16-byte chunk."""
+def _mma(a_type: Type, b_type: Type, row_groups: int, chunks: int, first: int) -> Instruction:
+    """Groups of 8 x 8 sums, in those of eight registers from `first` on. An operand is 8 rows of one 16-byte chunk."""
+    registers, total = range(first, first + 2 * row_groups), sum_type(a_type)
 
-    def matrix(registers: tuple[Any, ...]) -> NDArray[np.float32]:
-        words = np.concatenate([np.broadcast_to(register, LANES).reshape(8, 4) for register in registers], axis=1)
+    def matrix(operands: tuple[Any, ...], type: Type) -> NDArray[np.float32]:
+        words = np.concatenate([np.broadcast_to(register, LANES).reshape(8, 4) for register in operands], axis=1)
         return operand_values(words, type)
 
     def meaning(machine: Machine, sums: RegisterFile, *operands: Any) -> None:
         whole_warp(machine, "mma.sync")
-        a, b = operands[: 2 * chunks], operands[2 * chunks :]
-        product = np.concatenate([matrix(a[0::2]), matrix(a[1::2])]) @ matrix(b).T
-        machine.own(sums)[4 * half : 4 * half + 4] += product[sum_positions(8)]
+        a, b = operands[: row_groups * chunks], operands[row_groups * chunks :]
+        left = np.concatenate([matrix(a[group::row_groups], a_type) for group in range(row_groups)])
+        rows, columns = (index[: len(registers)] for index in sum_positions(8))
+        machine.own(sums)[registers] += (left @ matrix(b, b_type).T)[rows, columns].astype(total.numpy)
 
-    shape = f"m16n8k{chunks * 16 // type.bytes}"
-    a, b = [f"a{index}" for index in range(2 * chunks)], [f"b{index}" for index in range(chunks)]
-    sums = "{" + ", ".join(f"%{4 * half + index}" for index in range(4)) + "}"
+    shape, suffix = f"m{8 * row_groups}n8k{chunks * 16 // a_type.bytes}", type_suffix(a_type, b_type)
+    a, b = [f"a{index}" for index in range(row_groups * chunks)], [f"b{index}" for index in range(chunks)]
+    sums = "{" + ", ".join(f"%{register}" for register in registers) + "}"
     lists = ", ".join("{" + ", ".join(f"${name}" for name in names) + "}" for names in (a, b))
-    text = f"mma.sync.aligned.{shape}.row.col.f32.{type}.{type}.f32 {sums}, {lists}, {sums};"
-    operands: dict[str, Type | InOut] = {"sums": InOut(f32, 8), **dict.fromkeys(a + b, u32)}
-    return Instruction(f"mma_{shape}_{type}_{('left', 'right')[half]}", text, meaning, operands)
+    text = f"mma.sync.aligned.{shape}.row.col.{suffix}.{suffix[:3]} {sums}, {lists}, {sums};"
+    operands: dict[str, Type | InOut] = {"sums": InOut(total, 8), **dict.fromkeys(a + b, u32)}
+    return Instruction(f"mma_{shape}_{a_type}_from_{first}", text, meaning, operands)
 
 
 @cache
-def mma_sync(type: Type, generation: int) -> WarpInstruction | None:
+def mma_sync(a_type: Type, b_type: Type, generation: int) -> WarpInstruction | None:
     """16 x 16 sums over 32 bytes of depth, which one ldmatrix of each operand feeds. None if the chip lacks it."""
-    if generation < 80 and type != f16:
+    if generation < (89 if a_type in FP8 else 75 if a_type in (f16, i8) else 80):
         return None
-    chunks = 2 if generation >= 80 else 1
+    chunks, row_groups = (2, 2) if generation >= 80 else (1, 1 if a_type == i8 else 2)
 
     def multiply(sums: Registers, a: Value, b: Value) -> None:
         a_words, b_words = unpack(a, u32), unpack(b, u32)
-        for half in range(2):
-            for first in range(0, 2, chunks):
-                a_part, b_part = a_words[2 * first :][: 2 * chunks], b_words[2 * half + first :][:chunks]
-                _mma(type, chunks, half)(sums, *a_part, *b_part)
+        for half, chunk, group in itertools.product(range(2), range(0, 2, chunks), range(0, 2, row_groups)):
+            a_part, b_part = a_words[2 * chunk + group :][: row_groups * chunks], b_words[2 * half + chunk :][:chunks]
+            _mma(a_type, b_type, row_groups, chunks, 4 * half + 2 * group)(sums, *a_part, *b_part)
 
     return WarpInstruction(
-        f32 if type == tf32 else type,
+        a_type=f32 if a_type == tf32 else a_type,
+        b_type=f32 if b_type == tf32 else b_type,
+        sum_type=sum_type(a_type),
         rows=16,
         columns=16,
         chunks=2,
@@ -120,5 +133,5 @@ def mma_sync(type: Type, generation: int) -> WarpInstruction | None:
         multiply=multiply,
         lane_origin=lane_origin,
         register_offset=register_offset,
-        prepare=round_to_tf32 if type == tf32 else None,
+        prepare=round_to_tf32 if a_type == tf32 else None,
     )

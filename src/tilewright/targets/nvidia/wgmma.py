@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.lang import Registers, Type, Value, boolean, f32, i64
+from tilewright.lang import Registers, Type, Value, boolean, i8, i64
 from tilewright.lang.machine import RANK_SHIFT, Addresses, Machine, RegisterFile, uniform, whole_warp
 from tilewright.targets.nvidia import groups
-from tilewright.targets.nvidia.mma import operand_values, sum_positions
+from tilewright.targets.nvidia.mma import operand_values, sum_positions, sum_type, type_suffix
 from tilewright.targets.nvidia.ptx import InOut, Instruction, instruction
 from tilewright.targets.nvidia.swizzle import CHUNK_BYTES, swizzled
 from tilewright.targets.nvidia.threads import WARPGROUP_WARPS
@@ -64,14 +64,15 @@ def _chunks(descriptor: int, first_row: int, rows: int, transposed: bool) -> Add
 class Wgmma:
     """sums (64 x columns) += a (64 x depth) times the transpose of b (columns x depth)."""
 
-    type: Type
+    a_type: Type
+    b_type: Type
     columns: int
     a_transposed: bool = False
     b_transposed: bool = False
 
     @property
     def depth(self) -> int:
-        return DEPTH_BYTES // self.type.bytes
+        return DEPTH_BYTES // self.a_type.bytes
 
     @property
     def registers(self) -> int:
@@ -81,17 +82,18 @@ class Wgmma:
         """Starts one product. Where `accumulate` is false, it replaces the sums."""
         _instruction(self)(sums, a, b, accumulate)
 
-    def _read(self, machine: Machine, descriptor: Any, first_row: int, rows: int, transposed: bool) -> NDArray[Any]:
-        chunks = _chunks(uniform(machine, descriptor, "a wgmma descriptor"), first_row, rows, transposed)
+    def _read(self, machine: Machine, descriptor: Any, rows: range, type: Type, transposed: bool) -> NDArray[Any]:
+        chunks = _chunks(uniform(machine, descriptor, "a wgmma descriptor"), rows.start, len(rows), transposed)
         data = machine.read_shared(chunks + (machine.rank << RANK_SHIFT), CHUNK_BYTES, groups.queue(machine, "wgmma"))
-        values = operand_values(data, self.type)
-        return values.reshape(self.depth, rows).T if transposed else values.reshape(rows, self.depth)
+        values = operand_values(data, type)
+        return values.reshape(self.depth, -1).T if transposed else values.reshape(-1, self.depth)
 
     def meaning(self, machine: Machine, sums: RegisterFile, a: Any, b: Any, accumulate: Any) -> None:
         whole_warp(machine, "wgmma")
-        left = self._read(machine, a, machine.warp % WARPGROUP_WARPS * WARP_ROWS, WARP_ROWS, self.a_transposed)
-        right = self._read(machine, b, 0, self.columns, self.b_transposed)
-        product = (left @ right.T)[sum_positions(self.columns)]
+        first_row = machine.warp % WARPGROUP_WARPS * WARP_ROWS
+        left = self._read(machine, a, range(first_row, first_row + WARP_ROWS), self.a_type, self.a_transposed)
+        right = self._read(machine, b, range(self.columns), self.b_type, self.b_transposed)
+        product = (left @ right.T)[sum_positions(self.columns)].astype(sums.values.dtype)
         sums.values = sums.values + product if uniform(machine, accumulate, "wgmma's accumulate flag") else product
         machine.lend(sums, groups.queue(machine, "wgmma"))
 
@@ -99,12 +101,13 @@ class Wgmma:
 @cache
 def _instruction(shape: Wgmma) -> Instruction:
     size = f"m{ROWS}n{shape.columns}k{shape.depth}"
-    mnemonic = f"wgmma.mma_async.sync.aligned.{size}.f32.{shape.type}.{shape.type}"
-    # Only 16-bit operands can be transposed.
-    flags = f"1, 1, {shape.a_transposed:d}, {shape.b_transposed:d}" if shape.type.bytes == 2 else "1, 1"
-    text = f"{{ .reg .pred p; setp.ne.b32 p, $accumulate, 0; {mnemonic} $sums, $a, $b, p, {flags}; }}"
-    operands: dict[str, Type | InOut] = {"sums": InOut(f32, shape.registers), "a": i64, "b": i64, "accumulate": boolean}
-    name = f"wgmma_{size}_{shape.type}{'_at' * shape.a_transposed}{'_bt' * shape.b_transposed}"
+    type, sums = shape.a_type, InOut(sum_type(shape.a_type), shape.registers)
+    mnemonic = f"wgmma.mma_async.sync.aligned.{size}.{type_suffix(type, shape.b_type)}"
+    # Only floats can be negated, and only 16-bit ones transposed.
+    flags = ", 1, 1" * (type != i8) + f", {shape.a_transposed:d}, {shape.b_transposed:d}" * (type.bytes == 2)
+    text = f"{{ .reg .pred p; setp.ne.b32 p, $accumulate, 0; {mnemonic} $sums, $a, $b, p{flags}; }}"
+    operands: dict[str, Type | InOut] = {"sums": sums, "a": i64, "b": i64, "accumulate": boolean}
+    name = f"wgmma_{size}_{type}{'_at' * shape.a_transposed}{'_bt' * shape.b_transposed}"
     return Instruction(name, text, shape.meaning, operands, mnemonic=mnemonic)
 
 
@@ -121,15 +124,15 @@ def wgmma_commit(machine: Machine) -> None:
 
 
 @cache
-def _wait(pending: int, *lengths: int) -> Instruction:
+def _wait(pending: int, *arrays: InOut) -> Instruction:
     def meaning(machine: Machine, *sums: RegisterFile) -> None:
         whole_warp(machine, "wgmma.wait_group")
         groups.wait(machine, "wgmma", pending)
 
-    operands: dict[str, Type | InOut] = {f"sums{index}": InOut(f32, length) for index, length in enumerate(lengths)}
+    operands: dict[str, Type | InOut] = {f"sums{index}": array for index, array in enumerate(arrays)}
     return Instruction(f"wgmma_wait_{pending}", f"wgmma.wait_group.sync.aligned {pending};", meaning, operands)
 
 
 def wgmma_wait(pending: int, *sums: Registers) -> None:
     """Waits until at most `pending` groups are running. Naming the sums keeps the compiler from reading them early."""
-    _wait(pending, *map(len, sums))(*sums)
+    _wait(pending, *(InOut(each.type, len(each)) for each in sums))(*sums)

@@ -1,0 +1,188 @@
+"""Activations: Python functions of one value, traced into a list of steps that kernels and the host path both follow.
+
+The steps bear the names of NumPy's functions, so whatever can be traced also runs on a NumPy array as it is.
+"""
+
+from __future__ import annotations
+
+import math
+import numbers
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
+LOGIC = ("bitwise_and", "bitwise_or", "invert")
+_EXACT = ("add", "subtract", "multiply", "negative", "absolute", "maximum", "minimum")
+_MATHS = ("exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "tanh", "sin", "cos", "floor", "rint")
+_ALLOWED = "+ - * / **, comparisons, & | ~, abs, and NumPy's where, clip, maximum, minimum, " + ", ".join(_MATHS)
+
+# A function's name and the steps that give its arguments, or "constant" and a number. Step 0 is the input.
+Step = tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Activation:
+    steps: tuple[Step, ...]
+    result: int
+
+    def __call__(self, value: Any, function_named: Callable[[str], Callable[..., Any]], constant: Any) -> Any:
+        values = [value]
+        for name, *arguments in self.steps:
+            if name == "constant":
+                values.append(constant(*arguments))
+            else:
+                values.append(function_named(name)(*(values[step] for step in arguments)))
+        return values[self.result]
+
+    @property
+    def keeps_integers(self) -> bool:
+        exact = (*_EXACT, *COMPARISONS, *LOGIC, "where")
+        return all(
+            first % 1 == 0 and abs(first) < 2**31 if name == "constant" else name in exact
+            for name, first, *_ in self.steps
+        )
+
+
+class _Traced(NDArrayOperatorsMixin):
+    """Stands for a number, or for a condition, and records what is done with it."""
+
+    def __init__(self, steps: list[Step], step: int, is_condition: bool = False) -> None:
+        self.steps, self.step, self.is_condition = steps, step, is_condition
+
+    def _record(self, name: str, *arguments: Any) -> _Traced:
+        self.steps.append((name, *arguments))
+        return _Traced(self.steps, len(self.steps), name in COMPARISONS or name in LOGIC)
+
+    def number(self, value: Any) -> int:
+        """The step that gives this value as a number."""
+        if isinstance(value, _Traced) and value.steps is self.steps:
+            return self._where(value, 1, 0).step if value.is_condition else value.step
+        if not isinstance(value, numbers.Real):
+            raise TypeError(f"it can mix its argument only with numbers, not with {type(value).__name__}")
+        return self._record("constant", float(value)).step
+
+    def _where(self, condition: Any, chosen: Any, other: Any) -> _Traced:
+        return self._record("where", _condition(condition), self.number(chosen), self.number(other))
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *values: Any, **keywords: Any) -> Any:
+        name = ufunc.__name__
+        if method != "__call__" or keywords.keys() - {"out"}:
+            raise TypeError(f"{name} takes only values here")
+        if name == "power":
+            return _power(*values)
+        if name in LOGIC:
+            return self._record(name, *map(_condition, values))
+        if name not in (*_EXACT, *COMPARISONS, *_MATHS, "divide"):
+            raise TypeError(f"kernels have no {name}")
+        return self._record(name, *map(self.number, values))
+
+    def __array_function__(self, function: Any, types: Any, values: Any, keywords: Any) -> Any:
+        if function is np.where:
+            return self._where(*values, **keywords)
+        if function is np.clip:
+            return _clip(*values, **keywords)
+        raise TypeError(f"kernels have no {function.__name__}")
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("if, and, or, min and max need a value that is not known until the kernel runs")
+
+    def __float__(self) -> NoReturn:
+        raise TypeError("float() and the math module need a value that is not known until the kernel runs")
+
+
+def _condition(value: Any) -> int:
+    if not (isinstance(value, _Traced) and value.is_condition):
+        raise TypeError("where, &, | and ~ need comparisons of the argument")
+    return value.step
+
+
+def _clip(value: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
+    for bound, limit in ((a_min, np.maximum), (min, np.maximum), (a_max, np.minimum), (max, np.minimum)):
+        value = value if bound is None else limit(value, bound)
+    return value
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    if isinstance(exponent, _Traced) or exponent % 1:
+        return np.exp2(exponent * np.log2(base))
+    if exponent < 0:
+        return 1 / _power(base, -exponent)
+    if exponent < 2:
+        return base if exponent else 1
+    half = _power(base, exponent // 2)
+    return half * half * base if exponent % 2 else half * half
+
+
+def _culprit(function: Callable[..., Any], error: Exception) -> str:
+    """The last line of the function's own file that ran."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
+    own = [frame for frame in frames if frame.filename == frames[0].filename]
+    if own:
+        return f'{own[-1].filename}, line {own[-1].lineno}, in "{own[-1].line}"'
+    code = getattr(function, "__code__", None)
+    return f"{code.co_filename}, line {code.co_firstlineno}" if code else repr(function)
+
+
+def traced(function: Callable[..., Any], *parameters: float) -> Activation:
+    value = _Traced([], 0)
+    try:
+        result = value.number(function(value, *parameters))
+    except Exception as error:
+        where = _culprit(function, error)
+        raise TypeError(f"activation cannot be traced at {where}: {error}. It may use {_ALLOWED}") from error
+    return Activation(tuple(value.steps), result)
+
+
+def _leaky_relu(x: Any, slope: float = 0.01) -> Any:
+    return np.where(x > 0, x, slope * x)
+
+
+def _sigmoid(x: Any) -> Any:
+    return 1 / (1 + np.exp(-x))
+
+
+# A minimax fit to log2 of the normal distribution's tail beyond |x|, the highest power first. It is within 1e-6 of the
+# tail everywhere, for one exponential where erf would take a division too.
+_LOG_TAIL = (-0.00049878621, 0.0072738698, -0.052329375, -0.45941642, -1.1510593, -1.0)
+
+
+def _gelu(x: Any) -> Any:
+    size, (log_tail, *rest) = abs(x), _LOG_TAIL
+    for coefficient in rest:
+        log_tail = log_tail * size + coefficient
+    tail = np.exp2(log_tail)
+    return x * np.where(x < 0, tail, 1 - tail)
+
+
+_GELU_SLOPE = math.sqrt(8 / math.pi)
+
+# A function's arguments after the first are its parameters, and need defaults.
+NAMED: dict[str, Callable[..., Any]] = {
+    "relu": lambda x: np.maximum(x, 0),
+    "relu6": lambda x: np.clip(x, 0, 6),
+    "leaky_relu": _leaky_relu,
+    "gelu": _gelu,
+    "gelu_tanh": lambda x: x * _sigmoid(x * (_GELU_SLOPE + 0.044715 * _GELU_SLOPE * (x * x))),
+    "silu": lambda x: x * _sigmoid(x),
+    "hardswish": lambda x: x * np.clip(x * (1 / 6) + 0.5, 0, 1),
+    "sigmoid": _sigmoid,
+    "tanh": lambda x: np.tanh(x),
+}
+
+
+def named(given: Any) -> Activation:
+    """From a name, or from a name with its parameters."""
+    name, *parameters = given if isinstance(given, tuple | list) and given else (given,)
+    if not isinstance(name, str):
+        raise TypeError(f"activation must be a name, a (name, parameter) pair or a function, not {given!r}")
+    if name not in NAMED:
+        raise ValueError(f"activation must be a function or one of {', '.join(NAMED)}, not {name!r}")
+    most = len(NAMED[name].__defaults__ or ())
+    if len(parameters) > most or not all(isinstance(each, numbers.Real) for each in parameters):
+        raise ValueError(f"activation {name!r} takes up to {most} numbers as parameters, but got {given!r}")
+    return traced(NAMED[name], *parameters)

@@ -1,0 +1,97 @@
+"""Checks the keywords that say what becomes of the sums, and adds them to a problem."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tilewright import activations
+from tilewright.activations import Activation
+from tilewright.ops import checks
+from tilewright.problem import Problem, Tensor, sum_dtype
+
+# A call's arrays and numbers, by the names of their arguments.
+Tensors = Mapping[str, Tensor]
+
+
+def output_dtype(input: Tensor, out: Tensor | None, asked: Any) -> str:
+    """By default the input's type. That of 8-bit operands would saturate, so they give their sums' type."""
+    dtype = out.dtype if out else input.dtype if input.itemsize > 1 else sum_dtype(input.dtype)
+    if asked is not None:
+        try:
+            dtype = str(asked).removeprefix("torch.") if type(asked).__module__ == "torch" else np.dtype(asked).name
+        except TypeError:
+            raise TypeError(f"out_dtype must be a PyTorch or NumPy type, or its name, not {asked!r}") from None
+        if out and out.dtype != dtype:
+            raise TypeError(f"out is {out.dtype}, but out_dtype is {dtype}")
+    checks.dtype("out" if out else "out_dtype", dtype, [*checks.DTYPES, *["int32"] * (input.dtype == "int8")])
+    return dtype
+
+
+def _broadcast(residual: Tensor, output: Tensor) -> Tensor:
+    given = ((1, 0),) * (len(output.shape) - len(residual.shape)) + residual.axes
+    if len(given) > len(output.shape) or any(
+        own not in (1, size) for (own, _), size in zip(given, output.shape, strict=True)
+    ):
+        raise ValueError(f"residual of shape {residual.shape} does not broadcast to the output's {output.shape}")
+    return residual.with_axes(
+        *((size, stride if own == size else 0) for (own, stride), size in zip(given, output.shape, strict=True))
+    )
+
+
+def _term_dtypes(name: str, input: Tensor, output: Tensor) -> list[str]:
+    if output.dtype == "int32":
+        return ["int32", *["int8"] * (name == "residual")]
+    own = [input.dtype, output.dtype] if name == "residual" or input.itemsize > 1 else []
+    wide = [*checks.FLOATS, sum_dtype(input.dtype)] if input.itemsize == 1 else ["float32"]
+    return list(dict.fromkeys(each for each in (*wide, *own) if name == "residual" or np.dtype(each).itemsize > 1))
+
+
+def _check_types(tensors: Tensors, input: Tensor, output: Tensor, activation: Activation | None) -> None:
+    exact = output.dtype == "int32"
+    for name in ("bias", "alpha", "residual"):
+        if tensor := tensors.get(name):
+            checks.dtype(
+                f"{name} for an int32 output" if exact else name, tensor.dtype, _term_dtypes(name, input, output)
+            )
+    advice = "an int32 output stays in integers, so {}: choose a float or 8-bit out_dtype"
+    for name in ("scale", "beta"):
+        if exact and name in tensors and tensors[name].dtype != "int32":
+            raise TypeError(advice.format(f"{tensors[name].name} must be an int that fits 32 bits, not a float"))
+    if exact and activation and not activation.keeps_integers:
+        raise TypeError(advice.format("activation may not divide, or use fractions or functions of floats"))
+
+
+def _per_filter(alpha: Tensor, filters: int) -> Tensor:
+    if alpha.shape in ((), (1,)):
+        return alpha.with_axes((filters, 0))
+    if alpha.shape != (filters,):
+        raise ValueError(f"alpha must be a number, or have shape {(filters,)} or (), not {alpha.shape}")
+    return alpha
+
+
+def complete(
+    bare: Callable[[Tensor], Problem], tensors: Tensors, result: Tensor, activation: Any, layout: str | None
+) -> Problem:
+    """`bare` gives the problem with no epilogue, for an output that is shaped as `result`, the array to return."""
+    if out := tensors.get("out"):
+        if out.shape != result.shape:
+            raise ValueError(f"out must have shape {result.shape}, not {out.shape}")
+        result = replace(out, name=result.name)
+    problem = bare(result)
+    if not (activation is None or isinstance(activation, Activation)):
+        activation = activations.named(activation)
+    _check_types(tensors, problem.input, result, activation)
+    if (bias := tensors.get("bias")) and bias.shape != (problem.filters,):
+        raise ValueError(f"bias must have shape {(problem.filters,)}, not {bias.shape}")
+    alpha = _per_filter(tensors["alpha"], problem.filters) if "alpha" in tensors else tensors.get("scale")
+    if residual := tensors.get("residual"):
+        if layout and len(residual.shape) != len(result.shape):
+            raise ValueError(
+                f"residual must be in out_layout {layout}, as {result.shape} is, not of shape {residual.shape}"
+            )
+        residual = bare(_broadcast(residual, result)).output
+    return replace(problem, bias=bias, alpha=alpha, residual=residual, beta=tensors.get("beta"), activation=activation)

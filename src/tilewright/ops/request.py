@@ -1,0 +1,83 @@
+"""A call's arguments, sorted into those that a plan depends on and those that change from call to call.
+
+This is on the path of every call, so it builds plain tuples: a record would take a microsecond.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any, Literal
+
+from tilewright import activations
+from tilewright.problem import Problem, Tensor
+
+# Asking `Real` is slow, so the usual type comes first.
+_NUMBER: Any = (float, Real)
+
+# A call's problem, and the array that it returns: the same memory as the problem's output, perhaps in another shape.
+Described = tuple[Problem, Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Operation:
+    """`describe(tensors, activation, *options, precision)` checks a call, whose two operands have these names."""
+
+    names: tuple[str, str]
+    describe: Callable[..., Described]
+    tf32_flag: Literal["conv", "matmul"]
+
+
+# The operation; the names of the arrays; the names and types of the numbers; and the activation with all other options.
+Structure = tuple[Any, ...]
+
+# The structure, the numbers, the arrays in the order of `Problem.operands`, and the precision.
+Request = tuple[Structure, tuple[float, ...], Sequence[Any], str | None]
+
+
+def _number(name: str, value: Any) -> tuple[tuple[str, str], float]:
+    if not isinstance(value, _NUMBER):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    # The default of 1.0 must pass for an integer, and so may the 0.0 that turns a residual off.
+    if value in (0, 1) or (isinstance(value, Integral) and abs(int(value)) < 2**31):
+        return (name, "int32"), int(value)
+    return (name, "float32"), float(value)
+
+
+def request(
+    operation: Operation,
+    arrays: list[Any],
+    bias: Any,
+    alpha: Any,
+    residual: Any,
+    beta: Any,
+    activation: Any,
+    out: Any,
+    options: tuple[Any, ...],
+    precision: str | None,
+) -> Request:
+    names: tuple[str, ...] = operation.names
+    scales = []
+    if bias is not None:
+        names += ("bias",)
+        arrays.append(bias)
+    if not isinstance(alpha, _NUMBER):
+        names += ("alpha",)
+        arrays.append(alpha)
+    elif alpha != 1:
+        scales.append(_number("alpha", alpha))
+    if residual is not None:
+        names += ("residual",)
+        arrays.append(residual)
+        scales.append(_number("beta", beta))
+    elif type(beta) is not float:
+        _number("beta", beta)
+    if out is not None:
+        names += ("out",)
+        arrays.append(out)
+    if callable(activation):
+        # Traced anew at each call: a function's closure may have changed, and a new lambda may be the same function.
+        activation = activations.traced(activation)
+    kinds, numbers = zip(*scales, strict=True) if scales else ((), ())
+    return (operation, names, kinds, activation, *options), numbers, arrays, precision

@@ -1,0 +1,125 @@
+"""Runs a call with any epilogue, and checks it against float64 and the bytes around its output."""
+
+import contextlib
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from support import among_nans, assert_rounded_once, convolution, exact_conv, guarded_allocations
+
+import tilewright as tw
+
+
+def snake(x):
+    return x + np.sin(0.5 * x) ** 2 * (x > -1)
+
+
+# Each beside PyTorch's form of it.
+ACTIVATIONS = {
+    "relu": F.relu,
+    "relu6": F.relu6,
+    "leaky_relu": F.leaky_relu,
+    ("leaky_relu", 0.2): lambda x: F.leaky_relu(x, 0.2),
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "silu": F.silu,
+    "hardswish": F.hardswish,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+    snake: lambda x: x + torch.sin(0.5 * x) ** 2 * (x > -1),
+}
+
+
+def pitched(tensor):
+    """The same order in memory, as an aligned slice of a buffer that is larger in every dimension."""
+    order = sorted(range(tensor.dim()), key=lambda d: -tensor.stride(d))
+    return among_nans(tensor, order, [16 if d == order[-1] else 1 for d in range(tensor.dim())])
+
+
+def stored(logical, layout):
+    return tw.to_layout(logical, layout) if layout else logical
+
+
+@contextlib.contextmanager
+def nothing_written_around(out):
+    storage = torch.empty(0, dtype=torch.uint8, device=out.device).set_(out.untyped_storage())
+    before, values = storage.clone(), out.clone()
+    yield
+    result = out.clone()
+    out.copy_(values)
+    assert torch.equal(storage, before)
+    out.copy_(result)
+
+
+def check_fused(
+    place,
+    x,
+    w,
+    *,
+    product=False,
+    bias=False,
+    alpha=None,
+    residual=None,
+    activation=None,
+    out=False,
+    out_dtype=None,
+    in_layout=None,
+    out_layout=None,
+    arrange=lambda tensor: tensor,
+    force=lambda plans: contextlib.nullcontext(),
+    precision="ieee",
+    **window,
+):
+    """`alpha` is "number" or "array", and `residual` is "whole", "broadcast" or "in place". `arrange` lays out `out`
+    and the residual, and `force` chooses among the plans."""
+    exact = x.double() @ w.double() if product else exact_conv(x, w, **window)
+    along = exact.dim() - 1 if product else 1
+    filters, each_filter = exact.shape[along], [-1 if d == along else 1 for d in range(exact.dim())]
+    dtype = out_dtype or (x.dtype if x.itemsize > 1 else torch.int32 if x.dtype == torch.int8 else torch.float32)
+    term_dtype = torch.int32 if dtype == torch.int32 else x.dtype if x.itemsize > 1 else torch.float32
+    keywords = {"activation": activation, "out_dtype": out_dtype, "in_layout": in_layout, "out_layout": out_layout}
+
+    def like_output(shape):
+        return place.randn(*shape, dtype=dtype) if product else place.image(*shape, dtype=dtype)
+
+    # Scaled sums are of the same size as the other terms, or for an int8 output large enough to saturate.
+    size = max(exact.square().mean().sqrt().item(), 1e-3) / (60 if dtype == torch.int8 else 1)
+    if dtype != torch.int32 and (alpha == "number" or (not alpha and x.dtype == torch.int8)):
+        keywords["alpha"] = 1 / size
+    elif alpha == "number":
+        keywords["alpha"] = -3
+    elif alpha:
+        scales = (
+            place.randn(filters, dtype=torch.int32) if dtype == torch.int32 else place.randn(filters).float() / size
+        )
+        keywords["alpha"] = among_nans(scales[:, None], [0, 1], (1, 1))[:, 0]
+    scale = keywords.get("alpha", 1)
+    exact = exact * (scale.double().view(each_filter) if alpha == "array" else scale)
+    if bias:
+        keywords["bias"] = among_nans(place.randn(filters, 1, dtype=term_dtype), [0, 1], (1, 1))[:, 0]
+        exact = exact + keywords["bias"].double().view(each_filter)
+    if residual:
+        values = like_output(
+            [n if residual != "broadcast" or d in (0, along) else 1 for d, n in enumerate(exact.shape)]
+        )
+        keywords |= {"residual": arrange(stored(values, out_layout)), "beta": 2 if dtype == torch.int32 else -0.5}
+        exact = exact + keywords["beta"] * values.double()
+    if residual == "in place":
+        keywords["out"] = keywords["residual"]
+    elif out:
+        keywords["out"] = arrange(stored(like_output(exact.shape), out_layout))
+    exact = ACTIVATIONS[activation](exact) if activation else exact
+
+    function, operands = tw.matmul if product else convolution(w), (stored(x, in_layout), w)
+    keywords |= {"precision": precision, **window}
+    guard = nothing_written_around(keywords["out"]) if "out" in keywords else contextlib.nullcontext()
+    with force(tw.explain(function, *operands, **keywords)), guarded_allocations(), guard:
+        y = function(*operands, **keywords)
+    assert y is keywords.get("out", y)
+    assert y.dtype == dtype
+    if out_layout:
+        y, padding = tw.from_layout(y, out_layout).tensor_split([filters], along)
+        assert not padding.double().any()
+    # Hopper's fp8 sums are no closer than TF32's products.
+    rough = (x.dtype == torch.float32 and precision == "tf32") or (x.itemsize == 1 and x.is_floating_point())
+    assert_rounded_once(y, exact, "tf32" if rough else None)
