@@ -81,9 +81,14 @@ def test_few_channels_of_an_aligned_buffer(kernels, filters):
             :, :filters
         ].copy_(tensor)
 
-    x, w, _ = kernels.layer(1, 16, 3, 5, filters, 3, 3)
+    x, w = map(arrange, kernels.layer(1, filters, 3, 5, filters, 3, 3)[:2])
     for force in (smallest("halo", on_rows="filters"), smallest("portable")):
         check_fused(kernels, x, w, force=force, out=True, arrange=arrange, **EVERYTHING)
+
+
+def test_a_single_short_row_is_not_overrun(kernels):
+    a, b = kernels.randn(1, 64), kernels.randn(3, 64).T
+    check_fused(kernels, a, b, product=True, force=smallest("im2col", on_rows="filters"))
 
 
 @pytest.mark.parametrize(("filters", "stores"), [(16, 1), (12, 2), (14, 4), (15, 8)])
@@ -156,6 +161,12 @@ def test_interleaved_matrices(where, force, layout, dtype):
 )
 def test_8_bit_operands(where, force, dtype, out_dtype):
     check_layer(where, (1, 144, 3, 5, 24, 2, 2), dtype, out_dtype=out_dtype, force=force, **EVERYTHING)
+
+
+@pytest.mark.parametrize(("kernel", "pixels"), [("im2col", 256), ("halo", 128), ("halo", 256), ("gather", 128)])
+def test_two_warpgroups_share_a_tile_s_pixels(kernels, kernel, pixels):
+    x, w, _ = kernels.layer(1, 32, 29, 9, 40, 2, 2, dtype=E4M3)
+    check_fused(kernels, x, w, force=smallest(kernel, on_rows="pixels", pingpong=False, pixels=pixels))
 
 
 @pytest.mark.parametrize(

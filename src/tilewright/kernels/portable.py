@@ -168,7 +168,9 @@ def portable(form: Form, config: Config, chip: Chip) -> None:
     size = config.warp_pixels, config.warp_filters
     origin = warp // across * config.warp_pixels, warp % across * config.warp_filters
     direct = isinstance(filters, DirectLoader) and isinstance(pixels, DirectLoader)
-    gemm = (LaggingWarpGemm if direct else WarpGemm)(instruction, size, origin, lane, row_bytes, terms and terms // config.depth)
+    gemm = (LaggingWarpGemm if direct else WarpGemm)(
+        instruction, size, origin, lane, row_bytes, terms and terms // config.depth
+    )
     staging = WarpBuffer(form, *size)
     writer = WarpWriter(staging, runs, buffers + warp * staging.bytes, lane, chip.lanes)
     follow_previous_kernel(chip)

@@ -33,7 +33,9 @@ Piece = tuple[int, int]
 
 
 def takes(form: Form) -> bool:
-    return squares.fits(form) and all(access.suits_tma and not access.block for access in form.outward)
+    # TMA stores whole 16-byte chunks, even where a row of the tensor ends inside one.
+    plain = all(access.suits_tma and not access.block for access in form.outward)
+    return squares.fits(form) and plain and form.output.along == "vectors"
 
 
 def _group_bytes(form: Form, tiling: HopperTiling) -> int:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 from tilewright.lang import Int, Registers, Value, Variable, f32, loop
@@ -70,7 +71,7 @@ class WarpgroupGemm:
 
     def accumulate(self, filters: SharedTile, pixels: SharedTile) -> None:
         a, b = (filters, pixels) if self._tiling.on_rows == "filters" else (pixels, filters)
-        a = a.shifted(self._crew.first_row)
+        a = replace(a, address=a.address + self._crew.first_row // wgmma.ROWS * a.layout.block_bytes)
         multiply = wgmma.Wgmma(*self._types, self._columns, a.layout.transposed, b.layout.transposed)
         a_start, b_start = a.descriptor().named("a_descriptor"), b.descriptor().named("b_descriptor")
         wgmma.wgmma_fence()

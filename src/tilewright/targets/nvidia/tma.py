@@ -97,6 +97,8 @@ def _store(rank: int) -> Instruction:
         for tile, *place in machine.each_lane(*operands):
             if min(place) < 0:
                 machine.fault("illegal", f"a TMA store cannot start at the negative coordinates {place}")
+            if map.shape[0] * map.itemsize % CHUNK_BYTES:
+                machine.fault("out of bounds", f"a TMA store fills whole chunks, past the rows of {map.operand}")
             rows = map.rows(tuple(place))
             addresses, inside = _elements(machine, map, place[0], rows)
             chunks = _chunks(machine, map, tile, len(rows))
