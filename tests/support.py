@@ -127,11 +127,20 @@ def check_matmul(a, b, bias=None, precision="ieee"):
     return c
 
 
+def tile_pixels(plan):
+    return plan.config.get("pixels") or plan.config["columns"] * plan.config["rows"]
+
+
 def by_kind(plans, ignoring=()):
     """The plans for each combination of the settings that choose code paths, the smallest tiles first."""
     sizes, kinds = ("pixels", "stages", "patches", "patch_places", "bands", "splits", *ignoring), {}
-    for plan in sorted(plans, key=lambda plan: (plan.config["pixels"], *map(str, plan.config.values()))):
-        kind = [value for name, value in plan.config.items() if name not in sizes]
+    for plan in sorted(plans, key=lambda plan: (tile_pixels(plan), *map(str, plan.config.values()))):
+        free = (
+            sizes
+            if "pixels" in plan.config
+            else (*sizes, "filters", "columns", "rows", "samples", "patch_columns", "lead")
+        )
+        kind = [value for name, value in plan.config.items() if name not in free]
         kinds.setdefault(str((plan.kernel, plan.splits > 1, *kind)), []).append(plan)
     return [kinds[kind] for kind in sorted(kinds)]
 

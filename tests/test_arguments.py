@@ -105,18 +105,7 @@ def test_bad_products(changes, error, message):
     refused(tw.matmul, {"a": A, "b": B} | changes, error, message)
 
 
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"weight": W[:, :4], "groups": 2}, "groups=2"),
-        ({"accumulate": "fp16"}, "accumulate"),
-    ],
-)
-def test_convolutions_that_are_not_built_yet(changes, message):
-    refused(tw.conv2d, {"input": X, "weight": W} | changes, NotImplementedError, message)
-
-
-def test_other_things_that_are_not_built_yet():
+def test_things_that_are_not_built_yet():
     refused(tw.conv_transpose2d, {"input": X, "weight": W}, NotImplementedError, "transposed convolution")
     with pytest.raises(NotImplementedError, match="gfx942"), tw.emulate("gfx942"):
         pass

@@ -14,25 +14,25 @@ pytestmark = pytest.mark.skipif(not CASES.is_dir(), reason=f"the lists of cases 
 
 
 def cases(name, rejected=False):
-    """(N, C, *size, K, *taps) and the window, for the forward convolutions with one group."""
+    """(N, C, *size, K, *taps) and the window, for the forward convolutions."""
     found = []
     with (CASES / f"{name}.csv").open() as file:
         for row in csv.DictReader(file):
-            if (
-                row["groups"] == "1"
-                and "transpose" not in row["op"]
-                and ("rejects" in row.get("family", "")) == rejected
-            ):
+            if "transpose" not in row["op"] and ("rejects" in row.get("family", "")) == rejected:
                 stride, padding, dilation = ([*map(int, row[key].split("x"))] for key in ("stride", "pad", "dilation"))
                 keys = ["n", "c", *"dhw"[-len(stride) :], "k", *"trs"[-len(stride) :]]
                 found.append(
-                    ([int(row[key]) for key in keys], {"stride": stride, "padding": padding, "dilation": dilation})
+                    (
+                        [int(row[key]) for key in keys],
+                        {"stride": stride, "padding": padding, "dilation": dilation, "groups": int(row["groups"])},
+                    )
                 )
     return found
 
 
 def check_both_layouts(place, sizes, window):
     x, w, bias = place.layer(*sizes)
+    w = w[:, : w.shape[1] // window["groups"]].clone() * window["groups"] ** 0.5
     check_conv(x, w, bias, **window)
     check_conv(*channels_first(x, w), bias, **window)
 

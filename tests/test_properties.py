@@ -1,4 +1,4 @@
-"""Drawn shapes, views, types, epilogues and plans. Operands lie among NaNs, and outputs between guard bytes."""
+"""Drawn shapes, groups, views, types, epilogues and plans. Operands lie among NaNs, and outputs between guard bytes."""
 
 from functools import partial
 
@@ -86,7 +86,11 @@ def test_convolutions(where, rank, random, types, aligned):
     layouts = ["NHWC", *(f"NC{block}HW{block}" for block in (4, 8, 16, 32, 64))]
     with Place(where) as place:
         c, k = count(random, aligned), count(random, aligned)
-        x, w, _ = place.layer(random.randint(1, 3), c, *size, k, *taps, dtype=types[0])
+        window["groups"] = groups = random.choice([1, 1, 1, 2, 3, 8])
+        if groups > 1:
+            c, k = random.choice([(1, 1), (1, 1), (1, 3), (2, 4), (4, 4), (min(c, 24), min(k, 24))])
+        x, w, _ = place.layer(random.randint(1, 3), c, *size, groups * k, *taps, dtype=types[0])
+        x = place.image(x.shape[0], groups * c, *size, dtype=types[0])
         operands = [scattered(random, each, orders_for(random, rank + 2), aligned) for each in (x, w.to(types[1]))]
         check_fused(place, *operands, precision=types[2], **window, **draw_epilogue(random, types[0], layouts, aligned))
 

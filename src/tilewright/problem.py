@@ -133,7 +133,7 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Problem:
-    """A convolution of `input` (N, C, ...) with `weight` (K, C, ...) into `output` (N, K, ...).
+    """A convolution of `input` (N, C, ...) with `weight` (K, C / groups, ...) into `output` (N, K, ...).
 
     A matrix product is the case with no spatial dimension: (M, C) times the transpose of (K, C). The three tensors have
     batch axes of the same sizes. With `splits`, each sum is left in that many parts, along a last batch axis that only
@@ -158,6 +158,8 @@ class Problem:
     beta: Tensor | None = None
     residual: Tensor | None = None
     activation: Activation | None = None
+    groups: int = 1
+    allows_fp16_sums: bool = False
 
     @property
     def operands(self) -> tuple[Tensor, ...]:
@@ -181,11 +183,16 @@ class Problem:
 
     @property
     def channels(self) -> int:
-        return self.input.shape[1]
+        """Those of one group."""
+        return self.input.shape[1] // self.groups
 
     @property
     def filters(self) -> int:
         return self.weight.shape[0]
+
+    @property
+    def group_filters(self) -> int:
+        return self.filters // self.groups
 
     @property
     def taps(self) -> Ints:
@@ -213,8 +220,8 @@ class Problem:
         return self.samples * math.prod(self.output_size)
 
     @cached_property
-    def groups(self) -> int:
-        """How many independent products there are: one for each place in the batch, and each split."""
+    def batches(self) -> int:
+        """How many independent problems there are: one for each place in the batch, and each split."""
         return math.prod(size for size, _ in self.output.batch)
 
     @cached_property

@@ -39,7 +39,7 @@ def _pointwise_as_product(problem: Problem) -> Problem:
 
 def _whole_window_as_product(problem: Problem) -> Problem:
     """Where the filter covers the whole input, and both lie in the same order, each sample is a row of a matrix."""
-    if problem.taps != problem.input_size or not _is_unpadded(problem) or problem.input.block:
+    if problem.taps != problem.input_size or not _is_unpadded(problem) or problem.input.block or problem.groups > 1:
         return problem
     order = sorted(range(1, problem.rank + 2), key=lambda dimension: problem.input.strides[dimension])
     input, weight = (
@@ -71,11 +71,13 @@ def _with_fewer_batch_axes(problem: Problem) -> Problem:
 
 
 def simplified(problem: Problem) -> Problem:
-    """A matrix product wherever the problem is one, with as few batch axes as will do."""
+    """A matrix product wherever the problem is one and is not depthwise, with as few batch axes as will do."""
     if problem.rank == 0:
         return _with_fewer_batch_axes(problem)
     if _is_unpadded(problem):
         problem = replace(problem, padding_mode="zeros")
+    if problem.groups > 1 and problem.channels == 1:
+        return problem
     return _whole_window_as_product(_pointwise_as_product(problem))
 
 

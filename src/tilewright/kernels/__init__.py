@@ -1,11 +1,14 @@
 """One algorithm a file, each with the configs that it can run."""
 
 from tilewright.kernels.algorithm import Algorithm
+from tilewright.kernels.banded import banded
+from tilewright.kernels.depthwise import depthwise
 from tilewright.kernels.gather import gather
 from tilewright.kernels.halo import halo
 from tilewright.kernels.im2col import im2col
+from tilewright.kernels.narrow import narrow
 from tilewright.kernels.portable import portable
 
-ALGORITHMS = {algorithm.name: algorithm for algorithm in (portable, im2col, halo, gather)}
+ALGORITHMS = {algorithm.name: algorithm for algorithm in (portable, im2col, halo, gather, depthwise, banded, narrow)}
 
 __all__ = ["ALGORITHMS", "Algorithm"]

@@ -56,7 +56,27 @@ class PortableWork:
     sum_registers: int
 
 
-Work = HopperWork | PortableWork
+@dataclass(frozen=True)
+class BoxWork:
+    """A block loads a box's patch, multiplies it and stores it. The counts are for one warp and one box."""
+
+    tiles: int
+    boxes_per_block: int
+    warps: int
+    resident: int
+    # Instructions that compute, accesses to shared and to global memory, and 16x16x16 matrix products.
+    arithmetic: float
+    shared_accesses: float
+    copies: float
+    loads: float
+    stores: float
+    products: float
+    # What a box's copies ask of L2, and in how many separate stretches of memory.
+    requested_bytes: float
+    stretches: float
+
+
+Work = HopperWork | PortableWork | BoxWork
 Function = Callable[[Form, Any, Chip], None]
 
 

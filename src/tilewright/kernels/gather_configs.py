@@ -103,7 +103,7 @@ def _geometries(problem: Problem) -> Iterator[tuple[int, int, int]]:
 
 def _fittings(problem: Problem, form: Form, tiling: HopperTiling, fold: Fold, chip: Chip) -> Iterator[Config]:
     stage_bytes = hopper.stage_bytes(form, tiling, tiling.filters)
-    steps = hopper.resident_steps(problem, tiling, math.prod(problem.taps))
+    steps = hopper.resident_steps(problem, tiling, math.prod(problem.taps), chip)
     resident = steps is not None and steps * stage_bytes <= 1.25 * FILTER_RING_BYTES
     stages = steps if steps and resident else min(max(FILTER_RING_BYTES // stage_bytes, 3), hopper.MAX_STAGES)
     room_bytes = hopper.ring_room_bytes(form, tiling, chip) - stages * stage_bytes

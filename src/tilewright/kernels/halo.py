@@ -53,7 +53,7 @@ def _fittings(problem: Problem, form: Form, tiling: HopperTiling, chip: Chip) ->
         form, tiling, chip, lambda room: (room - patches * patch.aligned_bytes) // stage_bytes
     ):
         yield Config(**vars(stored), stages=stages, patches=patches, resident=False)
-    if steps := hopper.resident_steps(problem, tiling, math.prod(problem.taps)):
+    if steps := hopper.resident_steps(problem, tiling, math.prod(problem.taps), chip):
 
         def patches_in(room: int) -> int:
             return min((room - steps * stage_bytes) // patch.aligned_bytes, MAX_PATCHES)
@@ -110,7 +110,7 @@ def halo(form: Form, config: Config, chip: Chip) -> None:
                 for channel in tile.each_step("channel", config.depth):
                     for slice_tap in slice_taps:
                         with patch_ring.filling() as stage:
-                            image.load(stage, patch_at, channel, slice_tap)
+                            image.load(stage, patch_at, channel + tile.first_channel, slice_tap)
 
         with crew.producer(1):
             for tile in [schedule.first()] if config.resident else schedule:

@@ -20,6 +20,7 @@ from tilewright.tiles import squares, tma_writer
 from tilewright.tiles.crew import CONSUMER_GROUPS, Crew, Staffing
 from tilewright.tiles.form import Form, form_of
 from tilewright.tiles.pixels import Pixels, Runs, Strips
+from tilewright.tiles.schedule import steady_filter_tiles
 from tilewright.tiles.tensor_maps import can_describe
 from tilewright.tiles.tiling import HopperTiling
 from tilewright.tiles.tma_writer import TmaWriter
@@ -52,7 +53,7 @@ def check_supported(problem: Problem, chip: Chip) -> Form:
         raise Unsuitable("it cannot multiply IEEE fp32")
     if problem.input.size == 0 or form.index_type != i32:
         raise Unsuitable("it takes neither empty inputs nor extents and pixel counts near 2^31")
-    if problem.input.batch and not tma_reads(problem.weight, problem.filter_dtype):
+    if problem.input.batch and packing(problem, None, chip):
         raise Unsuitable(f"TMA cannot read the batch {problem.weight.name}, with strides {problem.weight.strides}")
     return form
 
@@ -61,10 +62,10 @@ def check_tma_reads_input(problem: Problem) -> None:
     input = problem.input
     if problem.padding_mode != "zeros":
         raise Unsuitable(f"TMA pads only with zeros, not by {problem.padding_mode!r}")
-    if not tma_reads(input, input.dtype):
+    if not tma_reads(input, input.dtype) or can_describe(input) != form_of(problem).input.suits_tma:
         raise Unsuitable(
-            f"TMA needs adjacent channels in rows that start on 16-byte boundaries, but {input.name} has shape "
-            f"{input.shape}, strides {input.strides} and an address aligned to {input.alignment_bytes} bytes"
+            f"TMA needs adjacent channels in rows and groups that start on 16-byte boundaries, but {input.name} has "
+            f"shape {input.shape}, strides {input.strides} and an address aligned to {input.alignment_bytes} bytes"
         )
 
 
@@ -75,8 +76,10 @@ def tma_reads(tensor: Tensor, dtype: str) -> bool:
 
 
 def packing(problem: Problem, config: Any, chip: Chip) -> Packing | None:
-    dtype = problem.filter_dtype
-    return None if tma_reads(problem.weight, dtype) else Packing(dtype, VECTOR_BYTES // problem.input.itemsize)
+    weight, dtype = problem.weight, problem.filter_dtype
+    # A transposed tile would have to start at a multiple of 16 bytes, which a group's filters may not.
+    readable = tma_reads(weight, dtype) and (problem.groups == 1 or can_describe(weight))
+    return None if readable else Packing(dtype, VECTOR_BYTES // problem.input.itemsize)
 
 
 def channel_blocks(problem: Problem, tiling: HopperTiling) -> int:
@@ -130,10 +133,14 @@ def tilings(
 ) -> Iterator[HopperTiling]:
     """Every tiling that fits the registers and is not far larger than the problem, with threads to store it."""
     transposed_filters = not can_describe(problem.weight) and tma_reads(problem.weight, problem.filter_dtype)
+    # Neighbouring tiles of filters may belong to different groups, and so have no pixels in common.
+    multicasts = tuple(each for each in multicasts if each != "pixels" or not form.group)
     offered = wide_shapes if form.is_fp8 else offered
-    for (filters, pixels, on_rows, pingpong), multicast in itertools.product(offered(problem.filters), multicasts):
+    for (filters, pixels, on_rows, pingpong), multicast in itertools.product(
+        offered(problem.group_filters), multicasts
+    ):
         tiling = HopperTiling(filters, pixels, depth, on_rows, pingpong, multicast, store_passes=0)
-        needed = round_up(problem.filters, min(filters, wgmma.ROWS))
+        needed = round_up(problem.group_filters, min(filters, wgmma.ROWS))
         oversized = filters * tiling.blocks_sharing_pixels >= 2 * needed
         # A block's share of an operand must be whole groups of rows, or whole panels if it is transposed.
         whole = wgmma.ROWS if transposed_filters else wgmma.GROUP_ROWS * tiling.blocks_sharing_filters
@@ -147,7 +154,8 @@ def tilings(
 
 
 def _suits_tma_store(form: Form, tiling: HopperTiling) -> bool:
-    return tma_writer.takes(form) and tiling.on_rows == "filters"
+    within_group = not form.group or form.group[1] % tiling.filters == 0
+    return tma_writer.takes(form) and within_group and tiling.on_rows == "filters"
 
 
 def _warp_buffer(form: Form, tiling: HopperTiling) -> WarpBuffer:
@@ -184,12 +192,11 @@ def stage_bytes(form: Form, tiling: HopperTiling, rows: int) -> int:
     return round_up(rows * tiling.depth * form.itemsize, SHARED_ALIGNMENT_BYTES)
 
 
-def resident_steps(problem: Problem, tiling: HopperTiling, taps: int) -> int | None:
-    """How many stages would hold all the filters, if every tile uses the same ones."""
+def resident_steps(problem: Problem, tiling: HopperTiling, taps: int, chip: Chip) -> int | None:
+    """How many stages would hold all the filters, if each block's tiles all use the same ones."""
     steps = channel_blocks(problem, tiling) * taps
-    same = problem.filters <= tiling.filters and problem.groups == 1 and tiling.cluster == 1
     # More stages' barriers would not fit between two buffers.
-    return steps if same and steps <= 64 else None
+    return steps if steady_filter_tiles(problem, tiling, chip.sms) and steps <= 64 else None
 
 
 def writer_for(form: Form, tiling: HopperTiling, pixels: Pixels, crew: Crew) -> TmaWriter | WarpWriter:

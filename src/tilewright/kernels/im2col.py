@@ -105,7 +105,7 @@ def im2col(form: Form, config: Config, chip: Chip) -> None:
                 for tap in taps:
                     with ring.filling() as stage:
                         filters.load(stage, filters_at, channel, tap)
-                        pixels.load(stage, pixels_at, channel, tap)
+                        pixels.load(stage, pixels_at, channel + tile.first_channel, tap)
         ring.drain()
 
     with crew.consumers():

@@ -123,7 +123,7 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
             registers <= _REGISTER_BUDGET
             and _shared_bytes(form, config, chip) <= chip.shared_bytes
             and all(rows < rows_at_once or rows % rows_at_once == 0 for _, rows in sides)
-            and filters < 2 * max(problem.filters, 16)
+            and filters < 2 * max(problem.group_filters, 16)
             and (problem.splits == 1 or _steps(problem, config, chip) >= 2 * problem.splits)
         ):
             yield config

@@ -22,7 +22,7 @@ from tilewright.lang import (
     store,
     thread_index,
 )
-from tilewright.problem import Ints, Problem, Tensor, ceil_div, channels_last, round_up
+from tilewright.problem import VECTOR_BYTES, Ints, Problem, Tensor, ceil_div, channels_last, round_up
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel
 from tilewright.tiles.divide import Divisor
@@ -40,17 +40,26 @@ LOADS_IN_FLIGHT = 9
 
 @dataclass(frozen=True)
 class Packing:
-    """The channels are padded to a `multiple`. With a `fold`, so many taps become one tap of more channels."""
+    """The channels are padded to a `multiple`. With a `fold`, so many taps become one tap of more channels.
+
+    So many `groups` become one, whose filters are block-diagonal.
+    """
 
     dtype: str
     multiple: int
     fold: Ints = ()
+    groups: int = 1
 
     def of(self, weight: Tensor) -> Tensor:
         filters, channels, *taps = weight.shape
         fold = self.fold or (1,) * len(taps)
-        shape = (filters, round_up(channels * math.prod(fold), self.multiple), *map(ceil_div, taps, fold))
+        shape = (filters, round_up(channels * self.groups * math.prod(fold), self.multiple), *map(ceil_div, taps, fold))
         return Tensor.dense(PACKED, self.dtype, shape, channels_last(len(shape)))
+
+
+def block_diagonal(problem: Problem, groups: int) -> Packing:
+    """In a form that every kernel reads as it lies."""
+    return Packing(problem.filter_dtype, VECTOR_BYTES // problem.input.itemsize, groups=groups)
 
 
 @lru_cache(maxsize=64)
@@ -61,7 +70,8 @@ def packed(problem: Problem, packing: Packing | None) -> Problem:
     dilation = (
         tuple(map(math.prod, zip(problem.dilation, packing.fold, strict=True))) if packing.fold else problem.dilation
     )
-    return replace(problem, weight=packing.of(problem.weight), dilation=dilation, fold=packing.fold)
+    weight, groups = packing.of(problem.weight), problem.groups // packing.groups
+    return replace(problem, weight=weight, dilation=dilation, fold=packing.fold, groups=groups)
 
 
 def repack(weight: Access, type: Type, taps: Ints, packing: Packing, chip: Chip) -> None:
@@ -77,6 +87,10 @@ def repack(weight: Access, type: Type, taps: Ints, packing: Packing, chip: Chip)
     count = math.prod(sizes)
     filter, slot = slots.divmod(block_index().to(i64) * THREADS + thread_index().to(i64))
     within_fold, channel = channels.divmod(slot)
+    if packing.groups > 1:
+        # Off the diagonal it is as if past the one tap that a slot stands for.
+        group = Divisor.declare("group_filters", lambda problem: problem.group_filters, i64).quotient(filter)
+        within_fold = (within_fold != group % packing.groups).to(i64)
     start = source.start() + filter * source.row + channel * source.channel
     destination += (filter * count * slots.value + slot) * type.bytes
 

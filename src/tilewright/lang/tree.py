@@ -131,6 +131,7 @@ class Grid:
     blocks: Callable[[Any], int]
     threads: int
     cluster: int = 1
+    resident: int = 1
 
 
 @dataclass(eq=False)

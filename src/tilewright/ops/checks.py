@@ -50,9 +50,8 @@ def operands(first: Tensor, second: Tensor) -> None:
         raise TypeError(f"{second.name} is {second.dtype}, but {first.name} is {first.dtype}")
 
 
-def allows_tf32(accumulate: Any, precision: Any) -> bool:
+def allowances(accumulate: Any, precision: Any) -> dict[str, Any]:
+    """What a problem may give up for speed."""
     one_of("precision", precision, (None, "ieee", "tf32"))
     one_of("accumulate", accumulate, ("fp32", "fp16"))
-    if accumulate == "fp16":
-        raise NotImplementedError("not supported yet: accumulate='fp16'")
-    return bool(precision == "tf32")
+    return {"allows_tf32": precision == "tf32", "allows_fp16_sums": accumulate == "fp16"}

@@ -72,9 +72,7 @@ def _describe(
         given = layout.crop(layout.read(given), math.prod(weight.shape[1:2]) * groups)
     _check_shapes(rank, given, weight, groups)
     strides, pads, dilations, sizes = window.resolve(given, weight, stride, padding, dilation, padding_mode)
-    allows_tf32 = checks.allows_tf32(accumulate, precision)
-    if groups != 1:
-        raise NotImplementedError(f"grouped convolution is not supported yet: got groups={groups}")
+    allowances = checks.allowances(accumulate, precision)
 
     batched = len(given.shape) == rank + 2
     input = given if batched else given.with_axes((1, given.shape[0] * given.strides[0]), *given.axes)
@@ -90,7 +88,9 @@ def _describe(
         logical = (
             layout.read(output) if layout else output if batched else output.with_axes((1, output.size), *output.axes)
         )
-        return Problem(input, weight, logical, None, strides, pads, dilations, padding_mode, allows_tf32)
+        return Problem(
+            input, weight, logical, None, strides, pads, dilations, padding_mode, groups=groups, **allowances
+        )
 
     return epilogue.complete(bare, tensors, result, activation, out_layout), result
 
@@ -123,7 +123,7 @@ def _convolution(rank: int) -> Callable[..., Any]:
         precision: str | None = None,
         accumulate: str = "fp32",
     ) -> Request:
-        """As PyTorch's function of this name: `input` is (N, C, ...) or (C, ...), `weight` (K, C, ...), `bias` (K,).
+        """As PyTorch's function of this name: `input` is (N, C, ...) or (C, ...), and `weight` (K, C / groups, ...).
 
         `padding` may also be "same", with any stride, or a (before, after) pair for each dimension. The result is
         `activation(alpha * sum + bias + beta * residual)`, worked out in fp32 and rounded once. Layouts are read from

@@ -38,7 +38,7 @@ def _channels(blocks: NDArray[Any], count: int) -> NDArray[Any]:
 
 def _tiles(problem: Problem) -> Iterator[tuple[slice, ...]]:
     """Boxes of (*batch, samples, *positions), grown from the last dimension until they are full."""
-    room = max(TILE_ELEMENTS // max(problem.filters, min(problem.channels, IEEE_PROMOTION_TERMS)), 1)
+    room = max(TILE_ELEMENTS // max(problem.filters, problem.groups * min(problem.channels, IEEE_PROMOTION_TERMS)), 1)
     cuts = []
     for extent in reversed((*(size for size, _ in problem.output.batch), problem.samples, *problem.output_size)):
         size = min(extent, room)
@@ -69,13 +69,20 @@ def _add_tap(
         before = (slice(None),) * (input.ndim - 2 - problem.rank + axis)
         outputs, inputs = _seen(problem, axis, wanted, tap[axis])
         sums, input = sums[*before, outputs], input[*before, inputs]
-    batch, input = filters.shape[:-2], _channels(input, problem.channels)
-    for first in range(0, problem.channels if sums.size else 0, IEEE_PROMOTION_TERMS):
-        part = slice(first, first + IEEE_PROMOTION_TERMS)
-        rows = (
-            input[..., part].astype(sums.dtype, order="C").reshape(*batch, math.prod(input.shape[len(batch) : -1]), -1)
+    if not sums.size:
+        return
+    batch, groups, input = filters.shape[:-2], problem.groups, _channels(input, problem.input.shape[1])
+    input = input.reshape(*input.shape[:-1], groups, problem.channels)
+    filters = filters.reshape(*batch, groups, problem.group_filters, problem.channels)
+    if problem.channels == 1 and not batch:
+        sums += (input.astype(sums.dtype) * filters[..., 0].astype(sums.dtype)).reshape(sums.shape)
+        return
+    for first in range(0, problem.channels, IEEE_PROMOTION_TERMS):
+        rows, columns = (
+            each[..., first : first + IEEE_PROMOTION_TERMS].astype(sums.dtype, order="C") for each in (input, filters)
         )
-        sums += (rows @ filters[..., part].astype(sums.dtype).swapaxes(-1, -2)).reshape(sums.shape)
+        rows = rows.reshape(*batch, -1, *rows.shape[-2:]).swapaxes(-2, -3)
+        sums += (rows @ columns.swapaxes(-1, -2)).swapaxes(-2, -3).reshape(sums.shape)
 
 
 def _epilogue(problem: Problem, sums: NDArray[Any], terms: Mapping[str, Any], tile: tuple[slice, ...]) -> NDArray[Any]:

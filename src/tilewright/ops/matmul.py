@@ -57,7 +57,7 @@ def _describe(
         sizes = np.broadcast_shapes(_batch_shape(input), _batch_shape(weight))
     except ValueError:
         raise ValueError(f"{shapes} have batch dimensions that do not broadcast") from None
-    allows_tf32 = checks.allows_tf32(accumulate, precision)
+    allowances = checks.allowances(accumulate, precision)
 
     dtype = epilogue.output_dtype(a, tensors.get("out"), out_dtype)
     if layout := layouts.named("out_layout", out_layout, for_matrices=True):
@@ -69,9 +69,7 @@ def _describe(
     def bare(output: Tensor) -> Problem:
         row, column = None if has_rows else (1, max(weight.shape[0], 1)), None if has_columns else (1, 1)
         logical = layout.read(output) if layout else _matrices(output, row, column)
-        return Problem(
-            _repeated(input, sizes), _repeated(weight, sizes), _repeated(logical, sizes), allows_tf32=allows_tf32
-        )
+        return Problem(_repeated(input, sizes), _repeated(weight, sizes), _repeated(logical, sizes), **allowances)
 
     return epilogue.complete(bare, tensors, result, activation, out_layout), result
 

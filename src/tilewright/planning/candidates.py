@@ -9,7 +9,7 @@ from dataclasses import replace
 from tilewright import rewrites
 from tilewright.kernels import ALGORITHMS, Algorithm
 from tilewright.kernels.algorithm import Unsuitable
-from tilewright.kernels.repack import MAX_GROWTH_BYTES
+from tilewright.kernels.repack import MAX_GROWTH_BYTES, block_diagonal, packed
 from tilewright.planning import store
 from tilewright.planning.plan import Plan
 from tilewright.planning.preferences import Forced
@@ -22,25 +22,50 @@ MAX_PARTS_BYTES = 32 << 20
 # Each part of a split sum must be worth a launch's fixed costs.
 MIN_SPLIT_TERMS = 256
 
+# Narrow groups are packed side by side, into block-diagonal ones of up to so many channels.
+PACKED_WIDTHS = (16, 32, 64)
 
-def _plans(algorithm: Algorithm, problem: Problem, chip: Chip) -> Iterator[Plan]:
+
+def _packed_group_counts(problem: Problem) -> list[int]:
+    width = max(problem.channels, problem.group_filters, 1)
+    fitting = (range(1, max(most // width, 1) + 1) for most in PACKED_WIDTHS)
+    return sorted({1, *(max(count for count in counts if problem.groups % count == 0) for counts in fitting)})
+
+
+def _plans(algorithm: Algorithm, problem: Problem, chip: Chip) -> list[Plan]:
+    """Raises Unsuitable if the kernel takes the problem in no form."""
+    plans: list[Plan] = []
+    refusals, counts = [], _packed_group_counts(problem)
+    for count in counts:
+        try:
+            plans.extend(_whole_and_split(algorithm, problem, count, chip))
+        except Unsuitable as refusal:
+            refusals.append(refusal)
+    if len(refusals) == len(counts):
+        raise refusals[0]
     most_bytes = problem.weight.bytes + MAX_GROWTH_BYTES
-    for plan in _whole_and_split(algorithm, problem, chip):
-        if plan.settings.cluster <= chip.sms and plan.main_problem.weight.bytes <= most_bytes:
-            yield plan
+    return [
+        plan for plan in plans if plan.settings.cluster <= chip.sms and plan.main_problem.weight.bytes <= most_bytes
+    ]
 
 
-def _whole_and_split(algorithm: Algorithm, problem: Problem, chip: Chip) -> Iterator[Plan]:
-    for config in algorithm.configs(problem, chip):
-        yield Plan(algorithm, config, 1, problem, chip)
+def _whole_and_split(algorithm: Algorithm, problem: Problem, packed_groups: int, chip: Chip) -> Iterator[Plan]:
+    wide = packed(problem, block_diagonal(problem, packed_groups)) if packed_groups > 1 else problem
+
+    def plans(splits: int) -> Iterator[Plan]:
+        for config in algorithm.configs(rewrites.in_parts(wide, splits), chip):
+            # The filters are repacked only once.
+            if packed_groups == 1 or algorithm.packing(wide, config, chip) is None:
+                yield Plan(algorithm, config, splits, problem, chip, packed_groups)
+
+    yield from plans(1)
     for splits in SPLITS:
-        parts = rewrites.in_parts(problem, splits)
+        parts = rewrites.in_parts(wide, splits).output
         # With more outputs than this, the largest tiles would already fill the chip.
-        crowded = parts.output.size > chip.sms * 128 * 256
-        if crowded or parts.output.bytes > MAX_PARTS_BYTES or problem.terms < splits * MIN_SPLIT_TERMS:
+        crowded = parts.size > chip.sms * 128 * 256
+        if crowded or parts.bytes > MAX_PARTS_BYTES or wide.terms < splits * MIN_SPLIT_TERMS:
             return
-        plans = (Plan(algorithm, config, splits, problem, chip) for config in algorithm.configs(parts, chip))
-        yield from (plan for plan in plans if plan.work.tiles <= max(2 * chip.sms, splits))
+        yield from (plan for plan in plans(splits) if plan.work.tiles <= max(2 * chip.sms, splits))
 
 
 def _every_plan(problem: Problem, chip: Chip) -> list[Plan]:
@@ -54,7 +79,7 @@ def _every_plan(problem: Problem, chip: Chip) -> list[Plan]:
 def _forced_plans(forced: Forced, problem: Problem, chip: Chip) -> list[Plan]:
     cannot = f"the forced kernel {forced.algorithm.name!r} cannot run this problem"
     try:
-        plans = list(_plans(forced.algorithm, problem, chip))
+        plans = _plans(forced.algorithm, problem, chip)
     except Unsuitable as refusal:
         raise ValueError(f"{cannot}: {refusal}") from None
     if not plans:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from tilewright.kernels.algorithm import Gathering, HopperWork, PortableWork, Work
+from tilewright.kernels.algorithm import BoxWork, Gathering, HopperWork, PortableWork, Work
 from tilewright.kernels.gather_configs import GATHERING_WARPS
 from tilewright.problem import Problem, ceil_div
 from tilewright.targets import Chip
@@ -66,6 +66,22 @@ class Rates:
     portable_tile_cycles: float = 606
     portable_shared_cycles: float = 0.101
     portable_scalar_load_cycles: float = 0.182
+
+    box_sharpness: float = 3
+    box_launch_us: float = 1.5
+    box_bytes_per_us: float = 2.9e6
+    box_l2_bytes_per_us: float = 6e6
+    box_stretch_bytes: float = 20
+    box_issue_cycles: float = 1.1
+    box_setup_slots: float = 150
+    box_shared_slots: float = 2
+    box_copy_slots: float = 8
+    box_load_slots: float = 8
+    box_store_slots: float = 12
+    box_product_slots: float = 24
+    box_latency_cycles: float = 1500
+    box_load_latency_cycles: float = 40
+    box_lone_warp_cycles: float = 1.5
 
 
 RATES = Rates()
@@ -151,7 +167,33 @@ def _portable_cycles(work: PortableWork, problem: Problem, chip: Chip) -> float:
     return tiles * (work.steps_per_tile * step + store + rates.portable_tile_cycles / resident)
 
 
+def _box_us(work: BoxWork, problem: Problem, chip: Chip) -> float:
+    """An SM's four schedulers share out the warps' issue slots, and its resident blocks hide each other's waits."""
+    rates, blocks = RATES, ceil_div(work.tiles, chip.sms)
+    slots = (
+        rates.box_setup_slots
+        + work.arithmetic
+        + work.shared_accesses * rates.box_shared_slots
+        + work.copies * rates.box_copy_slots
+        + work.loads * rates.box_load_slots
+        + work.stores * rates.box_store_slots
+        + work.products * rates.box_product_slots
+    )
+    issuing = ceil_div(blocks * work.warps, 4) * slots * rates.box_issue_cycles
+    alone = rates.box_latency_cycles + work.loads * rates.box_load_latency_cycles + slots * rates.box_lone_warp_cycles
+    waiting = (ceil_div(blocks, work.resident) + blocks / work.resident) / 2 * alone
+    l2_bytes = work.tiles * work.boxes_per_block * (work.requested_bytes + work.stretches * rates.box_stretch_bytes)
+    limits = (
+        *(cycles * work.boxes_per_block / rates.cycles_per_us for cycles in (issuing, waiting)),
+        l2_bytes / rates.box_l2_bytes_per_us,
+        problem.bytes / rates.box_bytes_per_us,
+    )
+    return rates.box_launch_us + float(sum(time**rates.box_sharpness for time in limits) ** (1 / rates.box_sharpness))
+
+
 def main_kernel_us(work: Work, problem: Problem, chip: Chip) -> float:
+    if isinstance(work, BoxWork):
+        return _box_us(work, problem, chip)
     tiling, rates = work.tiling, RATES
     if isinstance(work, HopperWork):
         cycles, step_bytes = _hopper_cycles(work, problem, chip), work.requested_bytes

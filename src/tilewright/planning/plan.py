@@ -30,6 +30,7 @@ class Plan:
     splits: int
     problem: Problem
     chip: Chip
+    packed_groups: int = 1
     measured_us: float | None = None
 
     @property
@@ -38,10 +39,13 @@ class Plan:
 
     @property
     def config(self) -> dict[str, Any]:
-        return {**vars(self.settings), "splits": self.splits}
+        packed = {"packed_groups": self.packed_groups} if self.problem.groups > 1 else {}
+        return {**vars(self.settings), "splits": self.splits, **packed}
 
     @cached_property
     def _packing(self) -> repack.Packing | None:
+        if self.packed_groups > 1:
+            return repack.block_diagonal(self.problem, self.packed_groups)
         return self.algorithm.packing(self.problem, self.settings, self.chip)
 
     @cached_property

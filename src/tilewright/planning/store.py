@@ -29,6 +29,8 @@ def _subject(problem: Problem, chip: Chip) -> dict[str, Any]:
     residual, activation = problem.residual, problem.activation
     optional = {
         "residual": residual and [residual.dtype, residual.strides, residual.alignment_bytes, residual.batch],
+        "groups": problem.groups > 1 and problem.groups,
+        "fp16_sums": problem.allows_fp16_sums,
         "alpha": problem.alpha is not None,
         "activation": activation and [name for name, *_ in activation.steps],
         "blocks": {tensor.name: tensor.block for tensor in problem.operands if tensor.block},

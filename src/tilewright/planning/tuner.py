@@ -14,6 +14,7 @@ from tilewright.targets.nvidia import stopwatch
 
 CONTENDERS, OF_EACH_KIND, HEATS = 20, 2, 3
 FINALISTS, FINALS = 5, 11
+KIND_SETTINGS = ("on_rows", "pingpong", "depth", "packed_groups", "staged")
 
 MAX_COPIES = 24
 MIN_LAUNCHES = 4
@@ -81,13 +82,7 @@ def _contenders(plans: Sequence[Plan]) -> list[Plan]:
     chosen: list[Plan] = []
     kinds: Counter[tuple[Any, ...]] = Counter()
     for plan in plans:
-        kind = (
-            plan.kernel,
-            plan.splits > 1,
-            plan.config.get("on_rows"),
-            plan.config.get("pingpong"),
-            plan.config["depth"],
-        )
+        kind = plan.kernel, plan.splits > 1, *map(plan.config.get, KIND_SETTINGS)
         if len(chosen) < CONTENDERS or (kinds[kind] < OF_EACH_KIND and plan.predicted_us < 1.5 * plans[0].predicted_us):
             chosen.append(plan)
             kinds[kind] += 1

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from tilewright.problem import round_up
+
 
 @dataclass(frozen=True)
 class Chip:
@@ -13,11 +15,20 @@ class Chip:
     shared_bytes: int
     l2_bytes: int
     lanes: int = 32
+    # A multiprocessor's registers.
+    registers: int = 65536
 
     @property
     def generation(self) -> int:
         """NVIDIA's compute capability, times ten."""
         return int(self.target.removeprefix("sm"))
+
+    def resident_blocks(self, threads: int, registers: int, shared_bytes: int) -> int:
+        """How many blocks fit on a multiprocessor. Each of its four schedulers holds a quarter of the registers."""
+        most_threads = {75: 1024, 80: 2048, 90: 2048}.get(self.generation, 1536)
+        warps = min(self.registers // 4 // (round_up(registers, 8) * self.lanes) * 4, most_threads // self.lanes)
+        # The system keeps a KiB for each block.
+        return min(warps // (threads // self.lanes), (self.shared_bytes + 1024) // (shared_bytes + 1024), 16)
 
 
 H100 = Chip("NVIDIA H100 80GB HBM3", "sm90", sms=132, shared_bytes=227 * 1024, l2_bytes=50 << 20)

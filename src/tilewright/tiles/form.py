@@ -23,6 +23,13 @@ NARROW_LIMIT = 2**31 - 2**16
 THIN_CHANNELS = 16
 
 
+def _run_bytes(tensor: Tensor, dimension: int) -> int:
+    axes = [*tensor.axes, *tensor.batch]
+    length, step = axes.pop(dimension)
+    offsets = [length, *(stride for size, stride in axes if size > 1)] if step == 1 else [1]
+    return math.gcd(VECTOR_BYTES, tensor.alignment_bytes, *(offset * tensor.itemsize for offset in offsets))
+
+
 @dataclass(frozen=True)
 class Access:
     """How threads best reach an (N, C, ...) tensor: by 16-byte vectors of channels, or else by less, with neighbouring
@@ -31,24 +38,28 @@ class Access:
     type: Type
     along: Literal["vectors", "channels", "rows"]
     suits_tma: bool
-    # The channels come in aligned runs of so many adjacent bytes, and perhaps in blocks of so many.
+    # Aligned runs of so many bytes are adjacent: along one group's channels, along all channels, and along the rows.
     vector_bytes: int
+    channel_run_bytes: int
+    row_run_bytes: int
     block: int | None
 
     @classmethod
-    def of(cls, tensor: Tensor) -> Access:
-        type, plain = element_type(tensor.dtype), tensor.unblocked()
+    def of(cls, tensor: Tensor, group_channels: int = 0) -> Access:
+        """If the channels are in groups, tiles start at multiples of `group_channels`."""
+        type, plain, block = element_type(tensor.dtype), tensor.unblocked(), tensor.block[0] if tensor.block else None
         (channels, channel_stride), others = plain.axes[1], (plain.axes[0], *plain.axes[2:])
-        offsets = [channels, tensor.shape[1], *(stride for size, stride in (*others, *plain.batch) if size > 1)]
-        aligned = math.gcd(VECTOR_BYTES, tensor.alignment_bytes, *(offset * type.bytes for offset in offsets))
-        vector_bytes = aligned if channel_stride == 1 else type.bytes
+        channel_run_bytes = math.gcd(_run_bytes(plain, 1), tensor.shape[1] * type.bytes)
+        vector_bytes = math.gcd(channel_run_bytes, group_channels * type.bytes)
         nearest = channels > 1 and all(abs(channel_stride) <= abs(stride) for size, stride in others if size > 1)
         return cls(
             type,
-            "vectors" if vector_bytes == VECTOR_BYTES else "channels" if nearest or tensor.block else "rows",
-            can_describe(tensor),
+            "vectors" if vector_bytes == VECTOR_BYTES else "channels" if nearest or block else "rows",
+            can_describe(tensor) and group_channels % (block or VECTOR_BYTES // type.bytes) == 0,
             vector_bytes,
-            tensor.block[0] if tensor.block else None,
+            channel_run_bytes,
+            _run_bytes(plain, len(plain.shape) - 1),
+            block,
         )
 
     def vector(self, most: int = VECTOR_BYTES) -> Type:
@@ -71,7 +82,11 @@ class Form:
     padded_filters: bool
     # What the tensor cores would multiply, of the input and of the weight: their types, or TF32. None for IEEE fp32.
     product_types: tuple[Type, Type] | None
+    fp16_sums: bool
+    # If there are groups: the channels and the filters in each.
+    group: tuple[int, int] | None
     taps: Ints
+    stride: Ints
     dilation: Ints
     padding_mode: str
     fold: Ints
@@ -114,24 +129,31 @@ def form_of(problem: Problem) -> Form:
     per_filter = (term for term in (problem.alpha, problem.bias) if term and term.shape)
     padded = (size + sum(pad) for size, pad in zip(problem.input_size, problem.padding, strict=True))
     terms = problem.terms / problem.splits
+    group = (problem.channels, problem.group_filters) if problem.groups > 1 else None
+    channels, filters = group or (0, 0)
     return Form(
-        input=Access.of(problem.input),
+        input=Access.of(problem.input, channels),
         weight=Access.of(problem.weight),
-        output=Access.of(problem.output),
-        residual=Access.of(problem.residual) if problem.residual else None,
+        output=Access.of(problem.output, filters),
+        residual=Access.of(problem.residual, filters) if problem.residual else None,
         filter_terms=tuple((term.name, element_type(term.dtype)) for term in per_filter),
         scaled=problem.alpha is not None and not problem.alpha.shape,
         activation=problem.activation,
         padded_filters=problem.output.shape[1] > problem.filters,
         product_types=types if problem.input.itemsize < 4 else (tf32, tf32) if problem.allows_tf32 else None,
+        fp16_sums=problem.allows_fp16_sums and problem.input.dtype == "float16",
+        group=group,
         taps=problem.taps,
+        stride=problem.stride,
         dilation=problem.dilation,
         padding_mode=problem.padding_mode,
         fold=problem.fold,
         batch_axes=len(problem.input.batch),
         split=problem.splits > 1,
-        thin_channels=problem.channels if problem.channels <= THIN_CHANNELS else None,
-        index_type=i32 if max(problem.pixels, problem.filters, problem.terms, *padded) < NARROW_LIMIT else i64,
+        thin_channels=problem.channels if problem.channels <= THIN_CHANNELS and not group else None,
+        index_type=i32
+        if max(problem.pixels, problem.filters, problem.input.shape[1], problem.terms, *padded) < NARROW_LIMIT
+        else i64,
         long_sum=terms > PROMOTION_TERMS and problem.input.itemsize > 1,
         long_ieee_sum=terms > IEEE_PROMOTION_TERMS,
     )

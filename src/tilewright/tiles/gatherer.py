@@ -18,6 +18,7 @@ from tilewright.lang import (
     Value,
     Variable,
     constant,
+    i32,
     loop,
     otherwise,
     pack,
@@ -39,7 +40,7 @@ from tilewright.tiles.layouts import DepthMajor, chunk_address
 from tilewright.tiles.pixels import Pixel
 from tilewright.tiles.ring import Stage
 from tilewright.tiles.schedule import Tile
-from tilewright.tiles.strided import Strided, chunk_channels, finish_chunk, load_chunk, load_unit
+from tilewright.tiles.strided import Strided, chunk_channels, finish_chunk, load_chunks, load_unit
 from tilewright.tiles.taps import Tap
 from tilewright.tiles.window import Window
 
@@ -105,15 +106,11 @@ class Gatherer:
             else:
                 # Only the last step's loads need a mask for their channel.
                 remaining = self._channels - channel
+                load_step = partial(self._step_channels, patch=patch, channel=channel + tile.first_channel)
                 with when(remaining >= self.layout.depth):
-                    self._copy(stage, tile, first, lambda place: self._step_channels(place, patch, channel, None))
+                    self._copy(stage, tile, first, partial(load_step, remaining=None))
                 with otherwise():
-                    self._copy(
-                        stage,
-                        tile,
-                        first,
-                        partial(self._step_channels, patch=patch, channel=channel, remaining=remaining),
-                    )
+                    self._copy(stage, tile, first, partial(load_step, remaining=remaining))
             self._next.set(share + self._warps)
         self._next.set(self._next - shares)
 
@@ -145,16 +142,12 @@ class Gatherer:
     def _step_channels(self, place: Pixel, patch: Tap, channel: Value, remaining: Value | None) -> Loaded:
         address, wanted = self._address(place, patch, (0,) * len(patch))
         # A place in the padding loads the first pixel and drops it, which is cheaper than a mask on every load.
-        address = self._input.at_channel(select(wanted, address, self._input.start()), channel)
-        chunks, width = [], chunk_channels(self._type)
+        address, count = select(wanted, address, self._input.start()), self.layout.depth // chunk_channels(self._type)
 
         def load_run(type: Type, address: Value, mask: Value | bool) -> Value:
             return load_with_neighbours(type if self._run == 1 else u32, address, mask)
 
-        for first in range(0, self.layout.depth, width):
-            rest = None if remaining is None else remaining - first
-            chunks.append(load_chunk(self._input, self._type, address, True, rest, load_run))
-            address = self._input.step(address, first, first + width)
+        chunks = load_chunks(self._input, self._type, address, channel, count, True, remaining, load_run)
         if self._run == 1:
             return [chunks], wanted
         pairs = [[unpack(pair, self._type) for pair in chunk] for chunk in chunks]
@@ -169,6 +162,7 @@ class Gatherer:
         for within_fold in itertools.product(*offsets):
             address, wanted = self._address(place, patch, within_fold[::-1])
             for channel in range(form.thin_channels or 0):
-                values.append(load_with_neighbours(self._type, self._input.step(address, 0, channel), wanted))
+                at = self._input.at_channel(address, constant(channel, i32))
+                values.append(load_with_neighbours(self._type, at, wanted))
         values += [constant(0, self._type)] * (self.layout.depth - len(values))
         return [[values[first : first + width] for first in range(0, len(values), width)]], place.exists

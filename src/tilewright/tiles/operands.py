@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from tilewright.lang import Int, Type, Value, Variable, constant, i64, parameter, select, u32
+from tilewright.lang import Int, Type, Value, Variable, constant, i32, i64, parameter, select, u32
 from tilewright.problem import Ints, Problem, ceil_div
 from tilewright.tiles.divide import Divisor, unravel
 from tilewright.tiles.form import Form
@@ -94,6 +94,9 @@ class Operand(Protocol):
     def row(self, tile: Tile, index: Value, below: int) -> Row:
         """The row `index + below` of a tile."""
 
+    def channel(self, tile: Tile, cursor: Cursor) -> Int:
+        """How many channels past a row's address its chunk begins."""
+
 
 def _chunk_stride(tensor: Strided, type: Type) -> Value:
     """Chunks that lie in blocks are not evenly spaced, and are placed one by one instead."""
@@ -122,6 +125,9 @@ class Filters:
         start = self.tensor.start(tile.batch) + filter.to(i64) * pitch
         return lambda cursor: (start + cursor.offset + pitch * below, filter < self._filters - below)
 
+    def channel(self, tile: Tile, cursor: Cursor) -> Int:
+        return 0
+
 
 def has_tap_masks(form: Form) -> bool:
     return form.padding_mode == "zeros" and sum(form.taps) <= MASK_BITS
@@ -148,15 +154,16 @@ class Image:
     def row(self, tile: Tile, index: Value, below: int) -> Row:
         pixel = self._pixels.pixel(tile.pixels, index + below)
         sample = self.tensor.start(tile.batch) + pixel.sample.to(i64) * self.tensor.row
+        if isinstance(tile.first_channel, Value) and not self.tensor.access.block:
+            sample = self.tensor.at_channel(sample, tile.first_channel)
         if not self._form.rank:
-            return lambda cursor: (sample + self._offset(cursor), pixel.exists)
+            return lambda cursor: (sample + cursor.offset, pixel.exists)
         corner = self._window.corner(pixel.position)
         return (self._masked_row if self._by_masks else self._resolved_row)(sample, corner, pixel.exists)
 
-    def _offset(self, cursor: Cursor) -> Value:
-        if not self.tensor.access.block:
-            return cursor.offset
-        return self.tensor.at_channel(cursor.offset, cursor.digits[0] * chunk_channels(self.type))
+    def channel(self, tile: Tile, cursor: Cursor) -> Int:
+        blocked = self.tensor.access.block
+        return cursor.digits[0].to(i32) * chunk_channels(self.type) + tile.first_channel if blocked else 0
 
     def _masked_row(self, sample: Value, corner: list[Value], exists: Value) -> Row:
         """One bit for each tap of each dimension says whether it is inside the input."""
@@ -172,7 +179,7 @@ class Image:
             needed = constant(0, u32)
             for field, tap in zip(fields, cursor.digits[1:], strict=True):
                 needed |= (1 << field) << (tap.to(u32) & MASK_BITS - 1)
-            return start + self._offset(cursor), mask & needed == needed
+            return start + cursor.offset, mask & needed == needed
 
         return locate
 
@@ -185,6 +192,6 @@ class Image:
                 index, inside = self._window.resolve(axis, at + tap * self._window.dilation[axis])
                 position.append(index)
                 wanted &= inside
-            return self.tensor.moved(sample + self._offset(cursor), position), wanted
+            return self.tensor.moved(sample + cursor.offset, position), wanted
 
         return locate

@@ -22,7 +22,6 @@ from tilewright.lang import (
     load,
     otherwise,
     pack,
-    parameter,
     select,
     store,
     unpack,
@@ -74,7 +73,6 @@ class OutputIterator:
         self._tensor, self._rectangle, self._buffer, self._table = tensor, rectangle, buffer, table
         self._lane, self._lanes = lane, lanes
         self._mask: Value | bool = True
-        self._channels = parameter("output_channels", lambda problem: problem.output.shape[1])
         self.type = tensor.access.type
         self._pitch = rectangle.pitch(self.type)
         self._chunk = min(chunk_channels(self.type), rectangle.filters)
@@ -85,6 +83,7 @@ class OutputIterator:
 
     def locate(self, pixels: Pixels, tile: Tile, first_pixel: Int) -> None:
         """Fills the table all at once, since each address is a long chain of arithmetic."""
+        self._filter_stop = tile.filter_stop
         for row, wanted in shared_out(self._rectangle.pixels, self._lane, self._lanes):
             pixel = pixels.pixel(tile.pixels, row + first_pixel)
             address = self._tensor.pixel(tile.batch, pixel.sample, pixel.position)
@@ -98,7 +97,7 @@ class OutputIterator:
         return self._buffer + self.offset_bytes(row, filter)
 
     def load(self, piece: range, first_filter: Value) -> None:
-        remaining = self._channels - first_filter
+        remaining = self._filter_stop - first_filter
         if self._tensor.access.along != "rows":
             places, vector = list(self._along_filters(piece)), self._vector
             for first in range(0, len(places), LOADS_IN_FLIGHT):
@@ -126,7 +125,7 @@ class OutputIterator:
                 store(address, load(self._vector, self.slot(row, filter), wanted), inside)
             return
         # Only the last filters need a mask of their own.
-        remaining = self._channels - first_filter
+        remaining = self._filter_stop - first_filter
         with when(remaining >= self._rectangle.filters):
             self._store_along_pixels(piece, first_filter, None)
         with otherwise():
@@ -141,7 +140,7 @@ class OutputIterator:
     ) -> tuple[Value, Value]:
         """The global address of an element of the piece, and its mask."""
         pixel = load(i64, self._table + (row + piece.start) * i64.bytes, wanted)
-        inside = (pixel != 0) & (filter < self._channels - first_filter)
+        inside = (pixel != 0) & (filter < self._filter_stop - first_filter)
         return self._tensor.at_channel(pixel, first_filter + filter), inside
 
     def _along_filters(self, piece: range) -> Iterator[tuple[Value, Value, Value | bool]]:

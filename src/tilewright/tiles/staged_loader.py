@@ -16,7 +16,7 @@ from tilewright.tiles.form import Access
 from tilewright.tiles.layouts import chunk_address
 from tilewright.tiles.operands import Operand
 from tilewright.tiles.schedule import Tile
-from tilewright.tiles.strided import chunk_channels, finish_chunk, load_chunk
+from tilewright.tiles.strided import chunk_channels, finish_chunk, load_chunks
 
 
 class StagedLoader:
@@ -31,7 +31,7 @@ class StagedLoader:
         threads: int,
         tile: Tile,
     ) -> None:
-        self._operand, self._instruction, self._row_bytes = operand, instruction, row_bytes
+        self._operand, self._instruction, self._row_bytes, self._tile = operand, instruction, row_bytes, tile
         chunks, thread = row_bytes // VECTOR_BYTES, thread_index()
         span = threads // chunks
         along_rows = operand.tensor.access.along == "rows"
@@ -55,8 +55,12 @@ class StagedLoader:
         tensor, type = self._operand.tensor, self._operand.type
         remaining = self._operand.channels - self._cursor.digits[0] * chunk_channels(type)
         self._destination = chunk_address(tile, self._row_bytes, self._row, self._chunk)
+        channel, most = (
+            self._operand.channel(self._tile, self._cursor),
+            None if tensor.access.along == "vectors" else remaining,
+        )
         self._loaded = {
-            below: load_chunk(tensor, type, address, wanted, None if tensor.access.along == "vectors" else remaining)
+            below: load_chunks(tensor, type, address, channel, 1, wanted, most)[0]
             for below, address, wanted in self._next_chunks()
         }
 
@@ -71,10 +75,11 @@ class DirectLoader(StagedLoader):
 
     def start(self, tile: Value) -> None:
         destination = chunk_address(tile, self._row_bytes, self._row, self._chunk)
+        channel = self._operand.channel(self._tile, self._cursor)
         for below, address, wanted in self._next_chunks():
-            target = destination(below)
+            target, source = destination(below), next(self._operand.tensor.walk(address, channel, 0))
             with when(self._takes_part):
-                async_copy.copy_chunk(target, address, wanted)
+                async_copy.copy(VECTOR_BYTES, target, source, wanted)
 
     def finish(self) -> None:
         async_copy.wait_for_copies()

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 
-from tilewright.lang import Type, Value, i64, load, pack, parameter, pointer, u32, u32x4, unpack
+from tilewright.lang import Int, Type, Value, i64, load, pack, parameter, pointer, u32, u32x4, unpack
 from tilewright.problem import VECTOR_BYTES, Problem
 from tilewright.tiles.form import Access, Form
 
@@ -54,15 +55,14 @@ class Strided:
             address, channel = address + (channel // block).to(i64) * self._block, channel % block
         return address + channel.to(i64) * self.channel
 
-    def step(self, address: Value, start: int, stop: int) -> Value:
-        """From one channel to another, both counted from a multiple of a power of two that is larger than they.
-
-        Stepping an address leaves the compiler no multiples of the stride to keep in registers.
-        """
-        if (block := self.access.block) and stop // block > start // block:
-            address += self._block * (stop // block - start // block)
-            start, stop = start % block, stop % block
-        return address + self.channel * (stop - start)
+    def walk(self, address: Value, channel: Int, width: int) -> Iterator[Value]:
+        """The addresses of a channel, and of those after it in steps of `width`. A Python number must be 0."""
+        if self.access.block:
+            assert isinstance(channel, Value)
+            return (self.at_channel(address, channel + offset) for offset in itertools.count(0, width))
+        # Stepping the address leaves the compiler no multiples of the stride to keep in registers.
+        first = self.at_channel(address, channel) if isinstance(channel, Value) else address
+        return itertools.accumulate(itertools.repeat(self.channel * width), initial=first)
 
 
 def chunk_channels(type: Type) -> int:
@@ -76,25 +76,29 @@ def load_unit(access: Access, type: Type) -> Type:
     return u32x4 if access.along == "vectors" else u32 if type.bytes < 4 <= access.vector_bytes else type
 
 
-def load_chunk(
+def load_chunks(
     tensor: Strided,
     type: Type,
     address: Value,
+    channel: Int,
+    count: int,
     wanted: Value | bool,
     remaining: Value | None,
     load_one: Callable[[Type, Value, Value | bool], Value] = load,
-) -> list[Value]:
-    """Starts loading the channels that will fill 16 bytes as `type`.
+) -> list[list[Value]]:
+    """Starts loading, from `channel` on, what will fill `count` times 16 bytes as `type`.
 
     If `remaining` is given, only that many channels exist. Those not loaded are zeros.
     """
-    unit, loaded = load_unit(tensor.access, type), []
+    unit, size = load_unit(tensor.access, type), chunk_channels(type)
     width = unit.bytes // tensor.access.type.bytes
-    for index in range(0, chunk_channels(type), width):
+    addresses = tensor.walk(address, channel, width)
+
+    def load_at(index: int) -> Value:
         exists = wanted if remaining is None else (remaining > index) & wanted
-        loaded.append((load if unit == u32x4 else load_one)(unit, address, exists))
-        address = tensor.step(address, index, index + width)
-    return loaded
+        return (load if unit == u32x4 else load_one)(unit, next(addresses), exists)
+
+    return [[load_at(first + index) for index in range(0, size, width)] for first in range(0, count * size, size)]
 
 
 def finish_chunk(loaded: Sequence[Value], type: Type, prepare: Callable[[Value], Value] | None) -> Value:

@@ -2,31 +2,38 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any
 
 import numpy as np
 
-from tilewright.lang import boolean, i32, i64
+from tilewright.lang import Type, Value, boolean, i32, i64
 from tilewright.lang.machine import Machine
 from tilewright.targets.nvidia import groups
-from tilewright.targets.nvidia.ptx import instruction
+from tilewright.targets.nvidia.ptx import InOut, Instruction, instruction
 
 
-@instruction(
-    "{ .reg .b32 n; shl.b32 n, $wanted, 4; cp.async.cg.shared.global [$destination], [$source], 16, n; }",
-    mnemonic="cp.async.cg.shared.global",
-    destination=i32,
-    source=i64,
-    wanted=boolean,
-)
-def copy_chunk(machine: Machine, destination: Any, source: Any, wanted: Any) -> None:
-    """16 bytes. Where they are not wanted, nothing is read and zeros are written."""
-    active = machine.active
-    data = np.zeros((len(active), 16), np.uint8)
-    data[active & wanted] = machine.read_global(np.broadcast_to(source, active.shape)[active & wanted], 16)
-    machine.write_shared(
-        np.broadcast_to(destination, active.shape)[active], data[active], groups.queue(machine, "copy")
-    )
+@cache
+def _copy(size_bytes: int) -> Instruction:
+    def meaning(machine: Machine, destination: Any, source: Any, wanted: Any) -> None:
+        active = machine.active
+        data = np.zeros((len(active), size_bytes), np.uint8)
+        data[active & wanted] = machine.read_global(np.broadcast_to(source, active.shape)[active & wanted], size_bytes)
+        machine.write_shared(
+            np.broadcast_to(destination, active.shape)[active], data[active], groups.queue(machine, "copy")
+        )
+
+    # Only whole chunks can bypass L1.
+    mnemonic = f"cp.async.{'cg' if size_bytes == 16 else 'ca'}.shared.global"
+    count = f"shl.b32 n, $wanted, {size_bytes.bit_length() - 1};"
+    text = f"{{ .reg .b32 n; {count} {mnemonic} [$destination], [$source], {size_bytes}, n; }}"
+    operands: dict[str, Type | InOut] = {"destination": i32, "source": i64, "wanted": boolean}
+    return Instruction(f"copy_{size_bytes}_bytes", text, meaning, operands, mnemonic=mnemonic)
+
+
+def copy(size_bytes: int, destination: Value, source: Value, wanted: Value | bool) -> None:
+    """4, 8 or 16 bytes. Where they are not wanted, nothing is read and zeros are written."""
+    _copy(size_bytes)(destination, source, wanted)
 
 
 @instruction("cp.async.wait_all;")

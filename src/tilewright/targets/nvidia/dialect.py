@@ -76,7 +76,8 @@ class Cuda:
             f"\n        const {'' if type in SCALARS else '__grid_constant__ '}{type} {name}"
             for type, name in zip(types, names, strict=True)
         )
-        return f'extern "C" __global__ __launch_bounds__({grid.threads}, 1){cluster} void {kernel.name}({parameters})'
+        bounds = f"__launch_bounds__({grid.threads}, {grid.resident})"
+        return f'extern "C" __global__ {bounds}{cluster} void {kernel.name}({parameters})'
 
     def spell(self, operation: Operation, operands: tuple[Type, ...]) -> Spelling:
         name = operation.name

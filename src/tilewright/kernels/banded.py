@@ -1,0 +1,192 @@
+"""Large depthwise filters on the tensor cores, in two dimensions with stride 1.
+
+A row of the filter turns input rows into output rows by a banded (Toeplitz) matrix, whose entry (i, o) is the tap
+i - o. So a plane's sums are, for each row of the filter, its patch moved up by that row times that matrix. Blocks of
+the matrix that are all zeros are skipped. Within the others, a zero times an Inf or NaN spreads it along its rows.
+
+Tiles:    a box of a few channels for each block, through several samples in turn. Each warp has one channel's plane.
+Memory:   the patch, plane by plane, and a table of each filter row between zeros. The matrix is never stored: each lane
+          reads its entries from the table. The sums leave through the patch's memory.
+Barriers: one after the copies, two on the way out, and one before the next sample's copies.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+
+from tilewright.kernels import boxed
+from tilewright.kernels.algorithm import BoxWork, Unsuitable, algorithm
+from tilewright.lang import (
+    Registers,
+    Value,
+    constant,
+    f32,
+    load,
+    loop,
+    minimum,
+    pack,
+    parameter,
+    shared,
+    sync_block,
+    thread_index,
+    u32,
+    warp_index,
+)
+from tilewright.problem import Problem, ceil_div, round_up
+from tilewright.targets import Chip
+from tilewright.targets.capabilities import follow_previous_kernel, warp_instruction
+from tilewright.tiles.box_loaders import column_run, load_patch, load_taps, patch_spread
+from tilewright.tiles.box_memory import CHANNELS, COLUMNS, SharedBox, finish_copies
+from tilewright.tiles.box_writers import StagedWriter, staging
+from tilewright.tiles.boxes import BoxTiling, own_box, sweeps
+from tilewright.tiles.form import NARROW_LIMIT, Form, form_of
+from tilewright.tiles.promotion import clear
+
+# The instruction's side, and that of the squares which its operands' registers hold.
+SIDE, SQUARE = 16, 8
+LEAST_TAPS, MOST_SIDE_TAPS = 25, 64
+
+
+@dataclass(frozen=True)
+class Config(BoxTiling):
+    samples: int
+    # The patch's columns, and how many of them come before the first tap. Where the box spans the image, the padding
+    # on both sides is left out, and the lead is negative.
+    patch_columns: int
+    lead: int
+
+
+class Geometry:
+    """What follows from a config."""
+
+    def __init__(self, form: Form, config: Config, chip: Chip) -> None:
+        (self.tap_rows, self.taps), self.threads = form.taps, config.filters * chip.lanes
+        sizes = config.filters, config.patch_columns, config.rows + self.tap_rows - 1
+        self.patch = SharedBox(form.input.type, sizes, COLUMNS, staggered=True)
+        self.repeats = form.group[1] if form.group else 1
+        self.spread = patch_spread(form, self.patch, column_run(form, config.columns), self.repeats, self.threads)
+        self.buffer_bytes = max(self.patch.bytes, staging(form, config).bytes)
+
+        # A square's entries are the taps up to 7 either side of that on its diagonal.
+        corners = itertools.product(range(0, config.patch_columns, SQUARE), range(0, config.columns, SQUARE))
+        self.diagonals = {i - o - config.lead for i, o in corners} & set(range(1 - SQUARE, self.taps + SQUARE - 1))
+        self.blocks = [
+            (i, o)
+            for i, o in itertools.product(range(0, config.patch_columns, SIDE), range(0, config.columns, SIDE))
+            if -SIDE < i - o - config.lead < self.taps + SIDE - 1
+        ]
+        self.table_lead = SQUARE - 1 - min(self.diagonals, default=0)
+        table_columns = self.table_lead + max(self.diagonals, default=0) + SQUARE
+        self.table = SharedBox(form.input.type, (config.filters, table_columns, self.tap_rows), COLUMNS)
+        self.registers = config.rows * config.columns // chip.lanes + 88
+        self.resident = chip.resident_blocks(self.threads, self.registers, self.buffer_bytes + self.table.bytes)
+
+
+def _patch_columns(problem: Problem, form: Form, columns: int) -> tuple[int, int]:
+    before, width = problem.padding_before[-1], problem.input_size[-1]
+    lead = -before % column_run(form, columns)
+    general = round_up(lead + columns + form.taps[-1] - 1, SIDE), lead
+    spans = columns >= problem.output_size[-1] and form.dilation[-1] == 1 and form.padding_mode == "zeros"
+    return min(general, (round_up(width, SIDE), -before)) if spans else general
+
+
+def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
+    form = boxed.check_supported(problem)
+    if problem.channels != 1 or problem.stride != (1, 1):
+        raise Unsuitable("it takes only 2-D depthwise convolutions with stride 1")
+    if form.itemsize != 2 or warp_instruction(chip, form.product_types).rows != SIDE:
+        raise Unsuitable(f"it needs 16-bit operands that {chip.target}'s tensor cores take, not {problem.input.dtype}")
+    if problem.terms < LEAST_TAPS or max(problem.taps) > MOST_SIDE_TAPS:
+        raise Unsuitable(
+            f"it takes filters of {LEAST_TAPS} taps or more, up to {MOST_SIDE_TAPS} a side, not {form.taps}"
+        )
+    width, height = (
+        ceil_div(size, sweep.gap) for size, sweep in zip(problem.output_size[::-1], sweeps(form), strict=True)
+    )
+    sides = (boxed.least_wasteful((16, 32, 48, 64), extent, slack=1.35) for extent in (width, height))
+    for filters, columns, rows, samples in itertools.product((4, 8, 16), *sides, (1, 2, 4, 8)):
+        config = Config(filters, columns, rows, samples, *_patch_columns(problem, form, columns))
+        geometry = Geometry(form, config, chip)
+        fits = geometry.resident and geometry.spread.steps <= 2 * boxed.MAX_COPIES
+        if fits and samples <= problem.samples and boxed.block_count(problem, config) < NARROW_LIMIT:
+            yield config
+
+
+def work(problem: Problem, config: Config, chip: Chip) -> BoxWork:
+    geometry, strips = Geometry(form_of(problem), config, chip), config.rows // SIDE
+    fetches = 4 * strips * config.patch_columns // SIDE + 2 * len(geometry.diagonals)
+    return boxed.work(
+        problem,
+        config,
+        geometry.patch,
+        geometry.spread,
+        chip,
+        resident=geometry.resident,
+        direct_stores=None,
+        arithmetic=geometry.tap_rows * (len(geometry.diagonals) + 6),
+        shared_accesses=geometry.tap_rows * fetches,
+        other_loads=math.prod(geometry.table.sizes) / geometry.threads / config.samples,
+        products=geometry.tap_rows * strips * len(geometry.blocks),
+        samples=config.samples,
+    )
+
+
+def _matrix_blocks(geometry: Geometry, config: Config, taps_at: Value) -> dict[tuple[int, int], Value]:
+    """A lane's share of one filter row's matrix. `taps_at` is where its first entry is, if a diagonal is tap 0."""
+    type = geometry.table.type
+
+    @cache
+    def square(diagonal: int) -> Value:
+        if diagonal not in geometry.diagonals:
+            return constant(0, u32)
+        return pack([load(type, taps_at + (diagonal + each) * type.bytes) for each in range(2)])
+
+    return {
+        (i, o): pack([square(i + down - o - across - config.lead) for across in (0, SQUARE) for down in (0, SQUARE)])
+        for i, o in geometry.blocks
+    }
+
+
+@algorithm(configs, work, boxed.no_packing)
+def banded(form: Form, config: Config, chip: Chip) -> None:
+    geometry, instruction = Geometry(form, config, chip), warp_instruction(chip, form.product_types)
+    patch, table, threads = geometry.patch, geometry.table, geometry.threads
+    boxed.launch(config, threads, geometry.resident, config.samples)
+    buffer, taps, first_box = shared("patch", geometry.buffer_bytes), shared("taps", table.bytes), own_box(form, config)
+    writer, samples = StagedWriter(form, config, COLUMNS, buffer, threads), parameter("samples", lambda p: p.samples)
+
+    channel, lane = warp_index().named("channel"), thread_index() % chip.lanes
+    (lane_row, lane_column), (source_row, source_chunk) = instruction.lane_origin(lane), instruction.a_source(lane)
+    inputs_at = buffer + patch.offset((channel, source_chunk * SQUARE, source_row))
+    # A lane's entries of the matrix lie as its sums do, transposed.
+    taps_at = taps + table.offset((channel, lane_column - lane_row + geometry.table_lead))
+    follow_previous_kernel(chip)
+    load_taps(form, table, taps, threads, first_box, chip, geometry.table_lead)
+
+    first_sample = first_box.sample * config.samples
+    for sample in loop(first_sample, minimum(first_sample + config.samples, samples), name="sample"):
+        box = replace(first_box, sample=sample)
+        load_patch(form, patch, buffer, geometry.spread, box, chip, box.first[CHANNELS], geometry.repeats, config.lead)
+        finish_copies(chip)
+
+        corners = itertools.product(range(0, config.columns, SIDE), range(0, config.rows, SIDE))
+        sums = {corner: Registers("sums", f32, instruction.registers) for corner in corners}
+        clear(list(sums.values()))
+        for tap_row in loop(0, geometry.tap_rows, name="tap_row"):
+            matrix = _matrix_blocks(geometry, config, taps_at + table.offset((0, 0, tap_row)))
+            moved_up = inputs_at + patch.offset((0, 0, tap_row))
+            for row, column in itertools.product(range(0, config.rows, SIDE), sorted({i for i, _ in matrix})):
+                inputs = instruction.fetch(moved_up + patch.offset((0, column, row)))
+                for output in (o for i, o in matrix if i == column):
+                    instruction.multiply(sums[output, row], inputs, matrix[column, output])
+
+        runs: dict[tuple[int, ...], list[Value]] = {}
+        for ((column, row), registers), index in itertools.product(sums.items(), range(0, instruction.registers, 2)):
+            down, across = instruction.register_offset(index)
+            runs[0, column + across, row + down] = [registers[index], registers[index + 1]]
+        writer.store(box, (channel, lane_column, lane_row), runs)
+        sync_block()

@@ -1,0 +1,103 @@
+"""What the kernels that work on boxes have in common: the problems that they take, and how their work is counted."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from tilewright.kernels.algorithm import BoxWork, Unsuitable
+from tilewright.lang import grid
+from tilewright.problem import Problem, ceil_div
+from tilewright.targets import Chip
+from tilewright.tiles.box_memory import CHANNELS, COLUMNS, SharedBox, copies_directly
+from tilewright.tiles.box_writers import staged_spread
+from tilewright.tiles.boxes import BoxTiling, box_grid
+from tilewright.tiles.form import NARROW_LIMIT, Form, form_of
+from tilewright.tiles.spread import Spread
+
+# A box reaches this many outputs at most, and positions must stay in an i32 that far past the input's end.
+MAX_SIDE = 4096
+
+# Each of a thread's copies is unrolled.
+MAX_COPIES = 96
+
+
+def check_supported(problem: Problem) -> Form:
+    if not problem.rank or problem.groups == 1:
+        raise Unsuitable("it takes only grouped convolutions that are not plain matrix products")
+    window = zip(problem.input_size, problem.padding, problem.stride, problem.dilation, strict=True)
+    furthest = max(size + sum(pad) + 2 * MAX_SIDE * stride * dilation for size, pad, stride, dilation in window)
+    if problem.splits > 1 or not problem.input.size or max(furthest, problem.filters) >= NARROW_LIMIT:
+        raise Unsuitable("it takes neither split sums, empty inputs, nor extents and strides near 2^31")
+    return form_of(problem)
+
+
+def no_packing(problem: Problem, config: Any, chip: Chip) -> None:
+    return None
+
+
+def least_wasteful(sizes: Iterable[int], extent: int, slack: float = 1.15) -> list[int]:
+    """The sizes whose tiles cover an extent with little more left over than the best do."""
+    covered = {size: ceil_div(extent, size) * size for size in sizes}
+    return [size for size in covered if covered[size] <= slack * min(covered.values())]
+
+
+def block_count(problem: Problem, tiling: BoxTiling, samples: int = 1) -> int:
+    return math.prod(box_grid(problem, tiling)) * ceil_div(problem.samples, samples)
+
+
+def launch(tiling: BoxTiling, threads: int, resident: int, samples: int = 1) -> None:
+    grid(lambda problem: block_count(problem, tiling, samples), threads, resident=resident)
+
+
+def work(
+    problem: Problem,
+    tiling: BoxTiling,
+    patch: SharedBox,
+    spread: Spread,
+    chip: Chip,
+    *,
+    resident: int,
+    direct_stores: int | None,
+    arithmetic: float,
+    shared_accesses: float,
+    other_loads: float,
+    products: float = 0,
+    samples: int = 1,
+) -> BoxWork:
+    """Adds the patch's and the way out's share to a kernel's own counts. With no `direct_stores`, sums are staged."""
+    form, sizes = form_of(problem), tiling.sizes(form_of(problem))
+    direct = copies_directly(patch, form.input.type, spread, chip)
+    outputs = math.prod(sizes) / spread.threads
+    shared_accesses += 0 if direct else spread.steps * (1 if spread.along == patch.along else spread.width)
+    real = [
+        min(size, extent)
+        for size, extent in zip(patch.sizes, (problem.filters, *problem.input_size[::-1]), strict=True)
+    ]
+
+    def stretches(box: list[int], along: int, extents: tuple[int, ...]) -> float:
+        """A box that spans the tensor along its fastest axis is one stretch along the next one too."""
+        return (
+            math.prod(box) / box[along] / (box[along + 1] if box[along] >= extents[along] and box[along + 1 :] else 1)
+        )
+
+    return BoxWork(
+        tiles=block_count(problem, tiling, samples),
+        boxes_per_block=min(samples, problem.samples),
+        warps=spread.threads // chip.lanes,
+        resident=resident,
+        arithmetic=arithmetic + outputs,
+        shared_accesses=shared_accesses + (0 if direct_stores else outputs),
+        copies=spread.steps * direct,
+        loads=spread.steps * (not direct) + other_loads,
+        stores=direct_stores or staged_spread(form, tiling, spread.threads).steps,
+        products=products,
+        requested_bytes=math.prod(real) * form.itemsize + math.prod(sizes) * form.output.type.bytes,
+        stretches=stretches(real, spread.along, (problem.input.shape[1], *problem.input_size[::-1]))
+        + stretches(
+            list(sizes),
+            COLUMNS if form.output.along == "rows" else CHANNELS,
+            (problem.filters, *problem.output_size[::-1]),
+        ),
+    )

@@ -1,0 +1,190 @@
+"""Groups of up to 32 channels on the tensor cores, in two dimensions, with the filters in registers.
+
+Planning first packs narrower groups side by side into block-diagonal ones, so an Inf or NaN may spread among those.
+
+Tiles:    a box of a few groups for each block, 16 columns wide. Each warp has 16 of one group's filters, and streams
+          down the patch: each row that it fetches serves every row of the filter.
+Memory:   the patch, pixel by pixel. The filters come straight from global memory.
+Barriers: one after the copies, and two more if the sums leave through the patch's memory.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tilewright.kernels import boxed
+from tilewright.kernels.algorithm import BoxWork, Unsuitable, algorithm
+from tilewright.kernels.repack import Packing, block_diagonal
+from tilewright.lang import (
+    Registers,
+    Value,
+    constant,
+    f32,
+    i32,
+    i64,
+    load,
+    minimum,
+    pack,
+    parameter,
+    shared,
+    thread_index,
+    u32,
+    warp_index,
+)
+from tilewright.problem import Problem, ceil_div, round_up
+from tilewright.targets import Chip
+from tilewright.targets.capabilities import follow_previous_kernel, warp_instruction
+from tilewright.tiles.box_loaders import column_run, load_patch, patch_spread
+from tilewright.tiles.box_memory import CHANNELS, SharedBox, finish_copies
+from tilewright.tiles.box_writers import RunWriter, StagedWriter, staging
+from tilewright.tiles.boxes import BoxTiling, own_box, sweeps
+from tilewright.tiles.form import NARROW_LIMIT, Form, form_of
+from tilewright.tiles.promotion import clear
+from tilewright.tiles.strided import Strided
+
+# The instruction's side, and that of the squares which its operands' registers hold.
+SIDE, SQUARE = 16, 8
+MOST_CHANNELS, MOST_FILTER_REGISTERS = 32, 100
+
+# The adjacent filters that each lane ends up with.
+RUN = 4
+
+
+@dataclass(frozen=True)
+class Config(BoxTiling):
+    # The patch's unused columns on the left, which bring its start to a whole vector of the input.
+    lead: int
+
+
+class Geometry:
+    """What follows from a config."""
+
+    def __init__(self, form: Form, config: Config, chip: Chip) -> None:
+        assert form.group is not None
+        (self.channels, self.filters), (across, down) = form.group, sweeps(form)
+        self.groups, self.group_warps = config.filters // self.filters, ceil_div(self.filters, SIDE)
+        self.threads, run = self.groups * self.group_warps * chip.lanes, column_run(form, config.columns)
+        sizes = (
+            self.groups * self.channels,
+            round_up(config.lead + across.span(config.columns), run),
+            down.span(config.rows),
+        )
+        self.patch = SharedBox(form.input.type, sizes, CHANNELS, staggered=True)
+        self.spread = patch_spread(form, self.patch, run, 1, self.threads)
+        self.staged = form.output.along == "rows"
+        self.buffer_bytes = max(self.patch.bytes, staging(form, config).bytes if self.staged else 0)
+        self.filter_registers = 4 * math.prod(form.taps) * ceil_div(self.channels, SIDE)
+        self.registers = self.filter_registers + config.rows * SIDE * SIDE // chip.lanes + 48
+        self.resident = chip.resident_blocks(self.threads, self.registers, self.buffer_bytes)
+
+
+def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
+    form, channels, filters = boxed.check_supported(problem), problem.channels, problem.group_filters
+    if problem.rank != 2 or form.padded_filters:
+        raise Unsuitable("it takes only 2-D convolutions whose output has no padding channels")
+    if form.itemsize != 2 or warp_instruction(chip, form.product_types).rows != SIDE:
+        raise Unsuitable(f"it needs 16-bit operands that {chip.target}'s tensor cores take, not {problem.input.dtype}")
+    if channels % SQUARE or filters % RUN or max(channels, filters) > MOST_CHANNELS:
+        raise Unsuitable(f"its groups cannot be packed to a multiple of {SQUARE} channels, up to {MOST_CHANNELS}")
+    height = ceil_div(problem.output_size[0], sweeps(form)[1].gap)
+    for groups, rows in itertools.product((2, 3, 4, 8), boxed.least_wasteful((2, 4, 7, 8), height)):
+        config = Config(groups * filters, SIDE, rows, -problem.padding_before[-1] % column_run(form, SIDE))
+        geometry = Geometry(form, config, chip)
+        if (
+            groups in boxed.least_wasteful((2, 3, 4, 8), problem.groups)
+            and geometry.filter_registers <= MOST_FILTER_REGISTERS
+            and geometry.resident
+            and geometry.spread.steps <= boxed.MAX_COPIES
+            and boxed.block_count(problem, config) < NARROW_LIMIT
+        ):
+            yield config
+
+
+def packing(problem: Problem, config: Config, chip: Chip) -> Packing | None:
+    return None if form_of(problem).weight.along == "vectors" else block_diagonal(problem, 1)
+
+
+def work(problem: Problem, config: Config, chip: Chip) -> BoxWork:
+    geometry = Geometry(form_of(problem), config, chip)
+    return boxed.work(
+        problem,
+        config,
+        geometry.patch,
+        geometry.spread,
+        chip,
+        resident=geometry.resident,
+        direct_stores=None if geometry.staged else 2 * config.rows,
+        arithmetic=0,
+        shared_accesses=4 * geometry.patch.sizes[-1] * problem.taps[-1] * ceil_div(geometry.channels, SIDE),
+        other_loads=geometry.filter_registers,
+        products=config.rows * geometry.filter_registers / 4,
+    )
+
+
+def _load_filters(
+    form: Form, geometry: Geometry, first: Value, remaining: Value, lane_row: Value, lane_column: Value
+) -> dict[tuple[int, int, int], Value]:
+    """A lane's share of 16 filters, by (channel, column, row). They are shuffled so that its sums will be adjacent."""
+    weight, filters = Strided("weight", form.weight, form.rank), {}
+    own = [lane_row // 2 * RUN + 2 * half + lane_row % 2 for half in range(2)]
+    starts = [
+        weight.start() + (first + each).to(i64) * weight.row + (lane_column * form.itemsize).to(i64) for each in own
+    ]
+    for channel, row, column in itertools.product(range(0, geometry.channels, SIDE), *map(range, form.taps)):
+        tap = weight.spatial[0] * column + weight.spatial[1] * row
+        filters[channel, column, row] = pack(
+            [
+                load(u32, start + tap + at * form.itemsize, (each < remaining) & (at < geometry.channels))
+                for start, each in zip(starts, own, strict=True)
+                for at in (channel, channel + SQUARE)
+            ]
+        )
+    return filters
+
+
+@algorithm(configs, work, packing)
+def narrow(form: Form, config: Config, chip: Chip) -> None:
+    geometry, instruction = Geometry(form, config, chip), warp_instruction(chip, form.product_types)
+    patch, threads, (across, down) = geometry.patch, geometry.threads, sweeps(form)
+    boxed.launch(config, threads, geometry.resident)
+    buffer, box = shared("patch", geometry.buffer_bytes), own_box(form, config)
+    writer = (
+        StagedWriter(form, config, CHANNELS, buffer, threads) if geometry.staged else RunWriter(form, config, CHANNELS)
+    )
+
+    warp, lane = warp_index().named("warp"), thread_index() % chip.lanes
+    (lane_row, lane_column), (source_row, source_chunk) = instruction.lane_origin(lane), instruction.a_source(lane)
+    group = warp // geometry.group_warps
+    first_filter, filter_stop = (
+        group * geometry.filters + warp % geometry.group_warps * SIDE,
+        (group + 1) * geometry.filters,
+    )
+    remaining = minimum(filter_stop, parameter("filters", lambda p: p.filters) - box.first[CHANNELS]) - first_filter
+    follow_previous_kernel(chip)
+
+    first_channel = box.first[CHANNELS] // geometry.filters * geometry.channels
+    load_patch(form, patch, buffer, geometry.spread, box, chip, first_channel, lead=config.lead)
+    filters = _load_filters(form, geometry, box.first[CHANNELS] + first_filter, remaining, lane_row, lane_column)
+    finish_copies(chip)
+
+    sums = [Registers("sums", f32, instruction.registers) for _ in range(config.rows)]
+    clear(sums)
+    for channel in range(0, geometry.channels, SIDE):
+        # Past the group's last channel the filters are zeros, and the square before is fetched again.
+        own = (
+            group * geometry.channels + channel + source_chunk * (SQUARE if channel + SQUARE < geometry.channels else 0)
+        )
+        inputs_at = buffer + patch.offset((own, config.lead + source_row * across.spacing))
+        for input_row, column in itertools.product(range(patch.sizes[-1]), range(across.taps)):
+            inputs = instruction.fetch(inputs_at + patch.offset((0, column, input_row)))
+            for row in range(config.rows):
+                if 0 <= (tap_row := input_row - row * down.spacing) < down.taps:
+                    instruction.multiply(sums[row], inputs, filters[channel, column, tap_row])
+
+    runs: dict[tuple[int, ...], list[Value]] = {}
+    for (row, registers), index in itertools.product(enumerate(sums), range(instruction.registers)):
+        runs.setdefault((0, instruction.register_offset(index)[0], row), []).append(registers[index])
+    writer.store(box, (first_filter + lane_column // 2 * RUN, lane_row, constant(0, i32)), runs, filter_stop)

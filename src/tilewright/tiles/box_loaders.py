@@ -1,0 +1,76 @@
+"""What a box's sums need, brought to shared memory: the patch of inputs with its halo, and depthwise filters' taps."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from tilewright.lang import Int, Value, constant, i64, parameter
+from tilewright.targets import Chip
+from tilewright.tiles.box_memory import CHANNELS, COLUMNS, Locate, SharedBox, copy_in
+from tilewright.tiles.boxes import Box, Sweep, sweeps
+from tilewright.tiles.form import Form
+from tilewright.tiles.spread import Spread
+from tilewright.tiles.strided import Strided
+from tilewright.tiles.window import Window
+
+
+def column_run(form: Form, columns: int) -> int:
+    """How many neighbouring columns one load can bring, for boxes so wide."""
+    sweep = sweeps(form)[0]
+    if form.input.along != "rows" or form.padding_mode != "zeros" or not sweep.is_dense:
+        return 1
+    return math.gcd(form.input.row_run_bytes // form.itemsize, columns * sweep.stride)
+
+
+def patch_spread(form: Form, patch: SharedBox, run: int, repeats: int, threads: int) -> Spread:
+    """The patch has each channel `repeats` times over."""
+    if form.input.along == "rows":
+        return Spread(patch.sizes, COLUMNS, run, threads)
+    width = math.gcd(form.input.channel_run_bytes // form.itemsize, patch.sizes[CHANNELS]) if repeats == 1 else 1
+    return Spread(patch.sizes, CHANNELS, width, threads)
+
+
+def load_patch(
+    form: Form,
+    patch: SharedBox,
+    address: Value,
+    spread: Spread,
+    box: Box,
+    chip: Chip,
+    first_channel: Value,
+    repeats: int = 1,
+    lead: int = 0,
+) -> None:
+    """The patch begins `lead` columns before the box's first tap. A negative lead leaves out padding."""
+    input, window, zero = Strided("input", form.input, form.rank), Window(form), constant(0, i64)
+    channels = parameter("input_channels", lambda problem: problem.input.shape[1])
+
+    def channel(index: Value) -> tuple[Value, Value]:
+        at = (first_channel + index) // repeats
+        return input.at_channel(zero, at), at < channels
+
+    def spatial(axis: int, sweep: Sweep) -> Locate:
+        corner = box.first[1 + axis] * sweep.stride - window.padding[axis]
+
+        def locate(index: Value) -> tuple[Value, Value | bool]:
+            at, exists = window.resolve(axis, corner + sweep.distance(index) - (0 if axis else lead * sweep.dilation))
+            return at.to(i64) * input.spatial[axis], exists
+
+        return locate
+
+    locators = [channel, *(spatial(*each) for each in enumerate(sweeps(form)))]
+    copy_in(patch, address, form.input.type, input.start() + box.sample.to(i64) * input.row, locators, spread, chip)
+
+
+def load_taps(form: Form, table: SharedBox, address: Value, threads: int, box: Box, chip: Chip, lead: int = 0) -> None:
+    """Each row of the table begins `lead` columns before the filter's, and has zeros where the filter has no tap."""
+    weight = Strided("weight", form.weight, form.rank)
+
+    def axis(first: Int, count: Int, stride: Value) -> Locate:
+        return lambda index: ((at := index + first).to(i64) * stride, (at >= 0) & (at < count))
+
+    firsts: Sequence[Int] = box.first[CHANNELS], -lead, 0, 0
+    counts: Sequence[Int] = parameter("filters", lambda problem: problem.filters), *form.taps[::-1]
+    locators = [axis(*each) for each in zip(firsts, counts, (weight.row, *weight.spatial), strict=False)]
+    copy_in(table, address, form.weight.type, weight.start(), locators, Spread(table.sizes, COLUMNS, 1, threads), chip)

@@ -1,0 +1,84 @@
+"""Sharing out a box of items among a block's threads, so that each item costs next to no index arithmetic.
+
+The threads form a smaller box, which steps through the large one. An item's index along each axis is then its
+thread's own, worked out once, plus a Python number.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+from tilewright.lang import Value
+from tilewright.problem import Ints, ceil_div
+
+# Along the first axis, at least so many neighbouring lanes take neighbouring items.
+_COALESCED = 16
+
+
+@lru_cache(maxsize=8192)
+def _thread_box(counts: Ints, threads: int, least: int) -> tuple[int, Ints]:
+    """The fewest steps, and the sides that give them. Of equals it takes the one that is longest in the first axes."""
+    if not counts:
+        return 1, ()
+    options: list[tuple[int, Ints]] = []
+    for side in sorted({ceil_div(counts[0], steps) for steps in range(1, min(counts[0], 128) + 1)} | {1}, reverse=True):
+        if min(least, counts[0], threads) <= side <= threads or (side == 1 and not options):
+            steps, rest = _thread_box(counts[1:], threads // side, 1)
+            options.append((steps * ceil_div(counts[0], side), (side, *rest)))
+    return min(options, key=lambda option: option[0])
+
+
+def digits(number: Value, sizes: Ints) -> list[Value]:
+    """The fastest first. The last is not reduced."""
+    quotients = [number // math.prod(sizes[:axis]) for axis in range(len(sizes))]
+    return [*(quotient % size for quotient, size in zip(quotients[:-1], sizes, strict=False)), quotients[-1]]
+
+
+@dataclass(frozen=True)
+class Spread:
+    """An item is a run of `width` elements along the axis `along`. Neighbouring lanes go that way too."""
+
+    sizes: Ints
+    along: int
+    width: int
+    threads: int
+
+    @property
+    def _order(self) -> list[int]:
+        """Channels are axis 0. Unless runs lie along them, they come last."""
+        return [*range(self.along, len(self.sizes)), *range(self.along)]
+
+    @property
+    def _widths(self) -> list[int]:
+        return [self.width if axis == self.along else 1 for axis in range(len(self.sizes))]
+
+    @property
+    def _sides(self) -> Ints:
+        counts = tuple(self.sizes[axis] // self._widths[axis] for axis in self._order)
+        return _thread_box(counts, self.threads, _COALESCED)[1]
+
+    @property
+    def busy_threads(self) -> int:
+        return math.prod(self._sides)
+
+    @property
+    def strides(self) -> list[int]:
+        """In elements, from one of a thread's items to its next along each axis."""
+        sides = self._sides
+        return [sides[self._order.index(axis)] * width for axis, width in enumerate(self._widths)]
+
+    @property
+    def steps(self) -> int:
+        return math.prod(map(ceil_div, self.sizes, self.strides))
+
+    def origin(self, thread: Value) -> list[Value]:
+        own = digits(thread, self._sides)
+        return [own[self._order.index(axis)] * width for axis, width in enumerate(self._widths)]
+
+    def offsets(self) -> list[Ints]:
+        """From a thread's origin to each of its items. The last along an axis may lie outside the box."""
+        ranges = [range(0, size, stride) for size, stride in zip(self.sizes, self.strides, strict=True)]
+        return [offset[::-1] for offset in itertools.product(*ranges[::-1])]
