@@ -15,7 +15,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 
 from tilewright.kernels import boxed
@@ -82,7 +82,7 @@ class Geometry:
         self.table_lead = SQUARE - 1 - min(self.diagonals, default=0)
         table_columns = self.table_lead + max(self.diagonals, default=0) + SQUARE
         self.table = SharedBox(form.input.type, (config.filters, table_columns, self.tap_rows), COLUMNS)
-        self.registers = config.rows * config.columns // chip.lanes + 88
+        self.registers = config.rows * config.columns // chip.lanes + 64
         self.resident = chip.resident_blocks(self.threads, self.registers, self.buffer_bytes + self.table.bytes)
 
 
@@ -169,7 +169,7 @@ def banded(form: Form, config: Config, chip: Chip) -> None:
 
     first_sample = first_box.sample * config.samples
     for sample in loop(first_sample, minimum(first_sample + config.samples, samples), name="sample"):
-        box = replace(first_box, sample=sample)
+        box = first_box.in_sample(sample)
         load_patch(form, patch, buffer, geometry.spread, box, chip, box.first[CHANNELS], geometry.repeats, config.lead)
         finish_copies(chip)
 

@@ -76,7 +76,7 @@ class Geometry:
 
         live_rows = min(self.tap_rows, config.thread_rows * down.spacing)
         held = math.prod(self.tile) + config.thread_filters * (live_rows * across.taps + self.input_columns)
-        self.registers = max(held + 28, 56) + 16 * (form.residual is not None)
+        self.registers = max(held + 36, 64) + 16 * (form.residual is not None)
         self.resident = chip.resident_blocks(self.threads, self.registers, self.buffer_bytes + self.table.bytes)
 
     @property

@@ -28,7 +28,7 @@ from tilewright.lang.tree import (
     When,
     walk,
 )
-from tilewright.lang.types import SCALARS, STORAGE_ONLY, Type, boolean, f32, i64, u32, u32x4, u64
+from tilewright.lang.types import SCALARS, STORAGE_ONLY, WORDS, Type, boolean, f32, i64, u32, u64
 
 INDENT = "    "
 
@@ -170,5 +170,7 @@ def print_kernel(kernel: Kernel, dialect: Dialect) -> str:
     printer = _Printer(kernel, dialect)
     signature = dialect.signature(kernel, [printer.name(parameter.symbol) for parameter in kernel.parameters])
     function = "\n".join([signature + " {", *printer.nested(kernel.body), "}"])
-    types = "\n".join([*(f"using {scalar.name} = {scalar.c_type};" for scalar in SCALARS), u32x4.c_type])
+    types = "\n".join(
+        [*(f"using {scalar.name} = {scalar.c_type};" for scalar in SCALARS), *(each.c_type for each in WORDS)]
+    )
     return "\n\n".join(filter(None, [types, dialect.prelude(kernel), *printer.helpers, function])) + "\n"

@@ -44,12 +44,15 @@ i8 = Type("i8", "unsigned char", np.int8)
 e4m3 = Type("e4m3", "unsigned char", ml_dtypes.float8_e4m3fn)
 e5m2 = Type("e5m2", "unsigned char", ml_dtypes.float8_e5m2)
 
-# Sixteen bytes that move as one. The emulator only copies them, and this is NumPy's one scalar of that size.
+# Bytes that move as one. The emulator only copies them, and these are NumPy's scalars of their sizes. A u64 would do
+# for the first, but the assembler of CUDA 13.0 can lose the upper half of one that is packed from 16-bit values.
+u32x2 = Type("u32x2", "struct alignas(8) u32x2 { unsigned word[2]; };", np.complex64)
 u32x4 = Type("u32x4", "struct alignas(16) u32x4 { unsigned word[4]; };", np.complex128)
 
 SCALARS = (u16, i32, u32, i64, u64, f32, f16, bf16, i8, e4m3, e5m2)
+WORDS = (u32x2, u32x4)
 FP8 = (e4m3, e5m2)
-STORAGE_ONLY = (f16, bf16, i8, *FP8, u32x4)
+STORAGE_ONLY = (f16, bf16, i8, *FP8, *WORDS)
 
 
 def converted(values: Any, type: Type) -> Any:

@@ -11,11 +11,11 @@ import numpy as np
 from tilewright.lang.machine import Machine
 from tilewright.lang.tracer import TraceError
 from tilewright.lang.tree import Operation, Spelling
-from tilewright.lang.types import Type, u16, u32, u32x4, u64
+from tilewright.lang.types import WORDS, Type, u16, u32
 from tilewright.lang.values import Value, compute, operand
 
 # By their size in bytes.
-VECTORS = {type.bytes: type for type in (u16, u32, u64, u32x4)}
+VECTORS = {type.bytes: type for type in (u16, u32, *WORDS)}
 
 
 def _bits(text: str, type: Type) -> str:
@@ -28,8 +28,8 @@ def _join(type: Type, result: Type) -> Operation:
         return np.stack(np.broadcast_arrays(*values), axis=-1).view(result.numpy)[..., 0][()]
 
     parts = [_bits(f"{{{index}}}", type) for index in range(result.bytes // type.bytes)]
-    if result == u32x4:
-        return Operation("pack", result, meaning, Spelling("u32x4{{" + ", ".join(parts) + "}}"), pure=True)
+    if result in WORDS:
+        return Operation("pack", result, meaning, Spelling(result.name + "{{" + ", ".join(parts) + "}}"), pure=True)
     shifted = (f"{result}({part}) << {8 * type.bytes * index}" for index, part in enumerate(parts))
     return Operation("pack", result, meaning, Spelling(f"{result}({' | '.join(shifted)})"), pure=True)
 
@@ -40,7 +40,7 @@ def _part(source: Type, type: Type, index: int) -> Operation:
         return np.ascontiguousarray(np.asarray(value)[..., None]).view(type.numpy)[..., index][()]
 
     narrowed = u32 if type.bytes == 4 else type
-    text = f"{{0}}.word[{index}]" if source == u32x4 else f"{narrowed}(({{0}}) >> {8 * type.bytes * index})"
+    text = f"{{0}}.word[{index}]" if source in WORDS else f"{narrowed}(({{0}}) >> {8 * type.bytes * index})"
     return Operation(
         "unpack", type, meaning, Spelling(text if narrowed == type else f"__builtin_bit_cast({type}, {text})"), True
     )

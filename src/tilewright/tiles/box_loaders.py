@@ -60,7 +60,16 @@ def load_patch(
         return locate
 
     locators = [channel, *(spatial(*each) for each in enumerate(sweeps(form)))]
-    copy_in(patch, address, form.input.type, input.start() + box.sample.to(i64) * input.row, locators, spread, chip)
+    copy_in(
+        patch,
+        address,
+        form.input.type,
+        input.start() + box.sample.to(i64) * input.row,
+        locators,
+        spread,
+        box.thread,
+        chip,
+    )
 
 
 def load_taps(form: Form, table: SharedBox, address: Value, threads: int, box: Box, chip: Chip, lead: int = 0) -> None:
@@ -73,4 +82,13 @@ def load_taps(form: Form, table: SharedBox, address: Value, threads: int, box: B
     firsts: Sequence[Int] = box.first[CHANNELS], -lead, 0, 0
     counts: Sequence[Int] = parameter("filters", lambda problem: problem.filters), *form.taps[::-1]
     locators = [axis(*each) for each in zip(firsts, counts, (weight.row, *weight.spatial), strict=False)]
-    copy_in(table, address, form.weight.type, weight.start(), locators, Spread(table.sizes, COLUMNS, 1, threads), chip)
+    copy_in(
+        table,
+        address,
+        form.weight.type,
+        weight.start(),
+        locators,
+        Spread(table.sizes, COLUMNS, 1, threads),
+        box.thread,
+        chip,
+    )

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from tilewright.lang import VECTORS, Int, Type, Value, load, pack, store, sync_block, thread_index, unpack, when
+from tilewright.lang import VECTORS, Int, Type, Value, load, pack, store, sync_block, unpack, when
 from tilewright.problem import VECTOR_BYTES, Ints, ceil_div, round_up
 from tilewright.targets import Chip
 from tilewright.targets.nvidia import async_copy
@@ -78,10 +78,11 @@ def copy_in(
     source: Value,
     locators: Sequence[Locate],
     spread: Spread,
+    thread: Value,
     chip: Chip,
 ) -> None:
     """All threads start to fill a box, with zeros where there is no value. `finish_copies` completes it."""
-    thread, strides = thread_index(), spread.strides
+    strides = spread.strides
 
     with when(thread < spread.busy_threads):
         origin = spread.origin(thread)

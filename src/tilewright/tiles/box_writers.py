@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 
-from tilewright.lang import Int, Value, f32, i64, load, minimum, pack, store, sync_block, thread_index, unpack, when
+from tilewright.lang import Int, Value, f32, i64, load, minimum, pack, store, sync_block, unpack, when
 from tilewright.problem import Ints
 from tilewright.tiles.box_memory import CHANNELS, COLUMNS, SharedBox, run_type
 from tilewright.tiles.boxes import Box, BoxTiling, output_extents, sweeps
@@ -125,7 +125,7 @@ class StagedWriter(RunWriter):
         super().__init__(form, tiling, self._spread.along)
 
     def store(self, box: Box, origin: Sequence[Value], runs: Runs, filter_stop: Int | None = None) -> None:
-        spread, staged, thread = self._spread, self._staging, thread_index()
+        spread, staged, thread = self._spread, self._staging, box.thread
         sync_block()
         corner = self._buffer + staged.offset(origin)
         for offset, sums in runs.items():

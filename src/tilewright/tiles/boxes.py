@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from tilewright.lang import Value, block_index, parameter
+from tilewright.lang import Value, block_index, parameter, thread_index
 from tilewright.problem import Ints, Problem, ceil_div
 from tilewright.tiles.divide import Divisor, unravel
 from tilewright.tiles.form import Form, form_of
@@ -86,10 +86,16 @@ def box_grid(problem: Problem, tiling: BoxTiling) -> list[int]:
 
 @dataclass(frozen=True)
 class Box:
-    """`first` is its first output's filter and position."""
+    """`first` is its first output's filter and position, and `thread` this thread's index in the block."""
 
     first: Sequence[Value]
     sample: Value
+    thread: Value
+
+    def in_sample(self, sample: Value) -> Box:
+        """For a loop over samples. Unless the thread seems to depend on the sample, the compiler works out every
+        address before the loop, and spills them."""
+        return Box(self.first, sample, self.thread + (sample >> 31))
 
 
 def own_box(form: Form, tiling: BoxTiling) -> Box:
@@ -106,7 +112,9 @@ def own_box(form: Form, tiling: BoxTiling) -> Box:
 
     sizes, gaps = tiling.sizes(form), [1, *(sweep.gap for sweep in sweeps(form))]
     *numbers, sample = unravel(block_index(), [count(axis) for axis in range(len(sizes))])
-    return Box([start(axis, *each) for axis, each in enumerate(zip(numbers, sizes, gaps, strict=True))], sample)
+    return Box(
+        [start(axis, *each) for axis, each in enumerate(zip(numbers, sizes, gaps, strict=True))], sample, thread_index()
+    )
 
 
 def output_extents(form: Form) -> list[Value]:
