@@ -41,6 +41,9 @@ def best(kernel, **settings):
         ("banded", (1, 4, 1, 1, (5, 72), (5, 51)), {"padding": (2, 25)}),
         ("banded", (1, 2, 1, 2, (20, 6), (51, 5)), {"padding": (25, 2), "padding_mode": "replicate"}),
         ("banded", (1, 4, 1, 1, (9, 12), (5, 5)), {"padding": 4, "dilation": 2}),
+        ("paired", (2, 24, 1, 1, (9, 14), (7, 7)), {"padding": 3}),
+        ("paired", (1, 5, 1, 2, (11, 60), (4, 5)), {"padding": 2, "stride": (2, 1), "padding_mode": "reflect"}),
+        ("paired", (1, 16, 1, 1, (12, 21), (5, 9)), {"padding": 4, "stride": (1, 2), "dilation": (2, 1)}),
         ("narrow", (1, 12, 4, 4, (5, 18), (3, 3)), {"padding": 1}),
         ("narrow", (2, 5, 24, 24, (7, 8), (3, 3)), {"padding": 1, "stride": 2}),
         ("narrow", (1, 16, 2, 1, (5, 6), (2, 3)), {"dilation": 2, "padding": 1, "padding_mode": "reflect"}),
@@ -53,6 +56,7 @@ def best(kernel, **settings):
 )
 def test_each_kernel(anywhere, kernel, sizes, window, first):
     x, w = grouped(anywhere, *sizes, first)
+    x = x.contiguous(memory_format=torch.channels_last) if kernel == "paired" else x
     check_fused(anywhere, x, w, groups=sizes[1], force=best(kernel), **FUSED, **window)
 
 
@@ -81,7 +85,7 @@ def test_every_kind_of_depthwise_tile(kernels, first):
 
 @pytest.mark.parametrize(
     ("kernel", "channels", "taps"),
-    [("depthwise", 1, 3), ("banded", 1, 5), ("narrow", 8, 3), ("portable", 3, 2), ("gather", 3, 2)],
+    [("depthwise", 1, 3), ("banded", 1, 5), ("paired", 1, 5), ("narrow", 8, 3), ("portable", 3, 2), ("gather", 3, 2)],
 )
 @pytest.mark.parametrize(
     "changes",
@@ -105,7 +109,9 @@ def test_depthwise_in_every_type(anywhere, dtype, first):
 
 
 @pytest.mark.parametrize("target", ["sm75", "sm86"])
-@pytest.mark.parametrize(("kernel", "channels", "taps"), [("depthwise", 1, 3), ("banded", 1, 7), ("narrow", 4, 3)])
+@pytest.mark.parametrize(
+    ("kernel", "channels", "taps"), [("depthwise", 1, 3), ("banded", 1, 7), ("paired", 1, 7), ("narrow", 4, 3)]
+)
 def test_older_chips(target, kernel, channels, taps):
     with Place(target) as place:
         x, w = grouped(place, 1, 8, channels, channels, (6, 9), (taps, taps))
@@ -126,7 +132,7 @@ def test_fp16_sums(kernels, first, columns):
 
 @pytest.mark.parametrize(
     ("kernel", "channels", "taps"),
-    [("depthwise", 1, 5), ("banded", 1, 5), ("narrow", 4, 3), ("halo", 4, 3), ("gather", 4, 3)],
+    [("depthwise", 1, 5), ("banded", 1, 5), ("paired", 1, 5), ("narrow", 4, 3), ("halo", 4, 3), ("gather", 4, 3)],
 )
 def test_a_nan_stays_in_its_sample(kernels, kernel, channels, taps):
     x, w = grouped(kernels, 3, 8, channels, channels, (5, 6), (taps, taps))

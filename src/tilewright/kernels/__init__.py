@@ -7,8 +7,11 @@ from tilewright.kernels.gather import gather
 from tilewright.kernels.halo import halo
 from tilewright.kernels.im2col import im2col
 from tilewright.kernels.narrow import narrow
+from tilewright.kernels.paired import paired
 from tilewright.kernels.portable import portable
 
-ALGORITHMS = {algorithm.name: algorithm for algorithm in (portable, im2col, halo, gather, depthwise, banded, narrow)}
+ALGORITHMS = {
+    algorithm.name: algorithm for algorithm in (portable, im2col, halo, gather, depthwise, banded, paired, narrow)
+}
 
 __all__ = ["ALGORITHMS", "Algorithm"]

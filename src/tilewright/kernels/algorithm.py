@@ -71,6 +71,9 @@ class BoxWork:
     loads: float
     stores: float
     products: float
+    # Of those accesses, the ones that transpose into shared memory, and the stores whose lanes are far apart.
+    transposing_accesses: float
+    scattered_stores: float
     # What a box's copies ask of L2, and in how many separate stretches of memory.
     requested_bytes: float
     stretches: float

@@ -36,14 +36,14 @@ from tilewright.lang import (
     u32,
     warp_index,
 )
-from tilewright.problem import Problem, ceil_div, round_up
+from tilewright.problem import Problem, round_up
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel, warp_instruction
 from tilewright.tiles.box_loaders import column_run, load_patch, load_taps, patch_spread
 from tilewright.tiles.box_memory import CHANNELS, COLUMNS, SharedBox, finish_copies
 from tilewright.tiles.box_writers import StagedWriter, staging
-from tilewright.tiles.boxes import BoxTiling, own_box, sweeps
-from tilewright.tiles.form import NARROW_LIMIT, Form, form_of
+from tilewright.tiles.boxes import BoxTiling, own_box
+from tilewright.tiles.form import Form, form_of
 from tilewright.tiles.promotion import clear
 
 # The instruction's side, and that of the squares which its operands' registers hold.
@@ -82,7 +82,7 @@ class Geometry:
         self.table_lead = SQUARE - 1 - min(self.diagonals, default=0)
         table_columns = self.table_lead + max(self.diagonals, default=0) + SQUARE
         self.table = SharedBox(form.input.type, (config.filters, table_columns, self.tap_rows), COLUMNS)
-        self.registers = config.rows * config.columns // chip.lanes + 64
+        self.registers = config.rows * config.columns // chip.lanes + 72
         self.resident = chip.resident_blocks(self.threads, self.registers, self.buffer_bytes + self.table.bytes)
 
 
@@ -95,24 +95,18 @@ def _patch_columns(problem: Problem, form: Form, columns: int) -> tuple[int, int
 
 
 def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
-    form = boxed.check_supported(problem)
+    form = boxed.check_for_tensor_cores(problem, chip)
     if problem.channels != 1 or problem.stride != (1, 1):
-        raise Unsuitable("it takes only 2-D depthwise convolutions with stride 1")
-    if form.itemsize != 2 or warp_instruction(chip, form.product_types).rows != SIDE:
-        raise Unsuitable(f"it needs 16-bit operands that {chip.target}'s tensor cores take, not {problem.input.dtype}")
+        raise Unsuitable("it takes only depthwise convolutions with stride 1")
     if problem.terms < LEAST_TAPS or max(problem.taps) > MOST_SIDE_TAPS:
         raise Unsuitable(
             f"it takes filters of {LEAST_TAPS} taps or more, up to {MOST_SIDE_TAPS} a side, not {form.taps}"
         )
-    width, height = (
-        ceil_div(size, sweep.gap) for size, sweep in zip(problem.output_size[::-1], sweeps(form), strict=True)
-    )
-    sides = (boxed.least_wasteful((16, 32, 48, 64), extent, slack=1.35) for extent in (width, height))
+    sides = (boxed.least_wasteful((16, 32, 48, 64), extent, slack=1.35) for extent in boxed.extents(problem))
     for filters, columns, rows, samples in itertools.product((4, 8, 16), *sides, (1, 2, 4, 8)):
         config = Config(filters, columns, rows, samples, *_patch_columns(problem, form, columns))
         geometry = Geometry(form, config, chip)
-        fits = geometry.resident and geometry.spread.steps <= 2 * boxed.MAX_COPIES
-        if fits and samples <= problem.samples and boxed.block_count(problem, config) < NARROW_LIMIT:
+        if samples <= problem.samples and boxed.fits(problem, config, geometry.resident, geometry.spread):
             yield config
 
 

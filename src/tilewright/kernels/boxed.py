@@ -10,9 +10,10 @@ from tilewright.kernels.algorithm import BoxWork, Unsuitable
 from tilewright.lang import grid
 from tilewright.problem import Problem, ceil_div
 from tilewright.targets import Chip
+from tilewright.targets.capabilities import warp_instruction
 from tilewright.tiles.box_memory import CHANNELS, COLUMNS, SharedBox, copies_directly
 from tilewright.tiles.box_writers import staged_spread
-from tilewright.tiles.boxes import BoxTiling, box_grid
+from tilewright.tiles.boxes import BoxTiling, box_grid, sweeps
 from tilewright.tiles.form import NARROW_LIMIT, Form, form_of
 from tilewright.tiles.spread import Spread
 
@@ -20,7 +21,7 @@ from tilewright.tiles.spread import Spread
 MAX_SIDE = 4096
 
 # Each of a thread's copies is unrolled.
-MAX_COPIES = 96
+MAX_COPIES = 128
 
 
 def check_supported(problem: Problem) -> Form:
@@ -31,6 +32,27 @@ def check_supported(problem: Problem) -> Form:
     if problem.splits > 1 or not problem.input.size or max(furthest, problem.filters) >= NARROW_LIMIT:
         raise Unsuitable("it takes neither split sums, empty inputs, nor extents and strides near 2^31")
     return form_of(problem)
+
+
+def check_for_tensor_cores(problem: Problem, chip: Chip) -> Form:
+    form = check_supported(problem)
+    if problem.rank != 2:
+        raise Unsuitable("it takes only 2-D convolutions")
+    if form.itemsize != 2 or warp_instruction(chip, form.product_types) == warp_instruction(chip, None):
+        raise Unsuitable(f"it needs 16-bit operands that {chip.target}'s tensor cores take, not {problem.input.dtype}")
+    return form
+
+
+def extents(problem: Problem) -> list[int]:
+    """What the boxes of one phase of the dilation must cover, the fastest axis first."""
+    return [
+        ceil_div(size, sweep.gap)
+        for size, sweep in zip(problem.output_size[::-1], sweeps(form_of(problem)), strict=True)
+    ]
+
+
+def fits(problem: Problem, tiling: BoxTiling, resident: int, spread: Spread) -> bool:
+    return resident > 0 and spread.steps <= MAX_COPIES and block_count(problem, tiling) < NARROW_LIMIT
 
 
 def no_packing(problem: Problem, config: Any, chip: Chip) -> None:
@@ -64,13 +86,13 @@ def work(
     shared_accesses: float,
     other_loads: float,
     products: float = 0,
+    scattered: bool = False,
     samples: int = 1,
 ) -> BoxWork:
     """Adds the patch's and the way out's share to a kernel's own counts. With no `direct_stores`, sums are staged."""
     form, sizes = form_of(problem), tiling.sizes(form_of(problem))
     direct = copies_directly(patch, form.input.type, spread, chip)
     outputs = math.prod(sizes) / spread.threads
-    shared_accesses += 0 if direct else spread.steps * (1 if spread.along == patch.along else spread.width)
     real = [
         min(size, extent)
         for size, extent in zip(patch.sizes, (problem.filters, *problem.input_size[::-1]), strict=True)
@@ -93,6 +115,10 @@ def work(
         loads=spread.steps * (not direct) + other_loads,
         stores=direct_stores or staged_spread(form, tiling, spread.threads).steps,
         products=products,
+        transposing_accesses=0
+        if spread.along == patch.along
+        else spread.steps * spread.width ** (1 + (patch.along == CHANNELS)),
+        scattered_stores=(direct_stores or 0) * scattered,
         requested_bytes=math.prod(real) * form.itemsize + math.prod(sizes) * form.output.type.bytes,
         stretches=stretches(real, spread.along, (problem.input.shape[1], *problem.input_size[::-1]))
         + stretches(

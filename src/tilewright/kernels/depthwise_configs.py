@@ -16,7 +16,7 @@ from tilewright.tiles.box_loaders import column_run, patch_spread
 from tilewright.tiles.box_memory import CHANNELS, COLUMNS, SharedBox
 from tilewright.tiles.box_writers import staging, vector_width
 from tilewright.tiles.boxes import BoxTiling, Sweep, sweeps
-from tilewright.tiles.form import IEEE_PROMOTION_TERMS, NARROW_LIMIT, Form, form_of
+from tilewright.tiles.form import IEEE_PROMOTION_TERMS, Form, form_of
 from tilewright.tiles.spread import Spread
 
 # fp32 holds sums of so many int8 products exactly.
@@ -106,10 +106,7 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
     ):
         raise Unsuitable(f"a filter of {form.taps} is too large for it")
     along = _vector_axis(form)
-    width, height, *_ = (
-        *(ceil_div(size, sweep.gap) for size, sweep in zip(problem.output_size[::-1], sweeps(form), strict=True)),
-        1,
-    )
+    width, height, *_ = *boxed.extents(problem), 1
     for tile in _THREAD_TILES[along]:
         if tile[2] > height:
             continue
@@ -136,11 +133,8 @@ def _fittings(problem: Problem, form: Form, sizes: Ints, chip: Chip) -> Iterator
         geometry = Geometry(form, config, chip)
         if (
             geometry.products <= MAX_UNROLLED_PRODUCTS
-            and geometry.registers <= 224
-            and geometry.resident
-            and geometry.spread.steps <= boxed.MAX_COPIES
             and math.prod(geometry.table.sizes) <= boxed.MAX_COPIES * geometry.threads
-            and boxed.block_count(problem, config) < NARROW_LIMIT
+            and boxed.fits(problem, config, geometry.resident, geometry.spread)
         ):
             yield config
 
@@ -150,7 +144,8 @@ def work(problem: Problem, config: Config, chip: Chip) -> BoxWork:
     geometry = Geometry(form, config, chip)
     rounds, outputs = problem.terms // (geometry.sweeps[0].taps * geometry.tap_rows), math.prod(geometry.tile)
     inputs = rounds * geometry.input_rows * geometry.input_columns * config.thread_filters
-    products = rounds * geometry.products
+    products, run = rounds * geometry.products, geometry.tile[geometry.along]
+    width = vector_width(form, form.output, geometry.along, run)
     return boxed.work(
         problem,
         config,
@@ -158,9 +153,8 @@ def work(problem: Problem, config: Config, chip: Chip) -> BoxWork:
         geometry.spread,
         chip,
         resident=geometry.resident,
-        direct_stores=None
-        if config.staged
-        else outputs // vector_width(form, form.output, geometry.along, geometry.tile[geometry.along]),
+        direct_stores=None if config.staged else outputs // width,
+        scattered=width < run,
         arithmetic=products / 2 + 2 * products / form.taps[-1] if form.fp16_sums else products + inputs,
         shared_accesses=inputs / geometry.read_width + problem.terms * ceil_div(config.thread_filters, 4),
         other_loads=ceil_div(math.prod(geometry.table.sizes), geometry.threads),

@@ -41,7 +41,7 @@ from tilewright.tiles.box_loaders import column_run, load_patch, patch_spread
 from tilewright.tiles.box_memory import CHANNELS, SharedBox, finish_copies
 from tilewright.tiles.box_writers import RunWriter, StagedWriter, staging
 from tilewright.tiles.boxes import BoxTiling, own_box, sweeps
-from tilewright.tiles.form import NARROW_LIMIT, Form, form_of
+from tilewright.tiles.form import Form, form_of
 from tilewright.tiles.promotion import clear
 from tilewright.tiles.strided import Strided
 
@@ -77,28 +77,25 @@ class Geometry:
         self.staged = form.output.along == "rows"
         self.buffer_bytes = max(self.patch.bytes, staging(form, config).bytes if self.staged else 0)
         self.filter_registers = 4 * math.prod(form.taps) * ceil_div(self.channels, SIDE)
-        self.registers = self.filter_registers + config.rows * SIDE * SIDE // chip.lanes + 48
+        self.registers = self.filter_registers + config.rows * SIDE * SIDE // chip.lanes + 56
         self.resident = chip.resident_blocks(self.threads, self.registers, self.buffer_bytes)
 
 
 def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
-    form, channels, filters = boxed.check_supported(problem), problem.channels, problem.group_filters
-    if problem.rank != 2 or form.padded_filters:
-        raise Unsuitable("it takes only 2-D convolutions whose output has no padding channels")
-    if form.itemsize != 2 or warp_instruction(chip, form.product_types).rows != SIDE:
-        raise Unsuitable(f"it needs 16-bit operands that {chip.target}'s tensor cores take, not {problem.input.dtype}")
+    form, channels, filters = boxed.check_for_tensor_cores(problem, chip), problem.channels, problem.group_filters
+    if form.padded_filters:
+        raise Unsuitable("it cannot write an output's padding channels")
     if channels % SQUARE or filters % RUN or max(channels, filters) > MOST_CHANNELS:
         raise Unsuitable(f"its groups cannot be packed to a multiple of {SQUARE} channels, up to {MOST_CHANNELS}")
-    height = ceil_div(problem.output_size[0], sweeps(form)[1].gap)
-    for groups, rows in itertools.product((2, 3, 4, 8), boxed.least_wasteful((2, 4, 7, 8), height)):
+    for groups, rows in itertools.product(
+        (1, 2, 3, 4, 8), boxed.least_wasteful((2, 4, 7, 8, 14), boxed.extents(problem)[1])
+    ):
         config = Config(groups * filters, SIDE, rows, -problem.padding_before[-1] % column_run(form, SIDE))
         geometry = Geometry(form, config, chip)
         if (
-            groups in boxed.least_wasteful((2, 3, 4, 8), problem.groups)
+            groups in boxed.least_wasteful((1, 2, 3, 4, 8), problem.groups)
             and geometry.filter_registers <= MOST_FILTER_REGISTERS
-            and geometry.resident
-            and geometry.spread.steps <= boxed.MAX_COPIES
-            and boxed.block_count(problem, config) < NARROW_LIMIT
+            and boxed.fits(problem, config, geometry.resident, geometry.spread)
         ):
             yield config
 

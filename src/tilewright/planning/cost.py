@@ -78,6 +78,8 @@ class Rates:
     box_copy_slots: float = 8
     box_load_slots: float = 8
     box_store_slots: float = 12
+    box_transposing_slots: float = 4
+    box_scattered_slots: float = 40
     box_product_slots: float = 24
     box_latency_cycles: float = 1500
     box_load_latency_cycles: float = 40
@@ -177,6 +179,8 @@ def _box_us(work: BoxWork, problem: Problem, chip: Chip) -> float:
         + work.copies * rates.box_copy_slots
         + work.loads * rates.box_load_slots
         + work.stores * rates.box_store_slots
+        + work.transposing_accesses * rates.box_transposing_slots
+        + work.scattered_stores * rates.box_scattered_slots
         + work.products * rates.box_product_slots
     )
     issuing = ceil_div(blocks * work.warps, 4) * slots * rates.box_issue_cycles

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from tilewright.problem import round_up
 
+MOST_THREAD_REGISTERS = 255
+
 
 @dataclass(frozen=True)
 class Chip:
@@ -25,6 +27,8 @@ class Chip:
 
     def resident_blocks(self, threads: int, registers: int, shared_bytes: int) -> int:
         """How many blocks fit on a multiprocessor. Each of its four schedulers holds a quarter of the registers."""
+        if registers > MOST_THREAD_REGISTERS:
+            return 0
         most_threads = {75: 1024, 80: 2048, 90: 2048}.get(self.generation, 1536)
         warps = min(self.registers // 4 // (round_up(registers, 8) * self.lanes) * 4, most_threads // self.lanes)
         # The system keeps a KiB for each block.

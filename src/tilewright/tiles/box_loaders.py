@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tilewright.lang import Int, Value, constant, i64, parameter
+from tilewright.lang import Int, Value, constant, i64, parameter, u32
 from tilewright.targets import Chip
 from tilewright.tiles.box_memory import CHANNELS, COLUMNS, Locate, SharedBox, copy_in
 from tilewright.tiles.boxes import Box, Sweep, sweeps
@@ -31,6 +31,16 @@ def patch_spread(form: Form, patch: SharedBox, run: int, repeats: int, threads: 
     return Spread(patch.sizes, CHANNELS, width, threads)
 
 
+def _evenly_spaced(first: Int, count: Int, stride: Value) -> Locate:
+    def locate(index: Value, distance: int) -> tuple[Value, Value]:
+        at = index + first
+        # As an unsigned number, a negative index is too large as well.
+        inside = (at + distance).to(u32) < (count.to(u32) if isinstance(count, Value) else count)
+        return at.to(i64) * stride + stride * distance, inside
+
+    return locate
+
+
 def load_patch(
     form: Form,
     patch: SharedBox,
@@ -46,20 +56,24 @@ def load_patch(
     input, window, zero = Strided("input", form.input, form.rank), Window(form), constant(0, i64)
     channels = parameter("input_channels", lambda problem: problem.input.shape[1])
 
-    def channel(index: Value) -> tuple[Value, Value]:
-        at = (first_channel + index) // repeats
+    def channel(index: Value, distance: int) -> tuple[Value, Value]:
+        at = (first_channel + index + distance) // repeats
         return input.at_channel(zero, at), at < channels
 
     def spatial(axis: int, sweep: Sweep) -> Locate:
-        corner = box.first[1 + axis] * sweep.stride - window.padding[axis]
+        corner = box.first[1 + axis] * sweep.stride - window.padding[axis] - (0 if axis else lead * sweep.dilation)
+        if form.padding_mode == "zeros" and sweep.is_dense:
+            return _evenly_spaced(corner, window.input_size[axis], input.spatial[axis])
 
-        def locate(index: Value) -> tuple[Value, Value | bool]:
-            at, exists = window.resolve(axis, corner + sweep.distance(index) - (0 if axis else lead * sweep.dilation))
+        def locate(index: Value, distance: int) -> tuple[Value, Value | bool]:
+            at, exists = window.resolve(axis, corner + sweep.distance(index + distance))
             return at.to(i64) * input.spatial[axis], exists
 
         return locate
 
-    locators = [channel, *(spatial(*each) for each in enumerate(sweeps(form)))]
+    plain = repeats == 1 and not form.input.block
+    locators = [_evenly_spaced(first_channel, channels, input.channel) if plain else channel]
+    locators += [spatial(*each) for each in enumerate(sweeps(form))]
     copy_in(
         patch,
         address,
@@ -76,12 +90,9 @@ def load_taps(form: Form, table: SharedBox, address: Value, threads: int, box: B
     """Each row of the table begins `lead` columns before the filter's, and has zeros where the filter has no tap."""
     weight = Strided("weight", form.weight, form.rank)
 
-    def axis(first: Int, count: Int, stride: Value) -> Locate:
-        return lambda index: ((at := index + first).to(i64) * stride, (at >= 0) & (at < count))
-
     firsts: Sequence[Int] = box.first[CHANNELS], -lead, 0, 0
     counts: Sequence[Int] = parameter("filters", lambda problem: problem.filters), *form.taps[::-1]
-    locators = [axis(*each) for each in zip(firsts, counts, (weight.row, *weight.spatial), strict=False)]
+    locators = [_evenly_spaced(*each) for each in zip(firsts, counts, (weight.row, *weight.spatial), strict=False)]
     copy_in(
         table,
         address,

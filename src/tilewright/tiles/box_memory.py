@@ -19,8 +19,9 @@ CHANNELS, COLUMNS = 0, 1
 # The registers in which a thread's loads may wait.
 REGISTERS_IN_FLIGHT = 24
 
-# From an index along one axis of a box, to its offset in global memory and whether there is a value there.
-Locate = Callable[[Value], tuple[Value, Value | bool]]
+# From a thread's own index along one axis of a box and a distance from it, to an offset in global memory and whether
+# there is a value there. What depends only on the first is worked out once.
+Locate = Callable[[Value, int], tuple[Value, Value | bool]]
 
 
 def run_type(type: Type, width: int) -> Type:
@@ -100,7 +101,7 @@ def copy_in(
         @cache
         def along_axis(axis: int, offset: int) -> tuple[Value, Value | bool, Value | bool]:
             whole = offset + strides[axis] <= box.sizes[axis]
-            return *locators[axis](origin[axis] + offset), whole or origin[axis] < box.sizes[axis] - offset
+            return *locators[axis](origin[axis], offset), whole or origin[axis] < box.sizes[axis] - offset
 
         items = ((corner + box.offset(offset), *place(offset)) for offset in spread.offsets())
         if copies_directly(box, type, spread, chip):

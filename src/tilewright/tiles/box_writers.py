@@ -70,8 +70,10 @@ class RunWriter:
             if not offset:
                 return tensor.start() + box.sample.to(i64) * tensor.row
             axis, outer = len(origin) - len(offset), address(tensor, offset[1:])
-            at = firsts[axis] + offset[0] * self._gaps[axis]
-            return outer + at.to(i64) * tensor.spatial[axis - 1] if axis else tensor.at_channel(outer, at)
+            distance, stride = offset[0] * self._gaps[axis], (tensor.channel, *tensor.spatial)[axis]
+            if axis == CHANNELS and tensor.access.block:
+                return tensor.at_channel(outer, firsts[axis] + distance)
+            return outer + firsts[axis].to(i64) * stride + stride * distance
 
         @cache
         def terms(filter: int) -> Terms:

@@ -6,6 +6,7 @@ PTX ISA: "Warp Level Matrix Multiply-Accumulate Instructions".
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, Literal
 
@@ -82,8 +83,8 @@ def load_matrices(machine: Machine, row: Any) -> Any:
 
 
 @cache
-def _mma(a_type: Type, b_type: Type, row_groups: int, chunks: int, first: int) -> Instruction:
-    """Groups of 8 x 8 sums, in those of eight registers from `first` on. An operand is 8 rows of one 16-byte chunk."""
+def _mma(a_type: Type, b_type: Type, row_groups: int, chunks: int, first: int, length: int = 8) -> Instruction:
+    """Groups of 8 x 8 sums, in the registers from `first` on. An operand is 8 rows of one 16-byte chunk."""
     registers, total = range(first, first + 2 * row_groups), sum_type(a_type)
 
     def matrix(operands: tuple[Any, ...], type: Type) -> NDArray[np.float32]:
@@ -102,8 +103,16 @@ def _mma(a_type: Type, b_type: Type, row_groups: int, chunks: int, first: int) -
     sums = "{" + ", ".join(f"%{register}" for register in registers) + "}"
     lists = ", ".join("{" + ", ".join(f"${name}" for name in names) + "}" for names in (a, b))
     text = f"mma.sync.aligned.{shape}.row.col.{suffix}.{suffix[:3]} {sums}, {lists}, {sums};"
-    operands: dict[str, Type | InOut] = {"sums": InOut(total, 8), **dict.fromkeys(a + b, u32)}
-    return Instruction(f"mma_{shape}_{a_type}_from_{first}", text, meaning, operands)
+    operands: dict[str, Type | InOut] = {"sums": InOut(total, length), **dict.fromkeys(a + b, u32)}
+    return Instruction(f"mma_{shape}_{a_type}_from_{first}_of_{length}", text, meaning, operands)
+
+
+def multiply_words(type: Type, generation: int, sums: Registers, a: Sequence[Value], b: Sequence[Value]) -> None:
+    """16 x 8 sums of a 16-bit type, over any number of chunks. For each, `a` has two words and `b` has one."""
+    step = 2 if generation >= 80 else 1
+    for first in range(0, len(b), step):
+        part = b[first : first + step]
+        _mma(type, type, 2, len(part), 0, len(sums))(sums, *a[2 * first :][: 2 * len(part)], *part)
 
 
 @cache
