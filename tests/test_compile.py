@@ -18,9 +18,10 @@ from tilewright.targets.nvidia import compiler
 pytestmark = pytest.mark.nvrtc
 
 
-def layer(*sizes, dtype=torch.float16, first=False, residual=None, **keywords):
+def layer(*sizes, dtype=torch.float16, first=False, residual=None, groups=1, **keywords):
     place = Place("host")
     x, w, bias = place.layer(*sizes, dtype=dtype)
+    w, keywords["groups"] = w[:, : w.shape[1] // groups].clone(), groups
     keywords |= {"bias": bias if dtype.itemsize > 1 else bias.float(), "residual": residual and place.image(*residual)}
     return tw.explain(convolution(w), *(channels_first(x, w) if first else (x, w)), **keywords)
 
@@ -45,6 +46,12 @@ FORMS = {
     "fused": lambda: layer(1, 128, 9, 9, 256, 3, 3, residual=(1, 256, 7, 7), activation="gelu", alpha=2.0),
     "int8": lambda: layer(1, 128, 9, 9, 160, 3, 3, dtype=torch.int8, out_dtype=torch.int8, activation="relu"),
     "fp8": lambda: layer(1, 128, 9, 9, 128, 3, 3, dtype=torch.float8_e4m3fn, out_dtype=torch.float16),
+    "depthwise": lambda: layer(1, 64, 28, 28, 64, 7, 7, groups=64, padding=3),
+    "depthwise channels-first": lambda: layer(
+        1, 64, 28, 28, 64, 5, 5, first=True, groups=64, padding=2, accumulate="fp16"
+    ),
+    "large depthwise": lambda: layer(2, 64, 56, 56, 64, 31, 31, groups=64, padding=15),
+    "narrow groups": lambda: [plan for plan in layer(1, 64, 28, 28, 64, 3, 3, groups=16) if plan.kernel == "narrow"],
     "batched a @ b.T": lambda: product(False, True, 64, 2),
     "a.T @ b with long sums": lambda: [plan for plan in product(True, False, 20000) if plan.splits == 1],
 }
@@ -72,6 +79,8 @@ def test_no_kernel_spills_or_loses_its_pipelining(form):
     ("target", "form"),
     [
         *(("sm75", form) for form in ("3x3", "3-D in bf16", "int8", "fp8")),
+        ("sm75", "depthwise"),
+        ("sm86", "narrow groups"),
         ("sm80", "3x3"),
         ("sm80", "int8"),
         ("sm86", "TF32 channels-first"),

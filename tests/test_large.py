@@ -58,3 +58,15 @@ def test_a_batch_of_more_than_65535_products():
     a, b = noise(70_000, 64, 32), noise(70_000, 32, 64)
     assert_close(tw.matmul(a, b)[-5000:], a[-5000:].double() @ b[-5000:].double())
     assert time_per_output_ratio(lambda: tw.matmul(a, b), lambda: tw.matmul(a[:65_000], b[:65_000])) < 1.1
+
+
+@pytest.mark.parametrize(
+    ("kernel", "groups", "taps"), [("depthwise", 64, 3), ("paired", 64, 5), ("banded", 64, 5), ("narrow", 4, 3)]
+)
+def test_groups_past_two_to_the_31_elements(kernel, groups, taps):
+    x, w = noise(70_000, 22, 22, 64).movedim(-1, 1), Place("gpu").image(64, 64 // groups, taps, taps)
+    with tw.force(kernel):
+        y = tw.conv2d(x, w, padding="same", groups=groups)
+    assert y.numel() > 2**31
+    for part in (slice(2), slice(69_326, 69_329), slice(-2, None)):
+        assert_close(y[part], exact_conv(x[part], w, padding=taps // 2, groups=groups))

@@ -80,6 +80,7 @@ def bench(
     activation: Annotated[
         str | None, typer.Option(help="Add a bias and this activation, and race our own bare call.")
     ] = None,
+    fp16_sums: Annotated[bool, typer.Option("--fp16-sums", help="Let our depthwise kernel add in fp16.")] = False,
     json: Annotated[Path | None, typer.Option(help="Also write the results to this new file.")] = None,
     chart: Annotated[Path | None, typer.Option(help="Also draw the ratios in this new picture.")] = None,
 ) -> None:
@@ -87,9 +88,9 @@ def bench(
     from tilewright.cli.bench import run_bench
     from tilewright.cli.results import Method
 
-    run_bench(
-        names or [], Method(dtype.value, layout.value, kernel, tune, eager, quick, residual, activation), json, chart
-    )
+    accumulate = "fp16" if fp16_sums else "fp32"
+    method = Method(dtype.value, layout.value, kernel, tune, eager, quick, residual, activation, accumulate)
+    run_bench(names or [], method, json, chart)
 
 
 def main() -> None:

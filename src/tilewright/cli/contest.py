@@ -95,6 +95,8 @@ class Contest:
     @cached_property
     def _our_function(self) -> Call:
         function: Call = getattr(tilewright, "matmul" if self._is_product else self.layer.op)
+        if self.method.accumulate != "fp32":
+            function = partial(function, accumulate=self.method.accumulate)
         return partial(function, alpha=self._alpha, out_dtype=torch.float16) if self._is_8_bit else function
 
     def ours(self, x: Any, w: Any, bias: Any = None, residual: Any = None) -> Any:

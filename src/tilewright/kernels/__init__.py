@@ -10,8 +10,7 @@ from tilewright.kernels.narrow import narrow
 from tilewright.kernels.paired import paired
 from tilewright.kernels.portable import portable
 
-ALGORITHMS = {
-    algorithm.name: algorithm for algorithm in (portable, im2col, halo, gather, depthwise, banded, paired, narrow)
-}
+DEPTHWISE_ALGORITHMS = depthwise, banded, paired
+ALGORITHMS = {each.name: each for each in (portable, im2col, halo, gather, narrow, *DEPTHWISE_ALGORITHMS)}
 
-__all__ = ["ALGORITHMS", "Algorithm"]
+__all__ = ["ALGORITHMS", "DEPTHWISE_ALGORITHMS", "Algorithm"]

@@ -43,6 +43,8 @@ class HopperWork:
     received_bytes: float
     requested_bytes: float
     gathering: Gathering | None = None
+    # The rows in a step that TMA must walk to one by one, where they are too short to hide that.
+    short_rows: int = 0
 
 
 @dataclass(frozen=True)

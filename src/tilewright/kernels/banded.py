@@ -69,7 +69,7 @@ class Geometry:
         self.patch = SharedBox(form.input.type, sizes, COLUMNS, staggered=True)
         self.repeats = form.group[1] if form.group else 1
         self.spread = patch_spread(form, self.patch, column_run(form, config.columns), self.repeats, self.threads)
-        self.buffer_bytes = max(self.patch.bytes, staging(form, config).bytes)
+        self.buffer_bytes = max(self.patch.bytes, staging(form, config, COLUMNS).bytes)
 
         # A square's entries are the taps up to 7 either side of that on its diagonal.
         corners = itertools.product(range(0, config.patch_columns, SQUARE), range(0, config.columns, SQUARE))
@@ -82,7 +82,7 @@ class Geometry:
         self.table_lead = SQUARE - 1 - min(self.diagonals, default=0)
         table_columns = self.table_lead + max(self.diagonals, default=0) + SQUARE
         self.table = SharedBox(form.input.type, (config.filters, table_columns, self.tap_rows), COLUMNS)
-        self.registers = config.rows * config.columns // chip.lanes + 72
+        self.registers = max(config.rows * config.columns // chip.lanes + 72, 96)
         self.resident = chip.resident_blocks(self.threads, self.registers, self.buffer_bytes + self.table.bytes)
 
 
@@ -103,7 +103,7 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
             f"it takes filters of {LEAST_TAPS} taps or more, up to {MOST_SIDE_TAPS} a side, not {form.taps}"
         )
     sides = (boxed.least_wasteful((16, 32, 48, 64), extent, slack=1.35) for extent in boxed.extents(problem))
-    for filters, columns, rows, samples in itertools.product((4, 8, 16), *sides, (1, 2, 4, 8)):
+    for filters, columns, rows, samples in itertools.product((4, 8, 16), *sides, (1, 2, 4)):
         config = Config(filters, columns, rows, samples, *_patch_columns(problem, form, columns))
         geometry = Geometry(form, config, chip)
         if samples <= problem.samples and boxed.fits(problem, config, geometry.resident, geometry.spread):

@@ -72,11 +72,11 @@ class Geometry:
         self.table = SharedBox(f16 if form.fp16_sums else f32, (config.filters, *form.taps[::-1]), CHANNELS, True)
         self.repeats = form.group[1] if form.group else 1
         self.spread: Spread = patch_spread(form, self.patch, run, self.repeats, self.threads)
-        self.buffer_bytes = max(self.patch.bytes, staging(form, config).bytes if config.staged else 0)
+        self.buffer_bytes = max(self.patch.bytes, staging(form, config, self.along).bytes if config.staged else 0)
 
         live_rows = min(self.tap_rows, config.thread_rows * down.spacing)
         held = math.prod(self.tile) + config.thread_filters * (live_rows * across.taps + self.input_columns)
-        self.registers = max(held + 36, 64) + 16 * (form.residual is not None)
+        self.registers = max(held + 36, 80 if config.staged else 64) + 16 * (form.residual is not None)
         self.resident = chip.resident_blocks(self.threads, self.registers, self.buffer_bytes + self.table.bytes)
 
     @property

@@ -82,6 +82,7 @@ def work(problem: Problem, config: Config, chip: Chip) -> HopperWork:
         lookahead_steps=config.stages - 1,
         received_bytes=(config.filters + config.pixels) * row_bytes,
         requested_bytes=requested_rows * row_bytes,
+        short_rows=config.pixels if problem.rank and row_bytes < 128 else 0,
     )
 
 

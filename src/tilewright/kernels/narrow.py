@@ -75,9 +75,11 @@ class Geometry:
         self.patch = SharedBox(form.input.type, sizes, CHANNELS, staggered=True)
         self.spread = patch_spread(form, self.patch, run, 1, self.threads)
         self.staged = form.output.along == "rows"
-        self.buffer_bytes = max(self.patch.bytes, staging(form, config).bytes if self.staged else 0)
+        self.buffer_bytes = max(self.patch.bytes, staging(form, config, CHANNELS).bytes if self.staged else 0)
         self.filter_registers = 4 * math.prod(form.taps) * ceil_div(self.channels, SIDE)
-        self.registers = self.filter_registers + config.rows * SIDE * SIDE // chip.lanes + 56
+        self.registers = (
+            self.filter_registers + config.rows * SIDE * SIDE // chip.lanes + 56 + 24 * (across.spacing > 1)
+        )
         self.resident = chip.resident_blocks(self.threads, self.registers, self.buffer_bytes)
 
 
@@ -87,15 +89,15 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
         raise Unsuitable("it cannot write an output's padding channels")
     if channels % SQUARE or filters % RUN or max(channels, filters) > MOST_CHANNELS:
         raise Unsuitable(f"its groups cannot be packed to a multiple of {SQUARE} channels, up to {MOST_CHANNELS}")
-    for groups, rows in itertools.product(
-        (1, 2, 3, 4, 8), boxed.least_wasteful((2, 4, 7, 8, 14), boxed.extents(problem)[1])
-    ):
+    sizes = (
+        boxed.least_wasteful((1, 2, 3, 4, 8), problem.groups),
+        boxed.least_wasteful((2, 4, 7, 8), boxed.extents(problem)[1]),
+    )
+    for groups, rows in itertools.product(*sizes):
         config = Config(groups * filters, SIDE, rows, -problem.padding_before[-1] % column_run(form, SIDE))
         geometry = Geometry(form, config, chip)
-        if (
-            groups in boxed.least_wasteful((1, 2, 3, 4, 8), problem.groups)
-            and geometry.filter_registers <= MOST_FILTER_REGISTERS
-            and boxed.fits(problem, config, geometry.resident, geometry.spread)
+        if geometry.filter_registers <= MOST_FILTER_REGISTERS and boxed.fits(
+            problem, config, geometry.resident, geometry.spread
         ):
             yield config
 

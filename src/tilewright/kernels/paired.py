@@ -6,8 +6,8 @@ sliding between them. The instruction's 16 rows are 16 such quads. A zero times 
 along its row, and to the other channel of its pair.
 
 Tiles:    a box for each block. Each warp has 8 channels, and each lane a few rows of two columns.
-Memory:   the patch, pixel by pixel, and a table of the taps.
-Barriers: one after the copies.
+Memory:   the patch, pixel by pixel, and a table of the taps. The sums leave through the patch's memory.
+Barriers: one after the copies, and two on the way out.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ from tilewright.targets.capabilities import follow_previous_kernel
 from tilewright.targets.nvidia import mma
 from tilewright.tiles.box_loaders import load_patch, load_taps, patch_spread
 from tilewright.tiles.box_memory import CHANNELS, SharedBox, finish_copies
-from tilewright.tiles.box_writers import Runs, RunWriter
+from tilewright.tiles.box_writers import Runs, StagedWriter, staging
 from tilewright.tiles.boxes import BoxTiling, own_box, sweeps
 from tilewright.tiles.form import Form, form_of
 from tilewright.tiles.promotion import clear
@@ -71,11 +71,11 @@ class Geometry:
         self.table = SharedBox(form.input.type, (config.filters, across.taps, down.taps), CHANNELS, True)
         self.repeats = form.group[1] if form.group else 1
         self.spread = patch_spread(form, self.patch, 1, self.repeats, self.threads)
+        self.buffer_bytes = max(self.patch.bytes, staging(form, config, CHANNELS).bytes)
         live_rows = min(config.thread_rows * down.spacing, down.taps)
-        registers = max(PAIRS * (4 * config.thread_rows + (live_rows + 2) * self.input_quads) + 32, 128)
-        self.resident = chip.resident_blocks(
-            self.threads, registers + 24 * bool(form.residual), self.patch.bytes + self.table.bytes
-        )
+        held = PAIRS * (4 * config.thread_rows + (live_rows + 3) * self.input_quads)
+        registers = max(held + 56, 80 * self.input_quads - 24)
+        self.resident = chip.resident_blocks(self.threads, registers, self.buffer_bytes + self.table.bytes)
 
 
 def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
@@ -108,8 +108,7 @@ def work(problem: Problem, config: Config, chip: Chip) -> BoxWork:
         geometry.spread,
         chip,
         resident=geometry.resident,
-        scattered=True,
-        direct_stores=2 * config.thread_rows,
+        direct_stores=None,
         arithmetic=PAIRS * geometry.input_quads * tap_rows,
         shared_accesses=geometry.input_quads * (8 * geometry.input_rows + 2 * tap_rows),
         other_loads=ceil_div(math.prod(geometry.table.sizes), geometry.threads),
@@ -122,8 +121,8 @@ def paired(form: Form, config: Config, chip: Chip) -> None:
     geometry, (across, down) = Geometry(form, config, chip), sweeps(form)
     patch, table, threads = geometry.patch, geometry.table, geometry.threads
     boxed.launch(config, threads, geometry.resident)
-    buffer, taps, box = shared("patch", patch.bytes), shared("taps", table.bytes), own_box(form, config)
-    writer = RunWriter(form, config, CHANNELS)
+    buffer, taps, box = shared("patch", geometry.buffer_bytes), shared("taps", table.bytes), own_box(form, config)
+    writer = StagedWriter(form, config, CHANNELS, buffer, threads)
 
     def quad_corner(quad: Any) -> tuple[Any, Any]:
         return quad % geometry.quads_across * QUAD, quad // geometry.quads_across * config.thread_rows

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
 from tilewright import rewrites
-from tilewright.kernels import ALGORITHMS, Algorithm
+from tilewright.kernels import ALGORITHMS, DEPTHWISE_ALGORITHMS, Algorithm
 from tilewright.kernels.algorithm import Unsuitable
 from tilewright.kernels.repack import MAX_GROWTH_BYTES, block_diagonal, packed
 from tilewright.planning import store
@@ -68,12 +68,17 @@ def _whole_and_split(algorithm: Algorithm, problem: Problem, packed_groups: int,
         yield from (plan for plan in plans(splits) if plan.work.tiles <= max(2 * chip.sms, splits))
 
 
-def _every_plan(problem: Problem, chip: Chip) -> list[Plan]:
+def _plans_of(algorithms: Iterable[Algorithm], problem: Problem, chip: Chip) -> list[Plan]:
     plans: list[Plan] = []
-    for algorithm in ALGORITHMS.values():
+    for algorithm in algorithms:
         with suppress(Unsuitable):
             plans.extend(_plans(algorithm, problem, chip))
     return plans
+
+
+def _every_plan(problem: Problem, chip: Chip) -> list[Plan]:
+    """A main loop takes a depthwise layer only as a last resort: it would be multiplying little but zeros."""
+    return _plans_of(DEPTHWISE_ALGORITHMS, problem, chip) or _plans_of(ALGORITHMS.values(), problem, chip)
 
 
 def _forced_plans(forced: Forced, problem: Problem, chip: Chip) -> list[Plan]:

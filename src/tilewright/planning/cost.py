@@ -24,7 +24,8 @@ SHARED_BYTES_PER_CYCLE = 128
 
 @dataclass(frozen=True)
 class Rates:
-    """Fitted by least squares to 5,000 timings of 120 problems on an H100.
+    """Fitted by least squares to 6,000 timings of 170 problems on an H100, but for the two rates of
+    promotion and short rows, which are estimates.
 
     The limits add up through `_slowest`, so each alone looks higher than the chip's own. Other chips take the same
     figures, which need only rank plans.
@@ -43,6 +44,7 @@ class Rates:
     promotion_cycles: float = 100
     cluster_step_cycles: float = 14.8
     shortest_step_cycles: float = 57.7
+    short_row_cycles: float = 2.1
     load_latency_cycles: float = 490
     received_bytes_per_cycle: float = 565
     requested_bytes_per_cycle: float = 844
@@ -67,23 +69,26 @@ class Rates:
     portable_shared_cycles: float = 0.101
     portable_scalar_load_cycles: float = 0.182
 
-    box_sharpness: float = 3
-    box_launch_us: float = 1.5
-    box_bytes_per_us: float = 2.9e6
-    box_l2_bytes_per_us: float = 6e6
-    box_stretch_bytes: float = 20
-    box_issue_cycles: float = 1.1
-    box_setup_slots: float = 150
-    box_shared_slots: float = 2
-    box_copy_slots: float = 8
-    box_load_slots: float = 8
-    box_store_slots: float = 12
-    box_transposing_slots: float = 4
-    box_scattered_slots: float = 40
-    box_product_slots: float = 24
-    box_latency_cycles: float = 1500
-    box_load_latency_cycles: float = 40
-    box_lone_warp_cycles: float = 1.5
+    box_sharpness: float = 1.55
+    box_launch_us: float = 1.02
+    box_bytes_per_us: float = 3.99e6
+    box_l2_bytes_per_us: float = 39.2e6
+    box_stretch_bytes: float = 297
+    box_scattered_bytes: float = 7750
+    box_issue_cycles: float = 0.91
+    box_setup_slots: float = 96.6
+    box_shared_slots: float = 2.95
+    box_copy_slots: float = 11.5
+    box_load_slots: float = 11.4
+    box_store_slots: float = 5.95
+    box_transposing_slots: float = 4.91
+    box_product_slots: float = 8.87
+    box_latency_cycles: float = 676
+    box_load_latency_cycles: float = 10
+    box_arrival_bytes_per_cycle: float = 6.94
+    box_lockstep: float = 0.0356
+    box_last_cycles: float = 0.126
+    box_lone_warp_cycles: float = 0.873
 
 
 RATES = Rates()
@@ -126,6 +131,7 @@ def _hopper_step_cycles(work: HopperWork, form: Form) -> float:
     limits = (
         multiplying,
         rates.shortest_step_cycles,
+        work.short_rows * rates.short_row_cycles,
         work.received_bytes / rates.received_bytes_per_cycle,
         work.requested_bytes / rates.requested_bytes_per_cycle,
         rates.load_latency_cycles / work.lookahead_steps,
@@ -180,19 +186,31 @@ def _box_us(work: BoxWork, problem: Problem, chip: Chip) -> float:
         + work.loads * rates.box_load_slots
         + work.stores * rates.box_store_slots
         + work.transposing_accesses * rates.box_transposing_slots
-        + work.scattered_stores * rates.box_scattered_slots
         + work.products * rates.box_product_slots
     )
     issuing = ceil_div(blocks * work.warps, 4) * slots * rates.box_issue_cycles
     alone = rates.box_latency_cycles + work.loads * rates.box_load_latency_cycles + slots * rates.box_lone_warp_cycles
     waiting = (ceil_div(blocks, work.resident) + blocks / work.resident) / 2 * alone
-    l2_bytes = work.tiles * work.boxes_per_block * (work.requested_bytes + work.stretches * rates.box_stretch_bytes)
+    scattered_bytes = work.scattered_stores * work.warps * rates.box_scattered_bytes
+    l2_bytes = (
+        work.tiles
+        * work.boxes_per_block
+        * (work.requested_bytes + work.stretches * rates.box_stretch_bytes + scattered_bytes)
+    )
     limits = (
         *(cycles * work.boxes_per_block / rates.cycles_per_us for cycles in (issuing, waiting)),
         l2_bytes / rates.box_l2_bytes_per_us,
         problem.bytes / rates.box_bytes_per_us,
     )
-    return rates.box_launch_us + float(sum(time**rates.box_sharpness for time in limits) ** (1 / rates.box_sharpness))
+    # Nothing is multiplied until the first patches have come, and nothing is loaded while the last are multiplied.
+    ends = min(blocks, work.resident) ** rates.box_lockstep * (
+        work.requested_bytes / rates.box_arrival_bytes_per_cycle + slots * work.warps * rates.box_last_cycles
+    )
+    return (
+        rates.box_launch_us
+        + ends / rates.cycles_per_us
+        + float(sum(time**rates.box_sharpness for time in limits) ** (1 / rates.box_sharpness))
+    )
 
 
 def main_kernel_us(work: Work, problem: Problem, chip: Chip) -> float:

@@ -1,4 +1,8 @@
-"""The ways out for boxes: straight from registers, or through shared memory where the sums lie across the output."""
+"""The ways out for boxes: straight from registers, or through shared memory.
+
+The second is for sums that lie across the output, or whose lanes would each store only part of a 32-byte sector. An
+H100 takes about 46 such stores a nanosecond, at 16 bytes each a quarter of its bandwidth.
+"""
 
 from __future__ import annotations
 
@@ -109,8 +113,8 @@ class RunWriter:
                     store(address(self._output, place), pack(values[at : at + width]), exists(place))
 
 
-def staging(form: Form, tiling: BoxTiling) -> SharedBox:
-    return SharedBox(f32, tiling.sizes(form), COLUMNS, staggered=True)
+def staging(form: Form, tiling: BoxTiling, along: int) -> SharedBox:
+    return SharedBox(f32, tiling.sizes(form), along, staggered=True)
 
 
 def staged_spread(form: Form, tiling: BoxTiling, threads: int) -> Spread:
@@ -122,8 +126,8 @@ class StagedWriter(RunWriter):
     """The block gathers its sums in `buffer`, which may be the patch, and then takes runs that suit the output."""
 
     def __init__(self, form: Form, tiling: BoxTiling, along: int, buffer: Value, threads: int) -> None:
-        self._spread, self._staging = staged_spread(form, tiling, threads), staging(form, tiling)
-        self._buffer, self._sums_along = buffer, along
+        self._spread, self._staging = staged_spread(form, tiling, threads), staging(form, tiling, along)
+        self._buffer = buffer
         super().__init__(form, tiling, self._spread.along)
 
     def store(self, box: Box, origin: Sequence[Value], runs: Runs, filter_stop: Int | None = None) -> None:
@@ -132,7 +136,7 @@ class StagedWriter(RunWriter):
         corner = self._buffer + staged.offset(origin)
         for offset, sums in runs.items():
             wanted = True if filter_stop is None else origin[CHANNELS] + offset[CHANNELS] < filter_stop
-            staged.write(corner + staged.offset(offset), self._sums_along, sums, wanted)
+            staged.write(corner + staged.offset(offset), staged.along, sums, wanted)
         sync_block()
 
         with when(thread < spread.busy_threads):
@@ -141,8 +145,8 @@ class StagedWriter(RunWriter):
 
             def sums_at(offset: Ints, exists: Value) -> list[Value]:
                 first = corner + staged.offset(offset)
-                if spread.along == COLUMNS:
+                if spread.along == staged.along:
                     return staged.read(first, spread.width, spread.width, exists)
-                return [load(f32, first + at * staged.pitches[CHANNELS], exists) for at in range(spread.width)]
+                return [load(f32, first + at * staged.pitches[spread.along], exists) for at in range(spread.width)]
 
             self._store(box, origin, spread.offsets(), spread.width, sums_at, None)
