@@ -13,6 +13,7 @@ from PIL import Image
 from support import ROOT
 
 from tilewright.cli import suite
+from tilewright.cli.contest import Contest
 from tilewright.cli.results import Method, Report, Result
 
 
@@ -94,6 +95,26 @@ def test_a_report_counts_only_right_answers(tmp_path):
     assert report.table().row_count == 4
     report.save_chart(tmp_path / "chart.svg")
     assert "4.00" in (tmp_path / "chart.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        Method(),
+        Method("int8"),
+        Method("fp8"),
+        Method(residual=True),
+        Method("fp32", "channels-first", activation="gelu"),
+    ],
+    ids=str,
+)
+def test_a_contest_sets_both_sides_the_same_task(method):
+    contest = Contest(suite.layers(["resnet_b1_7"])[0], method, "cpu")
+    operands = contest.operands()
+    exact = contest.exact(*operands)
+    assert (contest.ours(*operands) - exact).norm() < 1e-3 * exact.norm()
+    if not method.activation:
+        assert (contest.peers()[0](*contest.for_peers(operands)) - exact).norm() < 3e-3 * exact.norm()
 
 
 @pytest.mark.gpu

@@ -43,7 +43,7 @@ def best(kernel, **settings):
         ("banded", (1, 4, 1, 1, (9, 12), (5, 5)), {"padding": 4, "dilation": 2}),
         ("paired", (2, 24, 1, 1, (9, 14), (7, 7)), {"padding": 3}),
         ("paired", (1, 5, 1, 2, (11, 60), (4, 5)), {"padding": 2, "stride": (2, 1), "padding_mode": "reflect"}),
-        ("paired", (1, 16, 1, 1, (12, 21), (5, 9)), {"padding": 4, "stride": (1, 2), "dilation": (2, 1)}),
+        ("paired", (1, 16, 1, 1, (12, 21), (5, 6)), {"padding": 4, "stride": (1, 2), "dilation": (2, 1)}),
         ("narrow", (1, 12, 4, 4, (5, 18), (3, 3)), {"padding": 1}),
         ("narrow", (2, 5, 24, 24, (7, 8), (3, 3)), {"padding": 1, "stride": 2}),
         ("narrow", (1, 16, 2, 1, (5, 6), (2, 3)), {"dilation": 2, "padding": 1, "padding_mode": "reflect"}),
@@ -140,6 +140,17 @@ def test_a_nan_stays_in_its_sample(kernels, kernel, channels, taps):
     with tw.force(kernel):
         y = tw.conv2d(x, w, padding=2, groups=8)
     assert_close(y[::2], exact_conv(x[::2], w, padding=2, groups=8))
+
+
+def test_a_small_layer_with_large_filters_keeps_its_own_kernels():
+    x, w = grouped(Place("host"), 1, 8, 1, 1, (14, 14), (31, 31))
+    assert {plan.kernel for plan in tw.explain(tw.conv2d, x, w, padding=15, groups=8)} == {"banded", "depthwise"}
+
+
+def test_packed_groups_padded_past_a_step_s_chunks():
+    with Place("sm75") as place:
+        x, w = grouped(place, 1, 3, 9, 1, (20,), (3,), dtype=torch.bfloat16)
+        check_fused(place, x, w, groups=3, force=best("portable", packed_groups=3))
 
 
 def test_what_no_direct_kernel_takes_still_runs(anywhere):

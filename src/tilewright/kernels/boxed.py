@@ -29,8 +29,10 @@ def check_supported(problem: Problem) -> Form:
         raise Unsuitable("it takes only grouped convolutions that are not plain matrix products")
     window = zip(problem.input_size, problem.padding, problem.stride, problem.dilation, strict=True)
     furthest = max(size + sum(pad) + 2 * MAX_SIDE * stride * dilation for size, pad, stride, dilation in window)
-    if problem.splits > 1 or not problem.input.size or max(furthest, problem.filters) >= NARROW_LIMIT:
-        raise Unsuitable("it takes neither split sums, empty inputs, nor extents and strides near 2^31")
+    if not problem.input.size or max(furthest, problem.filters) >= NARROW_LIMIT:
+        raise Unsuitable("it takes neither empty inputs, nor extents and strides near 2^31")
+    if problem.splits > 1:
+        raise Unsuitable("it cannot split its sums")
     return form_of(problem)
 
 

@@ -65,7 +65,8 @@ def _whole_and_split(algorithm: Algorithm, problem: Problem, packed_groups: int,
         crowded = parts.size > chip.sms * 128 * 256
         if crowded or parts.bytes > MAX_PARTS_BYTES or wide.terms < splits * MIN_SPLIT_TERMS:
             return
-        yield from (plan for plan in plans(splits) if plan.work.tiles <= max(2 * chip.sms, splits))
+        with suppress(Unsuitable):
+            yield from (plan for plan in plans(splits) if plan.work.tiles <= max(2 * chip.sms, splits))
 
 
 def _plans_of(algorithms: Iterable[Algorithm], problem: Problem, chip: Chip) -> list[Plan]:

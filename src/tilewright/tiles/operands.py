@@ -23,7 +23,7 @@ MASK_BITS = 32
 
 def sum_sizes(problem: Problem, type: Type) -> Ints:
     """The digits of an index along the sum, fastest first: the chunk of channels, and then the tap."""
-    return ceil_div(problem.channels, chunk_channels(type)), *problem.taps[::-1]
+    return ceil_div(problem.weight.shape[1], chunk_channels(type)), *problem.taps[::-1]
 
 
 class Cursor:
