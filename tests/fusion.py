@@ -5,7 +5,7 @@ import contextlib
 import numpy as np
 import torch
 import torch.nn.functional as F
-from support import among_nans, assert_rounded_once, convolution, exact_conv, guarded_allocations
+from support import among_nans, assert_rounded_once, convolution, exact_conv, exact_transposed, guarded_allocations
 
 import tilewright as tw
 
@@ -57,6 +57,7 @@ def check_fused(
     w,
     *,
     product=False,
+    transposed=False,
     bias=False,
     alpha=None,
     residual=None,
@@ -72,7 +73,7 @@ def check_fused(
 ):
     """`alpha` is "number" or "array", and `residual` is "whole", "broadcast" or "in place". `arrange` lays out `out`
     and the residual, and `force` chooses among the plans."""
-    exact = x.double() @ w.double() if product else exact_conv(x, w, **window)
+    exact = x.double() @ w.double() if product else (exact_transposed if transposed else exact_conv)(x, w, **window)
     along = exact.dim() - 1 if product else 1
     filters, each_filter = exact.shape[along], [-1 if d == along else 1 for d in range(exact.dim())]
     dtype = out_dtype or (x.dtype if x.itemsize > 1 else torch.int32 if x.dtype == torch.int8 else torch.float32)
@@ -110,7 +111,7 @@ def check_fused(
         keywords["out"] = arrange(stored(like_output(exact.shape), out_layout))
     exact = ACTIVATIONS[activation](exact) if activation else exact
 
-    function, operands = tw.matmul if product else convolution(w), (stored(x, in_layout), w)
+    function, operands = tw.matmul if product else convolution(w, transposed), (stored(x, in_layout), w)
     keywords |= {"precision": precision, **window}
     guard = nothing_written_around(keywords["out"]) if "out" in keywords else contextlib.nullcontext()
     with force(tw.explain(function, *operands, **keywords)), guarded_allocations(), guard:

@@ -99,8 +99,8 @@ def assert_rounded_once(actual, exact, precision=None):
     assert ((low.double() <= actual.double()) & (actual.double() <= high.double())).all()
 
 
-def convolution(weight):
-    return getattr(tw, f"conv{weight.dim() - 2}d")
+def convolution(weight, transposed=False):
+    return getattr(tw, f"conv{'_transpose' * transposed}{weight.dim() - 2}d")
 
 
 def exact_conv(x, w, bias=None, padding=0, padding_mode="zeros", **window):
@@ -109,6 +109,31 @@ def exact_conv(x, w, bias=None, padding=0, padding_mode="zeros", **window):
     sides = [side for pad in reversed(pads) for side in ((pad, pad) if isinstance(pad, int) else pad)]
     padded = F.pad(x.double(), sides, "constant" if padding_mode == "zeros" else padding_mode)
     return getattr(F, f"conv{rank}d")(padded, w.double(), None if bias is None else bias.double(), **window)
+
+
+def exact_transposed(x, w, padding=0, output_padding=0, **window):
+    """The whole result, with zeros after it, cut down by the padding."""
+    rank = w.dim() - 2
+    pads, extras = ([each] * rank if isinstance(each, int) else each for each in (padding, output_padding))
+    pairs = [(pad, pad) if isinstance(pad, int) else pad for pad in pads]
+    whole = getattr(F, f"conv_transpose{rank}d")(x.double(), w.double(), **window)
+    whole = F.pad(whole, [side for extra in reversed(extras) for side in (0, extra)])
+    return whole[..., *(slice(before, -after or None) for before, after in pairs)]
+
+
+def check_gradients(
+    x, w, gradient, which=("input", "weight"), force=lambda plans: contextlib.nullcontext(), precision="ieee", **window
+):
+    wide = {"input": x.double().requires_grad_(), "weight": w.double().requires_grad_()}
+    exact_conv(*wide.values(), **window).backward(gradient.double())
+    results, window = [], window | {"precision": precision}
+    for name in which:
+        function = getattr(tw.grad, f"conv{w.dim() - 2}d_{name}")
+        arguments = (x.shape, w, gradient) if name == "input" else (x, w.shape, gradient)
+        with force(tw.explain(function, *arguments, **window)), guarded_allocations():
+            results.append(function(*arguments, **window))
+        assert_close(results[-1], wide[name].grad, precision)
+    return results
 
 
 def check_conv(x, w, bias=None, precision="ieee", **window):

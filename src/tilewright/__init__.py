@@ -1,19 +1,13 @@
 """Convolution and GEMM kernels for matrix engines, written in Python."""
 
+from tilewright import grad
 from tilewright.emulator import KernelFault
-from tilewright.ops.call import explain
 from tilewright.ops.conv import conv1d, conv2d, conv3d
+from tilewright.ops.conv_transpose import conv_transpose1d, conv_transpose2d, conv_transpose3d
 from tilewright.ops.layouts import from_layout, to_layout
 from tilewright.ops.matmul import matmul
-from tilewright.ops.missing import (
-    conv_transpose1d,
-    conv_transpose2d,
-    conv_transpose3d,
-    disable,
-    enable,
-    report,
-    warmup,
-)
+from tilewright.ops.missing import disable, enable, report, warmup
+from tilewright.ops.public import explain
 from tilewright.planning.preferences import force, tuning
 from tilewright.runtime.emulation import emulate
 
@@ -33,6 +27,7 @@ __all__ = [
     "explain",
     "force",
     "from_layout",
+    "grad",
     "matmul",
     "report",
     "to_layout",

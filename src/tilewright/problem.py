@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
@@ -60,12 +60,23 @@ def merged(axes: Iterable[Axis]) -> Axis | None:
     return total, pitch
 
 
+def collapsed(axes: Iterable[Axis]) -> tuple[Axis, ...]:
+    """The same elements in the same order, in as few axes as will do."""
+    fewer: list[Axis] = []
+    for axis in axes:
+        both = merged([*fewer[-1:], axis])
+        fewer = [*fewer[:-1], both] if both else [*fewer, axis]
+    return tuple(fewer)
+
+
 @dataclass(frozen=True)
 class Tensor:
     """An array without its values. Strides count elements. It repeats along each `batch` axis, the fastest first.
 
     With a `block`, the channels (dimension 1) come in blocks of that size and stride, and their own stride holds within
-    a block.
+    a block. With `rows`, dimension 0 is not evenly spaced, and runs through these axes instead, the fastest first.
+
+    A slice starts `offset` elements into the array of its name. Calls add that to the address, so kernels never see it.
     """
 
     name: str
@@ -75,6 +86,8 @@ class Tensor:
     alignment_bytes: int = VECTOR_BYTES
     batch: tuple[Axis, ...] = ()
     block: Axis | None = None
+    rows: tuple[Axis, ...] = ()
+    offset: int = 0
 
     @classmethod
     def dense(cls, name: str, dtype: str, shape: Ints, order: Ints) -> Tensor:
@@ -108,7 +121,8 @@ class Tensor:
         if self.size == 0:
             return range(0)
         plain = self.unblocked()
-        reaches = [(size - 1) * stride * self.itemsize for size, stride in plain.axes + plain.batch]
+        axes = (*self.rows, *plain.axes[bool(self.rows) :], *plain.batch)
+        reaches = [(size - 1) * stride * self.itemsize for size, stride in axes]
         return range(sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + self.itemsize)
 
     def unblocked(self) -> Tensor:
@@ -125,6 +139,21 @@ class Tensor:
     def permuted(self, order: Ints) -> Tensor:
         return self.with_axes(*(self.axes[dimension] for dimension in order))
 
+    def transposed(self) -> Tensor:
+        return self.permuted((1, 0, *range(2, len(self.shape))))
+
+    def sliced(self, dimension: int, first: int, count: int, step: int = 1) -> Tensor:
+        axes, stride = list(self.axes), self.strides[dimension]
+        axes[dimension] = count, stride * (step if count > 1 else 1)
+        alignment_bytes = math.gcd(self.alignment_bytes, first * stride * self.itemsize)
+        return replace(self.with_axes(*axes), offset=self.offset + first * stride, alignment_bytes=alignment_bytes)
+
+    def with_rows(self, axes: Iterable[Axis]) -> Tensor:
+        """Dimension 0 becomes these axes, the fastest first."""
+        rows = collapsed(axes)
+        plain = self.with_axes((math.prod(size for size, _ in rows), rows[0][1]), *self.axes[1:])
+        return replace(plain, rows=rows if len(rows) > 1 else ())
+
     def as_matrix(self) -> Tensor | None:
         """An (N, C, ...) tensor as (pixels, C), if its pixels are evenly spaced."""
         rows = merged([*self.axes[:1:-1], self.axes[0]])
@@ -137,7 +166,8 @@ class Problem:
 
     A matrix product is the case with no spatial dimension: (M, C) times the transpose of (K, C). The three tensors have
     batch axes of the same sizes. With `splits`, each sum is left in that many parts, along a last batch axis that only
-    the output has. With a `fold`, each tap of the weight stands for so many, whose channels lie side by side.
+    the output has. With a `fold`, each tap of the weight stands for so many, whose channels lie side by side. If
+    it is `flipped`, the weight's taps count from the last.
 
     The output is `activation(alpha * sum + bias + beta * residual)`, and zero in any channels that it has beyond K. The
     residual has its shape. `beta`, and an `alpha` with no dimension, stand for numbers that are passed by value.
@@ -160,6 +190,7 @@ class Problem:
     activation: Activation | None = None
     groups: int = 1
     allows_fp16_sums: bool = False
+    flipped: bool = False
 
     @property
     def operands(self) -> tuple[Tensor, ...]:
@@ -232,3 +263,41 @@ class Problem:
     @cached_property
     def bytes(self) -> int:
         return sum(operand.bytes for operand in self.operands)
+
+
+@dataclass(frozen=True)
+class WeightGradient(Problem):
+    """The gradient of a `layer`'s weight, given its input and, in place of its output, that output's gradient.
+
+    It is a batch of matrix products, one for each group, whose sums run over the pixels. The output is the dense
+    weight, with a row for each filter and a column for each tap of each channel. `input` and `weight` only stand for
+    the two factors: the output's gradient, and what each tap sees of each channel.
+    """
+
+    layer: Problem = field(kw_only=True)
+
+    @classmethod
+    def of(cls, layer: Problem) -> WeightGradient:
+        def by_group(tensor: Tensor, size: int, stride: int, across: Axis) -> Tensor:
+            batch = ((layer.groups, size * stride),) * (layer.groups > 1)
+            return replace(tensor.with_axes((size, stride), across), batch=batch, block=None)
+
+        gradient, input, rows = layer.output, layer.input, layer.group_filters
+        return cls(
+            by_group(
+                gradient, rows, gradient.strides[1], (layer.pixels, (gradient.as_matrix() or gradient).strides[0])
+            ),
+            by_group(input, layer.terms, input.strides[1], (layer.pixels, 0)),
+            by_group(layer.weight, rows, layer.terms, (layer.terms, 1)),
+            allows_tf32=layer.allows_tf32,
+            layer=layer,
+        )
+
+    @property
+    def operands(self) -> tuple[Tensor, ...]:
+        return self.layer.output, self.layer.input, self.output
+
+
+def layer_of(problem: Problem) -> Problem:
+    """The convolution whose window a kernel slides: a weight gradient's layer, and otherwise the problem itself."""
+    return problem.layer if isinstance(problem, WeightGradient) else problem

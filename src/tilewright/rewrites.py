@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 
-from tilewright.problem import Problem, Tensor, channels_last, merged, row_major, sum_dtype
+from tilewright.problem import Problem, Tensor, WeightGradient, channels_last, merged, row_major, sum_dtype
 
 PARTS = "partial_sums"
 
@@ -41,6 +41,8 @@ def _whole_window_as_product(problem: Problem) -> Problem:
     """Where the filter covers the whole input, and both lie in the same order, each sample is a row of a matrix."""
     if problem.taps != problem.input_size or not _is_unpadded(problem) or problem.input.block or problem.groups > 1:
         return problem
+    if problem.flipped or problem.input.batch:
+        return problem
     order = sorted(range(1, problem.rank + 2), key=lambda dimension: problem.input.strides[dimension])
     input, weight = (
         merged(tensor.axes[dimension] for dimension in order) for tensor in (problem.input, problem.weight)
@@ -72,6 +74,8 @@ def _with_fewer_batch_axes(problem: Problem) -> Problem:
 
 def simplified(problem: Problem) -> Problem:
     """A matrix product wherever the problem is one and is not depthwise, with as few batch axes as will do."""
+    if isinstance(problem, WeightGradient):
+        return problem
     if problem.rank == 0:
         return _with_fewer_batch_axes(problem)
     if _is_unpadded(problem):

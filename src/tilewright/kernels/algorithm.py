@@ -45,6 +45,7 @@ class HopperWork:
     gathering: Gathering | None = None
     # The rows in a step that TMA must walk to one by one, where they are too short to hide that.
     short_rows: int = 0
+    resident: int = 1
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,8 @@ class PortableWork:
     steps_per_tile: float
     instruction: WarpInstruction
     warps: int
-    # The sums that each thread holds, which decide how many blocks fit on an SM.
-    sum_registers: int
+    # How many blocks fit on an SM.
+    resident: int
 
 
 @dataclass(frozen=True)

@@ -24,24 +24,32 @@ MAX_SIDE = 4096
 MAX_COPIES = 128
 
 
-def check_supported(problem: Problem) -> Form:
-    if not problem.rank or problem.groups == 1:
-        raise Unsuitable("it takes only grouped convolutions that are not plain matrix products")
+def check_extents(problem: Problem) -> None:
     window = zip(problem.input_size, problem.padding, problem.stride, problem.dilation, strict=True)
     furthest = max(size + sum(pad) + 2 * MAX_SIDE * stride * dilation for size, pad, stride, dilation in window)
     if not problem.input.size or max(furthest, problem.filters) >= NARROW_LIMIT:
         raise Unsuitable("it takes neither empty inputs, nor extents and strides near 2^31")
+
+
+def check_supported(problem: Problem) -> Form:
+    if not problem.rank or problem.groups == 1:
+        raise Unsuitable("it takes only grouped convolutions that are not plain matrix products")
+    check_extents(problem)
     if problem.splits > 1:
         raise Unsuitable("it cannot split its sums")
     return form_of(problem)
+
+
+def check_product_types(form: Form, chip: Chip) -> None:
+    if form.itemsize != 2 or warp_instruction(chip, form.product_types) == warp_instruction(chip, None):
+        raise Unsuitable(f"it needs 16-bit operands that {chip.target}'s tensor cores take, not {form.input.type}")
 
 
 def check_for_tensor_cores(problem: Problem, chip: Chip) -> Form:
     form = check_supported(problem)
     if problem.rank != 2:
         raise Unsuitable("it takes only 2-D convolutions")
-    if form.itemsize != 2 or warp_instruction(chip, form.product_types) == warp_instruction(chip, None):
-        raise Unsuitable(f"it needs 16-bit operands that {chip.target}'s tensor cores take, not {problem.input.dtype}")
+    check_product_types(form, chip)
     return form
 
 
@@ -75,6 +83,11 @@ def launch(tiling: BoxTiling, threads: int, resident: int, samples: int = 1) -> 
     grid(lambda problem: block_count(problem, tiling, samples), threads, resident=resident)
 
 
+def stretches(box: list[int], along: int, extents: tuple[int, ...]) -> float:
+    """In memory. A box that spans the tensor along its fastest axis is one stretch along the next one too."""
+    return math.prod(box) / box[along] / (box[along + 1] if box[along] >= extents[along] and box[along + 1 :] else 1)
+
+
 def work(
     problem: Problem,
     tiling: BoxTiling,
@@ -99,12 +112,6 @@ def work(
         min(size, extent)
         for size, extent in zip(patch.sizes, (problem.filters, *problem.input_size[::-1]), strict=True)
     ]
-
-    def stretches(box: list[int], along: int, extents: tuple[int, ...]) -> float:
-        """A box that spans the tensor along its fastest axis is one stretch along the next one too."""
-        return (
-            math.prod(box) / box[along] / (box[along + 1] if box[along] >= extents[along] and box[along + 1 :] else 1)
-        )
 
     return BoxWork(
         tiles=block_count(problem, tiling, samples),

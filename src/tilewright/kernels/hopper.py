@@ -62,7 +62,8 @@ def check_tma_reads_input(problem: Problem) -> None:
     input = problem.input
     if problem.padding_mode != "zeros":
         raise Unsuitable(f"TMA pads only with zeros, not by {problem.padding_mode!r}")
-    if not tma_reads(input, input.dtype) or can_describe(input) != form_of(problem).input.suits_tma:
+    readable = can_describe(input) if problem.rank else tma_reads(input, input.dtype)
+    if not readable or can_describe(input) != form_of(problem).input.suits_tma:
         raise Unsuitable(
             f"TMA needs adjacent channels in rows and groups that start on 16-byte boundaries, but {input.name} has "
             f"shape {input.shape}, strides {input.strides} and an address aligned to {input.alignment_bytes} bytes"
@@ -70,9 +71,11 @@ def check_tma_reads_input(problem: Problem) -> None:
 
 
 def tma_reads(tensor: Tensor, dtype: str) -> bool:
-    """Whether TMA can load a tensor for wgmma as it lies. A 16-bit matrix may also be transposed."""
-    transposable = len(tensor.shape) == 2 and tensor.itemsize == 2 and not tensor.block
-    return tensor.dtype == dtype and (can_describe(tensor) or (transposable and can_describe(tensor.permuted((1, 0)))))
+    """Whether TMA can load a tensor for wgmma as it lies. A 16-bit one may also be transposed, though that is not worth
+    it for filters with taps that would leave a panel part empty."""
+    whole = len(tensor.shape) == 2 or tensor.shape[0] % wgmma.ROWS == 0
+    transposable = whole and tensor.itemsize == 2 and not tensor.block
+    return tensor.dtype == dtype and (can_describe(tensor) or (transposable and can_describe(tensor.transposed())))
 
 
 def packing(problem: Problem, config: Any, chip: Chip) -> Packing | None:

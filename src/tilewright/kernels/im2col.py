@@ -5,6 +5,8 @@ Memory:   one ring. A stage holds `depth` channels of one tap, for the tile's fi
           the pixels in its im2col mode, so each input is loaded once for each tap.
 Barriers: the producer fills a stage when it is empty. Consumers read it when it is full, and empty it one step later.
           The producer runs on into the next tile while they store this one.
+
+A weight gradient is a product of two transposed matrices, one of which TMA gathers from the layer's input.
 """
 
 from __future__ import annotations
@@ -16,12 +18,13 @@ from dataclasses import dataclass, replace
 from tilewright import rewrites
 from tilewright.kernels import hopper
 from tilewright.kernels.algorithm import HopperWork, Unsuitable, algorithm
-from tilewright.problem import Problem, ceil_div
+from tilewright.problem import Problem, ceil_div, layer_of
 from tilewright.targets import Chip
+from tilewright.targets.nvidia import wgmma
+from tilewright.targets.nvidia.swizzle import SPANS_BYTES
 from tilewright.targets.nvidia.tensor_map import IM2COL_BITS, MAX_TRAVERSAL_STRIDE
 from tilewright.tiles.crew import crew_for
 from tilewright.tiles.form import Form, form_of
-from tilewright.tiles.layouts import RowMajor
 from tilewright.tiles.pixels import Runs
 from tilewright.tiles.ring import Ring
 from tilewright.tiles.schedule import Schedule, tile_count
@@ -48,8 +51,19 @@ def _check_window(problem: Problem) -> None:
         raise Unsuitable(f"TMA cannot start or end a window more than {limit} from the input's edge")
 
 
+def _check_gradient(layer: Problem, panel_rows: int) -> None:
+    form = form_of(layer)
+    hopper.check_tma_reads_input(layer)
+    _check_window(layer)
+    if form.itemsize != 2 or not form.channels_fastest or not layer.output.as_matrix():
+        raise Unsuitable("its weight gradients need 16-bit channels-last tensors, and no gaps in the output's gradient")
+    if panel_rows * form.itemsize < SPANS_BYTES[0]:
+        raise Unsuitable(f"its weight gradients need a multiple of 16 channels, not {layer.channels}")
+
+
 def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
-    hopper.check_supported(problem, chip)
+    if panel_rows := hopper.check_supported(problem, chip).panel_rows:
+        _check_gradient(layer_of(problem), panel_rows)
     problem = rewrites.pointwise_as_batch(problem)
     hopper.check_tma_reads_input(problem)
     if problem.rank:
@@ -64,12 +78,19 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
 
 
 def _fittings(problem: Problem, form: Form, depth: int, chip: Chip) -> Iterator[Config]:
-    for tiling in hopper.tilings(problem, form, depth, ("none", "filters", "pixels")):
-        if not form.input.suits_tma and tiling.pixels % RowMajor.PANEL_ROWS:
+    offered, panel = (hopper.wide_shapes, wgmma.ROWS // 2) if form.layer else (hopper.shapes, wgmma.ROWS)
+    for tiling in hopper.tilings(problem, form, depth, ("none", "filters", "pixels"), offered):
+        if not form.input.suits_tma and tiling.pixels % panel:
             continue
         size_bytes = hopper.stage_bytes(form, tiling, tiling.filters) + hopper.stage_bytes(form, tiling, tiling.pixels)
         for stored, stages in hopper.ways_out(form, tiling, chip, size_bytes.__rfloordiv__):
             yield Config(**vars(stored), stages=stages)
+
+
+def _short_rows(problem: Problem, config: Config) -> int:
+    if panel_rows := form_of(problem).panel_rows:
+        return config.filters // panel_rows * config.depth // config.blocks_sharing_filters
+    return config.pixels if problem.rank and config.depth * problem.input.itemsize < 128 else 0
 
 
 def work(problem: Problem, config: Config, chip: Chip) -> HopperWork:
@@ -82,7 +103,7 @@ def work(problem: Problem, config: Config, chip: Chip) -> HopperWork:
         lookahead_steps=config.stages - 1,
         received_bytes=(config.filters + config.pixels) * row_bytes,
         requested_bytes=requested_rows * row_bytes,
-        short_rows=config.pixels if problem.rank and row_bytes < 128 else 0,
+        short_rows=_short_rows(problem, config),
     )
 
 

@@ -127,7 +127,7 @@ def _load_filters(
     form: Form, geometry: Geometry, first: Value, remaining: Value, lane_row: Value, lane_column: Value
 ) -> dict[tuple[int, int, int], Value]:
     """A lane's share of 16 filters, by (channel, column, row). They are shuffled so that its sums will be adjacent."""
-    weight, filters = Strided("weight", form.weight, form.rank), {}
+    weight, filters = Strided.weight(form.weight, form.taps, form.flipped), {}
     own = [lane_row // 2 * RUN + 2 * half + lane_row % 2 for half in range(2)]
     starts = [
         weight.start() + (first + each).to(i64) * weight.row + (lane_column * form.itemsize).to(i64) for each in own

@@ -24,9 +24,10 @@ from tilewright.targets.capabilities import follow_previous_kernel, warp_instruc
 from tilewright.targets.warp_instruction import WarpInstruction
 from tilewright.tiles.form import FP8_PROMOTION_TERMS, IEEE_PROMOTION_TERMS, PROMOTION_TERMS, Access, Form, form_of
 from tilewright.tiles.operands import Filters, Image, has_tap_masks, sum_sizes
+from tilewright.tiles.pixel_loaders import GradientLoader, SeenLoader
 from tilewright.tiles.pixels import Runs
 from tilewright.tiles.schedule import Schedule, tile_count
-from tilewright.tiles.staged_loader import DirectLoader, loader_for
+from tilewright.tiles.staged_loader import ChunkLoader, DirectLoader, loader_for
 from tilewright.tiles.strided import chunk_channels, load_unit
 from tilewright.tiles.tiling import Tiling
 from tilewright.tiles.warp_gemm import LaggingWarpGemm, WarpGemm
@@ -90,18 +91,20 @@ def packing(problem: Problem, config: Config | None, chip: Chip) -> Packing | No
     """A convolution's filters load best as one matrix, with whole chunks for each tap."""
     weight, form = problem.weight, form_of(problem)
     terms = merged(weight.axes[dimension] for dimension in channels_last(len(weight.shape))[:-1])
-    if not problem.rank or not weight.size or (terms is not None and form.weight.along == "vectors"):
+    is_matrix = terms is not None and form.weight.along == "vectors" and not problem.flipped
+    if not problem.rank or not weight.size or is_matrix:
         return None
     wanted = Packing(weight.dtype, chunk_channels(_instruction(form, chip).a_type))
     return wanted if wanted.of(weight).bytes <= weight.bytes + MAX_GROWTH_BYTES else None
 
 
-def _loader_registers(access: Access, rows: int, config: Config, instruction: WarpInstruction, chip: Chip) -> float:
-    """What is in flight, and three registers for each row's address and mask."""
-    chunk = chunk_channels(instruction.a_type)
-    unit = load_unit(access, instruction.a_type)
+def _loader_registers(form: Form, access: Access, rows: int, config: Config, chip: Chip) -> float:
+    """What is in flight, and each row's address and mask. In a weight gradient a row also holds its tap."""
+    instruction = _instruction(form, chip)
+    chunk, unit = chunk_channels(instruction.a_type), load_unit(access, instruction.a_type)
     in_flight = 0 if loader_for(access, instruction, chip) is DirectLoader else 4 if unit in (u32, u32x4) else chunk
-    return rows * config.depth / chunk / (config.warps * chip.lanes) * (in_flight + 3)
+    each = chunk + 5 + form.layer.rank if form.layer else in_flight + 3
+    return rows * config.depth / chunk / (config.warps * chip.lanes) * each
 
 
 def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
@@ -111,7 +114,7 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
         config = Config(filters, pixels, row_bytes // instruction.a_type.bytes, *warp)
         sides = (form.weight, filters), (form.input, pixels)
         registers = _sum_registers(form, config, chip) + sum(
-            _loader_registers(*side, config, instruction, chip) for side in sides
+            _loader_registers(form, *side, config, chip) for side in sides
         )
         # A lane of plain FMA holds a chunk of each of its rows and columns. Rows without masks hold positions.
         registers += 72 if instruction.registers == 1 else 0
@@ -132,9 +135,16 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
 def work(problem: Problem, config: Config, chip: Chip) -> PortableWork:
     form, steps = form_of(problem), ceil_div(_steps(problem, config, chip), problem.splits)
     tiles = tile_count(problem, config, ceil_div(problem.pixels, config.pixels))
-    return PortableWork(
-        config, tiles, steps, _instruction(form, chip), config.warps, _sum_registers(form, config, chip)
-    )
+    resident = chip.registers // (config.warps * chip.lanes * (_sum_registers(form, config, chip) + 110))
+    return PortableWork(config, tiles, steps, _instruction(form, chip), config.warps, max(resident, 1))
+
+
+def _loaders(form: Form, instruction: WarpInstruction, runs: Runs, chip: Chip) -> list[Callable[..., ChunkLoader]]:
+    """Of the filters and of the pixels."""
+    if form.layer:
+        return [partial(SeenLoader, form), partial(GradientLoader, form)]
+    operands = Filters(form, instruction.b_type), Image(form, instruction.a_type, runs)
+    return [partial(loader_for(operand.tensor.access, instruction, chip), operand) for operand in operands]
 
 
 @algorithm(configs, work, packing)
@@ -149,11 +159,8 @@ def portable(form: Form, config: Config, chip: Chip) -> None:
     buffer_bytes, pixels_offset = (config.filters + config.pixels) * row_bytes, config.filters * row_bytes
     warp, lane, tile = warp_index().named("warp"), (thread_index() % chip.lanes).named("lane"), schedule.first()
     filters, pixels = (
-        loader_for(operand.tensor.access, instruction, chip)(operand, instruction, rows, row_bytes, threads, tile)
-        for operand, rows in (
-            (Filters(form, instruction.b_type), config.filters),
-            (Image(form, instruction.a_type, runs), config.pixels),
-        )
+        loader(instruction, rows, row_bytes, threads, tile)
+        for loader, rows in zip(_loaders(form, instruction, runs, chip), (config.filters, config.pixels), strict=True)
     )
 
     def starts(buffer: Value) -> list[Callable[[], None]]:

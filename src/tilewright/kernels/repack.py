@@ -27,7 +27,7 @@ from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel
 from tilewright.tiles.divide import Divisor
 from tilewright.tiles.form import Access
-from tilewright.tiles.strided import Strided
+from tilewright.tiles.strided import Strided, nested_row_bytes
 
 PACKED = "packed_filters"
 
@@ -62,6 +62,11 @@ def block_diagonal(problem: Problem, groups: int) -> Packing:
     return Packing(problem.filter_dtype, VECTOR_BYTES // problem.input.itemsize, groups=groups)
 
 
+def first_packing(problem: Problem, groups: int) -> Packing | None:
+    """What must be done before any kernel can take the problem, with so many of its groups as one."""
+    return block_diagonal(problem, groups) if groups > 1 or problem.weight.rows else None
+
+
 @lru_cache(maxsize=64)
 def packed(problem: Problem, packing: Packing | None) -> Problem:
     """The problem that is left once its filters are packed."""
@@ -71,11 +76,11 @@ def packed(problem: Problem, packing: Packing | None) -> Problem:
         tuple(map(math.prod, zip(problem.dilation, packing.fold, strict=True))) if packing.fold else problem.dilation
     )
     weight, groups = packing.of(problem.weight), problem.groups // packing.groups
-    return replace(problem, weight=weight, dilation=dilation, fold=packing.fold, groups=groups)
+    return replace(problem, weight=weight, dilation=dilation, fold=packing.fold, groups=groups, flipped=False)
 
 
-def repack(weight: Access, type: Type, taps: Ints, packing: Packing, chip: Chip) -> None:
-    source, destination = Strided("weight", weight, len(taps)), pointer(PACKED)
+def repack(weight: Access, type: Type, taps: Ints, flipped: bool, packing: Packing, chip: Chip) -> None:
+    source, destination = Strided.weight(weight, taps, flipped), pointer(PACKED)
     channels = Divisor.declare("channels", lambda problem: problem.channels, i64)
     slots = Divisor.declare("packed_channels", lambda problem: packing.of(problem.weight).shape[1], i64)
     filters = parameter("filters", lambda problem: problem.filters, i64)
@@ -91,7 +96,9 @@ def repack(weight: Access, type: Type, taps: Ints, packing: Packing, chip: Chip)
         # Off the diagonal it is as if past the one tap that a slot stands for.
         group = Divisor.declare("group_filters", lambda problem: problem.group_filters, i64).quotient(filter)
         within_fold = (within_fold != group % packing.groups).to(i64)
-    start = source.start() + filter * source.row + channel * source.channel
+    row_axes = weight.row_axes
+    start = source.start() + (nested_row_bytes("weight", row_axes, filter) if row_axes else filter * source.row)
+    start += channel * source.channel
     destination += (filter * count * slots.value + slot) * type.bytes
 
     for first in loop(0, count, LOADS_IN_FLIGHT, "first_tap"):

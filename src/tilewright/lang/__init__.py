@@ -15,7 +15,7 @@ from tilewright.lang.primitives import (
     thread_index,
     warp_index,
 )
-from tilewright.lang.resources import grid, number, parameter, pointer, shared
+from tilewright.lang.resources import about, grid, number, parameter, pointer, shared
 from tilewright.lang.tracer import TraceError, trace
 from tilewright.lang.tree import Kernel, Launch
 from tilewright.lang.types import (
@@ -51,6 +51,7 @@ __all__ = [
     "Type",
     "Value",
     "Variable",
+    "about",
     "bf16",
     "block_count",
     "block_index",

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from tilewright.lang.primitives import shared_base
@@ -14,9 +15,18 @@ from tilewright.lang.values import Value
 
 def parameter(name: str, value: Callable[[Any], Any], type: Type = i32) -> Value:
     """A run-time argument. The host computes it as `value(problem)`."""
-    symbol = Symbol(type, name)
-    tracer().add_parameter(Parameter(symbol, value))
+    symbol, subject = Symbol(type, name), tracer().subject
+    tracer().add_parameter(Parameter(symbol, lambda problem: value(subject(problem))))
     return Value(symbol)
+
+
+@contextmanager
+def about(subject: Callable[[Any], Any]) -> Iterator[None]:
+    """Arguments that are declared inside this are functions of `subject(problem)`, and not of the problem."""
+    recorder = tracer()
+    outer, recorder.subject = recorder.subject, subject
+    yield
+    recorder.subject = outer
 
 
 def pointer(name: str, operand: Callable[[Any], str] | None = None) -> Value:

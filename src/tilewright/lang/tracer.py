@@ -26,6 +26,7 @@ class Tracer:
         self.parameters: list[Parameter] = []
         self.shared_bytes = 0
         self.grid: Grid | None = None
+        self.subject: Callable[[Any], Any] = lambda problem: problem
         self._homes: dict[Symbol, list[Statement]] = {}
 
     def add(self, statement: Statement) -> None:

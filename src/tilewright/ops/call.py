@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 import functools
-import inspect
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec
+from typing import Any
 
 from tilewright import rewrites
 from tilewright.emulator import Run
 from tilewright.ops import host, overlap
-from tilewright.ops.request import Described, Operation, Request, Structure
+from tilewright.ops.request import Described, Operation, Structure
 from tilewright.planning import preferences, store
 from tilewright.planning.candidates import candidates
 from tilewright.planning.plan import Plan
-from tilewright.planning.preferences import Preferences
+from tilewright.planning.preferences import Forced, Preferences
 from tilewright.problem import Problem, Tensor
 from tilewright.runtime import dlpack, emulation
 from tilewright.runtime.arrays import Kind, Signature, kind_of
 from tilewright.runtime.engines import Engine, Gpu, Start, engine_for
 from tilewright.targets import H100
-
-P = ParamSpec("P")
 
 Arrays = Sequence[Any]
 
@@ -54,11 +52,16 @@ def _tensors(names: Sequence[str], signatures: Sequence[Signature]) -> dict[str,
     return {name: kind.describe(name, signature) for name, signature in zip(names, signatures, strict=True)}
 
 
-def _describe(structure: Structure, signatures: Sequence[Signature], precision: str | None) -> Described:
+def describe(structure: Structure, signatures: Sequence[Signature], precision: str | None) -> Described:
     operation, names, numbers, *options = structure
     # A number alpha goes by another name than an array does.
     by_value = {"scale" if name == "alpha" else name: Tensor(name, dtype, (), ()) for name, dtype in numbers}
     return operation.describe(_tensors(names, signatures) | by_value, *options, precision)
+
+
+def _forced(problem: Problem, wishes: Preferences) -> Forced | None:
+    """Where there is nothing to multiply, there is no kernel to choose."""
+    return wishes.forced if problem.terms else None
 
 
 class _KernelCall:
@@ -66,7 +69,10 @@ class _KernelCall:
 
     def __init__(self, problem: Problem, kind: Kind, device: Any, engine: Engine, wishes: Preferences) -> None:
         self._kind, self._device, self._engine, self._wishes = kind, device, engine, wishes
-        self._plans, self._stream = candidates(problem, engine.chip, wishes.forced), kind.stream_getter(device)
+        self._plans, self._stream = (
+            candidates(problem, engine.chip, _forced(problem, wishes)),
+            kind.stream_getter(device),
+        )
         self._start: Start | None = None
 
     def compute(self, operands: Sequence[Any]) -> None:
@@ -105,6 +111,19 @@ class _KernelCall:
         return start_with_workspace
 
 
+def _in_turn(pieces: Sequence[Problem], computes: Sequence[Compute]) -> Compute:
+    """Each piece gets the addresses of its own slices."""
+    offsets = [[tensor.offset * tensor.itemsize for tensor in piece.operands] for piece in pieces]
+    if len(pieces) == 1 and not any(offsets[0]):
+        return computes[0]
+
+    def compute(operands: Sequence[Any]) -> None:
+        for each, offsets_bytes in zip(computes, offsets, strict=True):
+            each([*map(operator.add, operands, offsets_bytes)])
+
+    return compute
+
+
 def _returning_new(compute: Compute, kind: Kind, new_output: Callable[[], Any]) -> Call:
     address = kind.address
 
@@ -133,14 +152,16 @@ def _filling_out(compute: Compute, kind: Kind, tensors: Sequence[Tensor]) -> Cal
 def _prepare(
     signatures: Sequence[Signature], run: Run | None, wishes: Preferences, precision: str | None, *structure: Any
 ) -> Call:
-    (problem, result), names = _describe(structure, signatures, precision), structure[1]
-    for name, signature in zip(names, signatures, strict=True):
-        if signature[-1]:
-            raise NotImplementedError(f"there are no gradients yet, and {name} requires one: use torch.no_grad()")
+    (problem, result), (operation, names, *_) = describe(structure, signatures, precision), structure
     kind, device = signatures[0][:2]
-    compute: Compute = functools.partial(host.convolve, rewrites.simplified(problem))
-    if (engine := engine_for(kind.gpu(device), run)) and result.size:
-        compute = _KernelCall(problem, kind, device, engine, wishes).compute
+    engine, pieces = engine_for(kind.gpu(device), run), operation.pieces(problem) if result.size else []
+
+    def computer(piece: Problem) -> Compute:
+        if engine:
+            return _KernelCall(piece, kind, device, engine, wishes).compute
+        return functools.partial(host.compute, rewrites.simplified(piece))
+
+    compute = _in_turn(pieces, [computer(piece) for piece in pieces])
     if names[-1] == "out":
         return _filling_out(compute, kind, list(_tensors(names, signatures).values()))
     return _returning_new(compute, kind, kind.allocator(result, device))
@@ -148,10 +169,10 @@ def _prepare(
 
 def _precision(operation: Operation, signature: Signature, asked: str | None) -> str | None:
     kind, _, dtype = signature[:3]
-    return kind.default_precision(dtype, operation.tf32_flag) if asked is None else asked
+    return kind.default_precision(dtype, "conv" if operation.rank else "matmul") if asked is None else asked
 
 
-def _execute(structure: Structure, numbers: Sequence[float], given: Arrays, precision: str | None) -> Any:
+def execute(structure: Structure, numbers: Sequence[float], given: Arrays, precision: str | None) -> Any:
     arrays, signatures = _signatures(structure[1], given)
     key = signatures, emulation.current, preferences.current, _precision(structure[0], signatures[0], precision)
     try:
@@ -165,33 +186,12 @@ def _execute(structure: Structure, numbers: Sequence[float], given: Arrays, prec
     return result if arrays[0] is given[0] else dlpack.hand_back(result, given[0])
 
 
-_requests: dict[Callable[..., Any], Callable[..., Request]] = {}
-
-
-def public(request: Callable[P, Request]) -> Callable[P, Any]:
-    """Makes a function that only gathers its arguments into one that returns the result."""
-
-    @functools.wraps(request)
-    def function(*arguments: P.args, **keywords: P.kwargs) -> Any:
-        return _execute(*request(*arguments, **keywords))
-
-    function.__signature__ = inspect.signature(request).replace(return_annotation="Any")  # type: ignore[attr-defined]
-    _requests[function] = request
-    return function
-
-
-def explain(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> list[Plan]:
-    """The plans that could run `function(*arguments, **keywords)`, best first. Nothing is compiled or run.
-
-    For host arrays outside `emulate`, they are the plans for an H100.
-    """
-    if not callable(function) or function not in _requests:
-        raise TypeError(f"function must be one of tilewright's convolutions or its matmul, not {function!r}")
-    structure, _, arrays, precision = _requests[function](*arguments, **keywords)
-    signatures = _signatures(structure[1], arrays)[1]
-    problem, _ = _describe(structure, signatures, _precision(structure[0], signatures[0], precision))
-    kind, device = signatures[0][:2]
+def plans(structure: Structure, arrays: Arrays, precision: str | None) -> list[Plan]:
+    """Those of a call's first piece."""
+    operation, signatures = structure[0], _signatures(structure[1], arrays)[1]
+    problem, result = describe(structure, signatures, _precision(operation, signatures[0], precision))
+    if not result.size:
+        return []
+    (kind, device, *_), piece = signatures[0], operation.pieces(problem)[0]
     engine = engine_for(kind.gpu(device), emulation.current)
-    return (
-        candidates(problem, engine.chip if engine else H100, preferences.current.forced) if problem.output.size else []
-    )
+    return candidates(piece, engine.chip if engine else H100, _forced(piece, preferences.current))

@@ -6,6 +6,8 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from tilewright.problem import Tensor
 
 LIMIT = 2**31
@@ -18,11 +20,20 @@ DTYPES = (*FLOATS, "int8", *FP8)
 def integer(name: str, value: Any, least: int, whole: Any = None) -> int:
     """`whole` is the argument that the value is a part of."""
     shown = value if whole is None else whole
+    if type(value).__name__ == "SymInt":
+        # A size that PyTorch is tracing. It is checked when the call runs.
+        return value
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} takes integers, not {shown!r}")
     if not least <= int(value) < LIMIT:
         raise ValueError(f"{name} must be at least {least} and below 2^31, not {shown!r}")
     return int(value)
+
+
+def shape(name: str, value: Any) -> tuple[int, ...]:
+    if not isinstance(value, tuple | list):
+        raise TypeError(f"{name} must be a shape, not {value!r}")
+    return tuple(integer(name, each, 0, value) for each in value)
 
 
 def one_of(name: str, value: Any, choices: Sequence[Any]) -> None:
@@ -33,6 +44,13 @@ def one_of(name: str, value: Any, choices: Sequence[Any]) -> None:
 def extents(name: str, shape: Sequence[int]) -> None:
     if max(shape, default=0) >= LIMIT:
         raise ValueError(f"every extent of {name} must be below 2^31, but its shape is {tuple(shape)}")
+
+
+def dtype_name(asked: Any) -> str:
+    try:
+        return str(asked).removeprefix("torch.") if type(asked).__module__ == "torch" else np.dtype(asked).name
+    except TypeError:
+        raise TypeError(f"out_dtype must be a PyTorch or NumPy type, or its name, not {asked!r}") from None
 
 
 def dtype(name: str, given: str, allowed: Sequence[str]) -> None:

@@ -17,14 +17,15 @@ from tilewright.problem import Problem, Tensor, sum_dtype
 Tensors = Mapping[str, Tensor]
 
 
+# The options that every operation with an epilogue ends with.
+OPTIONS = "out_dtype", "in_layout", "out_layout", "accumulate"
+
+
 def output_dtype(input: Tensor, out: Tensor | None, asked: Any) -> str:
     """By default the input's type. That of 8-bit operands would saturate, so they give their sums' type."""
     dtype = out.dtype if out else input.dtype if input.itemsize > 1 else sum_dtype(input.dtype)
     if asked is not None:
-        try:
-            dtype = str(asked).removeprefix("torch.") if type(asked).__module__ == "torch" else np.dtype(asked).name
-        except TypeError:
-            raise TypeError(f"out_dtype must be a PyTorch or NumPy type, or its name, not {asked!r}") from None
+        dtype = checks.dtype_name(asked)
         if out and out.dtype != dtype:
             raise TypeError(f"out is {out.dtype}, but out_dtype is {dtype}")
     checks.dtype("out" if out else "out_dtype", dtype, [*checks.DTYPES, *["int32"] * (input.dtype == "int8")])

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.lang.types import converted, element_type
-from tilewright.problem import Ints, Problem, Tensor, ceil_div
+from tilewright.problem import Ints, Problem, Tensor, WeightGradient, ceil_div
 from tilewright.tiles.form import IEEE_PROMOTION_TERMS
 
 TILE_ELEMENTS = 1 << 20
@@ -24,12 +24,12 @@ def _view(tensor: Tensor, address: int) -> NDArray[Any]:
     span, (first, *rest) = tensor.span_bytes, tensor.axes
     size, stride = tensor.block or (max(rest[0][0], 1), 0)
     channels = (ceil_div(rest[0][0], size), stride), (size, rest[0][1])
-    axes = (*tensor.batch, first, *rest[1:], *channels)
+    axes = (*tensor.batch, *(tensor.rows[::-1] or [first]), *rest[1:], *channels)
     shape, strides = [size for size, _ in axes], [stride * tensor.itemsize for _, stride in axes]
-    if not span:
-        return np.empty(shape, tensor.dtype)
-    memory = np.asarray((ctypes.c_uint8 * len(span)).from_address(address + span.start))
-    return np.ndarray(shape, tensor.dtype, memory, -span.start, strides)
+    memory = np.asarray((ctypes.c_uint8 * len(span)).from_address(address + span.start)) if span else None
+    view = np.ndarray(shape, tensor.dtype, memory, -span.start, strides if span else None)
+    # Only tensors that are read have such rows, so a copy will do.
+    return view.reshape(first[0], *shape[len(tensor.rows) :]) if tensor.rows else view
 
 
 def _channels(blocks: NDArray[Any], count: int) -> NDArray[Any]:
@@ -61,14 +61,22 @@ def _seen(problem: Problem, axis: int, wanted: slice, tap: int) -> tuple[slice, 
     return slice(None), {"reflect": reflected, "circular": wrapped, "replicate": nearest}[problem.padding_mode]
 
 
+def _meeting(
+    problem: Problem, outputs: NDArray[Any], input: NDArray[Any], tile: Sequence[slice], tap: Ints
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The outputs of a tile that a tap reaches, and the inputs that it sees from them."""
+    for axis, wanted in enumerate(tile):
+        before = (slice(None),) * (input.ndim - 2 - problem.rank + axis)
+        reached, seen = _seen(problem, axis, wanted, tap[axis])
+        outputs, input = outputs[*before, reached], input[*before, seen]
+    return outputs, input
+
+
 def _add_tap(
     problem: Problem, sums: NDArray[Any], input: NDArray[Any], filters: NDArray[Any], tile: Sequence[slice], tap: Ints
 ) -> None:
     """`filters` is (*batch, K, C), and `input` holds only this tile's batch and samples."""
-    for axis, wanted in enumerate(tile):
-        before = (slice(None),) * (input.ndim - 2 - problem.rank + axis)
-        outputs, inputs = _seen(problem, axis, wanted, tap[axis])
-        sums, input = sums[*before, outputs], input[*before, inputs]
+    sums, input = _meeting(problem, sums, input, tile, tap)
     if not sums.size:
         return
     batch, groups, input = filters.shape[:-2], problem.groups, _channels(input, problem.input.shape[1])
@@ -106,13 +114,11 @@ def _operand(tensor: Tensor, given: Any) -> Any:
     return _view(tensor, given) if tensor.shape else given
 
 
-def convolve(problem: Problem, operands: Sequence[Any]) -> None:
-    """Takes the values of the problem's numbers, and the addresses of its arrays."""
-    if not problem.output.size:
-        return
+def _convolve(problem: Problem, operands: Sequence[Any]) -> None:
     terms = {tensor.name: _operand(tensor, given) for tensor, given in zip(problem.operands, operands, strict=True)}
     input, output, weight = terms[problem.input.name], terms["output"], terms[problem.weight.name]
     weight, batch_axes = _channels(weight, problem.channels), len(problem.output.batch)
+    weight = np.flip(weight, tuple(range(-1 - problem.rank, -1))) if problem.flipped else weight
     # float64 holds sums of int8 products exactly, and unlike the integers it has a fast product.
     sum_type = np.float64 if problem.input.dtype == "int8" else np.float32
     with np.errstate(all="ignore"):
@@ -125,3 +131,27 @@ def convolve(problem: Problem, operands: Sequence[Any]) -> None:
             padded = np.zeros((*pixels, problem.output.shape[1]), output.dtype)
             padded[..., : problem.filters] = _epilogue(problem, sums, terms, tile)
             output[tile] = padded.reshape(shape)
+
+
+def _weight_gradient(layer: Problem, addresses: Sequence[int]) -> None:
+    """In float64, since the sums may have millions of terms."""
+    gradient, input, weight = map(_view, (layer.output, layer.input, layer.weight), addresses)
+
+    def by_group(array: NDArray[Any], count: int) -> NDArray[np.float64]:
+        return array.astype(np.float64, order="C").reshape(-1, layer.groups, count).swapaxes(0, 1)
+
+    with np.errstate(all="ignore"):
+        for tap in np.ndindex(layer.taps):
+            sums = np.zeros((layer.groups, layer.group_filters, layer.channels))
+            for samples, *tile in _tiles(layer) if layer.pixels else ():
+                reached, seen = _meeting(layer, gradient[samples, *tile], input[samples], tile, tap)
+                sums += by_group(reached, layer.group_filters).swapaxes(1, 2) @ by_group(seen, layer.channels)
+            weight[:, *tap, 0] = sums.reshape(layer.filters, layer.channels)
+
+
+def compute(problem: Problem, operands: Sequence[Any]) -> None:
+    """Takes the values of the problem's numbers, and the addresses of its arrays."""
+    if isinstance(problem, WeightGradient):
+        _weight_gradient(problem.layer, operands)
+    else:
+        _convolve(problem, operands)

@@ -9,7 +9,7 @@ from typing import Any
 from tilewright.ops import checks
 from tilewright.problem import Ints, Tensor, ceil_div, row_major
 from tilewright.runtime import dlpack
-from tilewright.runtime.arrays import Kind, kind_of
+from tilewright.runtime.arrays import Kind
 
 
 @dataclass(frozen=True)
@@ -93,10 +93,8 @@ def check_stored(tensor: Tensor, name: str, dimensions: int | None = None) -> No
 
 def _adopt(given: Any, layout: Any) -> tuple[Any, Kind, Tensor]:
     checks.one_of("layout", layout, list(LAYOUTS))
-    array = given if kind_of(type(given)) else dlpack.adopt("array", given)
-    kind = kind_of(type(array))
-    assert kind is not None
-    return array, kind, kind.describe("array", kind.signature(array))
+    array, kind = dlpack.with_kind("array", given)
+    return array, kind, kind.describe("array", kind.outline(array))
 
 
 def _matching_views(kind: Kind, layout: Layout, logical: Any, stored: Any) -> Iterator[tuple[Any, Any]]:
@@ -116,7 +114,7 @@ def to_layout(array: Any, layout: str) -> Any:
     source, kind, tensor = _adopt(array, layout)
     if len(tensor.shape) < 2:
         raise ValueError(f"array must have at least two dimensions for layout {layout}, not shape {tensor.shape}")
-    stored = kind.allocator(LAYOUTS[layout].dense("stored", tensor.dtype, tensor.shape), kind.signature(source)[1])()
+    stored = kind.allocator(LAYOUTS[layout].dense("stored", tensor.dtype, tensor.shape), kind.outline(source)[1])()
     stored[...] = 0
     for values, place in _matching_views(kind, LAYOUTS[layout], source, stored):
         place[...] = values
@@ -134,7 +132,7 @@ def from_layout(array: Any, layout: str, channels: int | None = None) -> Any:
             raise ValueError(f"array of shape {tensor.shape} in layout {layout} cannot hold just channels={channels}")
     shape = (*(size for size, _ in logical.batch[::-1]), *logical.shape)
     result = kind.allocator(
-        Tensor.dense("logical", tensor.dtype, shape, row_major(len(shape))), kind.signature(source)[1]
+        Tensor.dense("logical", tensor.dtype, shape, row_major(len(shape))), kind.outline(source)[1]
     )()
     for place, values in _matching_views(kind, LAYOUTS[layout], result, source):
         place[...] = values

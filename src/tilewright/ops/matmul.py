@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from tilewright.ops import checks, epilogue, layouts
-from tilewright.ops.call import public
 from tilewright.ops.layouts import MATRIX
+from tilewright.ops.public import public
 from tilewright.ops.request import Described, Operation, Request, request
 from tilewright.problem import Axis, Ints, Problem, Tensor, row_major
 
@@ -74,7 +74,7 @@ def _describe(
     return epilogue.complete(bare, tensors, result, activation, out_layout), result
 
 
-_MATMUL = Operation(("a", "b"), _describe, tf32_flag="matmul")
+MATMUL = Operation("matmul", ("a", "b"), epilogue.OPTIONS, _describe)
 
 
 @public
@@ -99,4 +99,4 @@ def matmul(
     `bias`, and `alpha` unless it is a number, have one value for each column of `b`. `in_layout` is that of `a`.
     """
     options = out_dtype, in_layout, out_layout, accumulate
-    return request(_MATMUL, [a, b], bias, alpha, residual, beta, activation, out, options, precision)
+    return request(MATMUL, [a, b], bias, alpha, residual, beta, activation, out, options, precision)

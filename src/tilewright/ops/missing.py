@@ -13,9 +13,6 @@ def _missing(name: str, what: str) -> Callable[..., NoReturn]:
     return refuse
 
 
-conv_transpose1d = _missing("conv_transpose1d", "transposed convolution")
-conv_transpose2d = _missing("conv_transpose2d", "transposed convolution")
-conv_transpose3d = _missing("conv_transpose3d", "transposed convolution")
 enable = _missing("enable", "override of PyTorch's convolutions")
 disable = _missing("disable", "override of PyTorch's convolutions")
 report = _missing("report", "override of PyTorch's convolutions")

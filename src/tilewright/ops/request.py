@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any, Literal
+from typing import Any
 
 from tilewright import activations
 from tilewright.problem import Problem, Tensor
@@ -22,18 +22,33 @@ Described = tuple[Problem, Tensor]
 
 @dataclass(frozen=True, eq=False)
 class Operation:
-    """`describe(tensors, activation, *options, precision)` checks a call, whose two operands have these names."""
+    """`describe(tensors, activation, *options, precision)` checks a call, whose two operands have these `names`.
 
+    `pieces` cuts the problem that it gives into those that kernels take.
+    """
+
+    name: str
     names: tuple[str, str]
+    options: tuple[str, ...]
     describe: Callable[..., Described]
-    tf32_flag: Literal["conv", "matmul"]
+    rank: int = 0
+    pieces: Callable[[Problem], Sequence[Problem]] = lambda problem: [problem]
 
+    def __post_init__(self) -> None:
+        OPERATIONS[self.name] = self
+
+
+OPERATIONS: dict[str, Operation] = {}
 
 # The operation; the names of the arrays; the names and types of the numbers; and the activation with all other options.
 Structure = tuple[Any, ...]
 
 # The structure, the numbers, the arrays in the order of `Problem.operands`, and the precision.
 Request = tuple[Structure, tuple[float, ...], Sequence[Any], str | None]
+
+
+def hashable(sizes: Any) -> Any:
+    return tuple(map(hashable, sizes)) if isinstance(sizes, list) else sizes
 
 
 def _number(name: str, value: Any) -> tuple[tuple[str, str], float]:

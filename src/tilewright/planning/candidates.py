@@ -9,15 +9,19 @@ from dataclasses import replace
 from tilewright import rewrites
 from tilewright.kernels import ALGORITHMS, DEPTHWISE_ALGORITHMS, Algorithm
 from tilewright.kernels.algorithm import Unsuitable
-from tilewright.kernels.repack import MAX_GROWTH_BYTES, block_diagonal, packed
+from tilewright.kernels.repack import MAX_GROWTH_BYTES, first_packing, packed
 from tilewright.planning import store
 from tilewright.planning.plan import Plan
 from tilewright.planning.preferences import Forced
-from tilewright.problem import Problem
+from tilewright.problem import Problem, WeightGradient, ceil_div
 from tilewright.targets import Chip
+from tilewright.tiles.form import IEEE_PROMOTION_TERMS, PROMOTION_TERMS
 
 SPLITS = (2, 4, 8, 16, 64)
 MAX_PARTS_BYTES = 32 << 20
+
+# A weight gradient repacks nothing, so its parts may take the whole workspace.
+MAX_GRADIENT_PARTS_BYTES = 64 << 20
 
 # Each part of a split sum must be worth a launch's fixed costs.
 MIN_SPLIT_TERMS = 256
@@ -34,6 +38,8 @@ def _packed_group_counts(problem: Problem) -> list[int]:
 
 def _plans(algorithm: Algorithm, problem: Problem, chip: Chip) -> list[Plan]:
     """Raises Unsuitable if the kernel takes the problem in no form."""
+    if isinstance(problem, WeightGradient):
+        return _gradient_plans(algorithm, problem, chip)
     plans: list[Plan] = []
     refusals, counts = [], _packed_group_counts(problem)
     for count in counts:
@@ -49,13 +55,35 @@ def _plans(algorithm: Algorithm, problem: Problem, chip: Chip) -> list[Plan]:
     ]
 
 
+def _gradient_plans(algorithm: Algorithm, problem: Problem, chip: Chip) -> list[Plan]:
+    """A weight has few tiles and long sums, so each config gets the splits that just fill the chip so many times.
+
+    A config that suits some count of parts suits any more. Parts that need no promotion leave room for more configs.
+    """
+    most = min(MAX_GRADIENT_PARTS_BYTES // (4 * problem.output.size), problem.terms // MIN_SPLIT_TERMS)
+    plans = dict.fromkeys((config, 1) for config in algorithm.configs(problem, chip))
+    for least in sorted(
+        {
+            max(ceil_div(problem.terms, terms), 2)
+            for terms in (problem.terms or 1, PROMOTION_TERMS, IEEE_PROMOTION_TERMS)
+        }
+    ):
+        parts = rewrites.in_parts(problem, least)
+        for config in algorithm.configs(parts, chip) if least <= most else ():
+            work = algorithm.work(parts, config, chip)
+            tiles, slots = work.tiles // least, chip.sms * work.resident
+            fewest = ceil_div(least * tiles, slots)
+            plans |= dict.fromkeys((config, min(waves * slots // tiles, most)) for waves in (fewest, fewest + 1))
+    return [Plan(algorithm, config, splits, problem, chip) for config, splits in plans if config.cluster <= chip.sms]
+
+
 def _whole_and_split(algorithm: Algorithm, problem: Problem, packed_groups: int, chip: Chip) -> Iterator[Plan]:
-    wide = packed(problem, block_diagonal(problem, packed_groups)) if packed_groups > 1 else problem
+    wide = packed(problem, first_packing(problem, packed_groups))
 
     def plans(splits: int) -> Iterator[Plan]:
         for config in algorithm.configs(rewrites.in_parts(wide, splits), chip):
             # The filters are repacked only once.
-            if packed_groups == 1 or algorithm.packing(wide, config, chip) is None:
+            if wide == problem or algorithm.packing(wide, config, chip) is None:
                 yield Plan(algorithm, config, splits, problem, chip, packed_groups)
 
     yield from plans(1)

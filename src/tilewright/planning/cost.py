@@ -169,7 +169,7 @@ def _portable_cycles(work: PortableWork, problem: Problem, chip: Chip) -> float:
 
     # Blocks on one SM hide each other's latency, and share its throughput.
     tiles = ceil_div(work.tiles, chip.sms)
-    resident = min(tiles, max(65536 // (work.warps * chip.lanes * (work.sum_registers + 110)), 1))
+    resident = min(tiles, work.resident)
     step = _slowest(multiplying, loading, rates.portable_step_cycles / resident)
     store = _thread_store_cycles(form.output, tiling.filters * tiling.pixels) / 2
     return tiles * (work.steps_per_tile * step + store + rates.portable_tile_cycles / resident)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
 from tilewright.kernels import Algorithm, repack
 from tilewright.kernels.algorithm import Work
+from tilewright.kernels.gradients.sum_parts import sharers_for, sum_many_parts
 from tilewright.kernels.sum_parts import sum_parts
 from tilewright.lang import Launch, element_type, trace
 from tilewright.planning import cost
@@ -44,9 +45,8 @@ class Plan:
 
     @cached_property
     def _packing(self) -> repack.Packing | None:
-        if self.packed_groups > 1:
-            return repack.block_diagonal(self.problem, self.packed_groups)
-        return self.algorithm.packing(self.problem, self.settings, self.chip)
+        first = repack.first_packing(self.problem, self.packed_groups)
+        return first or self.algorithm.packing(self.problem, self.settings, self.chip)
 
     @cached_property
     def main_problem(self) -> Problem:
@@ -90,12 +90,16 @@ class Plan:
         problem, launches = self.problem, [self._main_launch]
         if packing := self._packing:
             weight, type = form_of(problem).weight, element_type(packing.dtype)
-            launches.insert(0, _traced(repack.repack, weight, type, problem.taps, packing, self.chip).bind(problem))
-        if self.splits > 1:
-            launches.append(
-                _traced(sum_parts, form_of(problem), self.splits, parts_order(problem.output), self.chip).bind(problem)
-            )
-        return launches
+            kernel = _traced(repack.repack, weight, type, problem.taps, problem.flipped, packing, self.chip)
+            launches.insert(0, kernel.bind(problem))
+        return [*launches, self._sum_launch()] if self.splits > 1 else launches
+
+    def _sum_launch(self) -> Launch:
+        problem, form, chip = self.problem, form_of(self.problem), self.chip
+        if not form.layer:
+            return _traced(sum_parts, form, self.splits, parts_order(problem.output), chip).bind(problem)
+        problem = replace(problem, splits=self.splits)
+        return _traced(sum_many_parts, form.output.type, sharers_for(problem, chip), chip).bind(problem)
 
     def starter(self, engine: Engine) -> Start:
         """It takes the addresses of the problem's operands, then of the workspace."""

@@ -9,7 +9,7 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from tilewright.problem import Problem
+from tilewright.problem import Problem, WeightGradient
 from tilewright.runtime import cache
 from tilewright.targets import Chip
 
@@ -33,6 +33,9 @@ def _subject(problem: Problem, chip: Chip) -> dict[str, Any]:
         "fp16_sums": problem.allows_fp16_sums,
         "alpha": problem.alpha is not None,
         "activation": activation and [name for name, *_ in activation.steps],
+        "flipped": problem.flipped,
+        "rows": problem.weight.rows,
+        "gradient_of": isinstance(problem, WeightGradient) and _subject(problem.layer, chip),
         "blocks": {tensor.name: tensor.block for tensor in problem.operands if tensor.block},
     }
     return {

@@ -14,7 +14,7 @@ import numpy as np
 from tilewright.problem import VECTOR_BYTES, Tensor
 
 # All that planning depends on, in the library's own objects so that it is quick to make:
-# (kind, device, dtype, shape, strides, address modulo 16, whether a gradient is needed).
+# (kind, device, dtype, shape, strides, address modulo 16).
 Signature = tuple[Any, ...]
 
 
@@ -30,6 +30,10 @@ class Kind(ABC):
 
     @abstractmethod
     def signature(self, array: Any) -> Signature: ...
+
+    def outline(self, array: Any) -> Signature:
+        """The signature of an array that may have no memory, as while PyTorch traces."""
+        return self.signature(array)
 
     @abstractmethod
     def describe(self, name: str, signature: Signature) -> Tensor: ...
@@ -61,10 +65,10 @@ class NumPy(Kind):
         self.library, self.address = np, attrgetter("ctypes.data")
 
     def signature(self, array: Any) -> Signature:
-        return self, "cpu", array.dtype, array.shape, array.strides, self.address(array) % VECTOR_BYTES, False
+        return self, "cpu", array.dtype, array.shape, array.strides, self.address(array) % VECTOR_BYTES
 
     def describe(self, name: str, signature: Signature) -> Tensor:
-        _, _, dtype, shape, strides_bytes, remainder, _ = signature
+        _, _, dtype, shape, strides_bytes, remainder = signature
         size = dtype.itemsize
         if not dtype.isnative or not size:
             raise TypeError(f"{name} must hold numbers in this machine's byte order, not {dtype}")
@@ -102,7 +106,7 @@ class CuPy(NumPy):
 
     def signature(self, array: Any) -> Signature:
         data = array.data
-        return self, data.device_id, array.dtype, array.shape, array.strides, data.ptr % VECTOR_BYTES, False
+        return self, data.device_id, array.dtype, array.shape, array.strides, data.ptr % VECTOR_BYTES
 
     def gpu(self, device: Any) -> int | None:
         return int(device)
@@ -126,14 +130,13 @@ class PyTorch(Kind):
         self.address = self.library.Tensor.data_ptr
 
     def signature(self, array: Any) -> Signature:
-        remainder, needs_gradient = (
-            array.data_ptr() % VECTOR_BYTES,
-            array.requires_grad and self.library.is_grad_enabled(),
-        )
-        return self, array.device, array.dtype, array.shape, array.stride(), remainder, needs_gradient
+        return self, array.device, array.dtype, array.shape, array.stride(), array.data_ptr() % VECTOR_BYTES
+
+    def outline(self, array: Any) -> Signature:
+        return self, array.device, array.dtype, array.shape, array.stride(), 0
 
     def describe(self, name: str, signature: Signature) -> Tensor:
-        _, device, dtype, shape, strides, remainder, _ = signature
+        _, device, dtype, shape, strides, remainder = signature
         if device.type not in ("cpu", "cuda"):
             raise ValueError(f"{name} must be on the CPU or a CUDA device, not on {device}")
         return Tensor(name, str(dtype).removeprefix("torch."), tuple(shape), strides, _alignment_bytes(remainder))

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.runtime.arrays import Kind, kind_of
+
 _CPU = 1
 
 
@@ -21,6 +23,11 @@ def adopt(name: str, array: Any) -> Any:
         if importlib.util.find_spec(library):
             return importlib.import_module(library).from_dlpack(array)
     raise TypeError(f"{name} is a {type(array).__name__} on a GPU, and its result needs CuPy or PyTorch to allocate it")
+
+
+def with_kind(name: str, given: Any) -> tuple[Any, Kind]:
+    kind = kind_of(type(given))
+    return (given, kind) if kind else with_kind(name, adopt(name, given))
 
 
 def hand_back(result: Any, like: Any) -> Any:

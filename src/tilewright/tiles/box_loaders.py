@@ -88,7 +88,7 @@ def load_patch(
 
 def load_taps(form: Form, table: SharedBox, address: Value, threads: int, box: Box, chip: Chip, lead: int = 0) -> None:
     """Each row of the table begins `lead` columns before the filter's, and has zeros where the filter has no tap."""
-    weight = Strided("weight", form.weight, form.rank)
+    weight = Strided.weight(form.weight, form.taps, form.flipped)
 
     firsts: Sequence[Int] = box.first[CHANNELS], -lead, 0, 0
     counts: Sequence[Int] = parameter("filters", lambda problem: problem.filters), *form.taps[::-1]

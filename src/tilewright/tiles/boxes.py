@@ -98,23 +98,32 @@ class Box:
         return Box(self.first, sample, self.thread + (sample >> 31))
 
 
-def own_box(form: Form, tiling: BoxTiling) -> Box:
-    """The box of this block. The filters run fastest, so that blocks which share sectors are in flight together."""
+def _corner(form: Form, tiling: BoxTiling, number: Value, axes: range) -> tuple[list[Value], Value]:
+    """Where a box starts along these axes, the first of which runs fastest, and its sample."""
 
     def count(axis: int) -> Divisor:
         return Divisor.declare("boxes", lambda problem: box_grid(problem, tiling)[axis])
 
-    def start(axis: int, number: Value, size: int, gap: int) -> Value:
+    def start(axis: int, number: Value) -> Value:
+        size, gap = tiling.sizes(form)[axis], [1, *(sweep.gap for sweep in sweeps(form))][axis]
         if gap == 1:
             return number * size
         turn, phase = Divisor.declare("phases", lambda problem: min(gap, problem.output_size[-axis])).divmod(number)
         return turn * (size * gap) + phase
 
-    sizes, gaps = tiling.sizes(form), [1, *(sweep.gap for sweep in sweeps(form))]
-    *numbers, sample = unravel(block_index(), [count(axis) for axis in range(len(sizes))])
-    return Box(
-        [start(axis, *each) for axis, each in enumerate(zip(numbers, sizes, gaps, strict=True))], sample, thread_index()
-    )
+    *numbers, sample = unravel(number, [count(axis) for axis in axes])
+    return [start(*each) for each in zip(axes, numbers, strict=True)], sample
+
+
+def own_box(form: Form, tiling: BoxTiling) -> Box:
+    """The box of this block. The filters run fastest, so that blocks which share sectors are in flight together."""
+    return Box(*_corner(form, tiling, block_index(), range(form.rank + 1)), thread_index())
+
+
+def box_in_loop(form: Form, tiling: BoxTiling, first_filter: Value, number: Value) -> Box:
+    """For a block that keeps to its filters, and takes several boxes of pixels."""
+    position, sample = _corner(form, tiling, number, range(1, form.rank + 1))
+    return Box([first_filter, *position], sample, thread_index()).in_sample(sample)
 
 
 def output_extents(form: Form) -> list[Value]:

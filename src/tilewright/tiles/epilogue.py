@@ -27,6 +27,7 @@ from tilewright.lang import (
 from tilewright.tiles.form import Form
 from tilewright.tiles.fragment import Fragment
 from tilewright.tiles.schedule import Tile
+from tilewright.tiles.strided import nested_row_bytes
 
 # A thread's outputs, from their (pixel, filter) offsets in a fragment and their residuals.
 Outputs = Callable[[int, int, Value | None], Value]
@@ -56,11 +57,13 @@ _OPERATORS: dict[str, Callable[..., Value]] = {
 
 
 def term_names(form: Form) -> list[str]:
-    return [name for name, _ in form.filter_terms] + ["exists"] * form.padded_filters
+    return [name for name, *_ in form.filter_terms] + ["exists"] * form.padded_filters
 
 
-def _term_loader(name: str, type: Type) -> Callable[[Value, Value], Value]:
+def _term_loader(name: str, type: Type, row_axes: int) -> Callable[[Value, Value], Value]:
     start = pointer(name)
+    if row_axes:
+        return lambda filter, exists: load(type, start + nested_row_bytes(name, row_axes, filter), exists)
     stride_bytes = parameter(f"{name}_stride_bytes", lambda p: getattr(p, name).strides[0] * type.bytes, i64)
     return lambda filter, exists: load(type, start + filter.to(i64) * stride_bytes, exists)
 
@@ -69,7 +72,7 @@ class Epilogue:
     def __init__(self, form: Form) -> None:
         self._form, self.type = form, i32 if form.output.type == i32 else f32
         self._filters = parameter("filters", lambda problem: problem.filters)
-        self._loaders = {name: _term_loader(name, type) for name, type in form.filter_terms}
+        self._loaders = {term[0]: _term_loader(*term) for term in form.filter_terms}
         self._alpha = number("alpha", self.type) if form.scaled else None
         if form.residual:
             self._beta = number("beta", self.type)

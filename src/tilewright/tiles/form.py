@@ -9,7 +9,8 @@ from typing import Literal
 
 from tilewright.activations import Activation
 from tilewright.lang import FP8, VECTORS, Type, element_type, i32, i64
-from tilewright.problem import VECTOR_BYTES, Ints, Problem, Tensor
+from tilewright.problem import VECTOR_BYTES, Ints, Problem, Tensor, WeightGradient, layer_of
+from tilewright.targets.nvidia import wgmma
 from tilewright.targets.nvidia.mma import sum_type, tf32
 from tilewright.tiles.tensor_maps import can_describe
 
@@ -43,6 +44,8 @@ class Access:
     channel_run_bytes: int
     row_run_bytes: int
     block: int | None
+    # How many axes dimension 0 runs through, if it is not evenly spaced.
+    row_axes: int
 
     @classmethod
     def of(cls, tensor: Tensor, group_channels: int = 0) -> Access:
@@ -60,6 +63,7 @@ class Access:
             channel_run_bytes,
             _run_bytes(plain, len(plain.shape) - 1),
             block,
+            len(tensor.rows),
         )
 
     def vector(self, most: int = VECTOR_BYTES) -> Type:
@@ -74,8 +78,8 @@ class Form:
     weight: Access
     output: Access
     residual: Access | None
-    # The arrays that have a value for each filter, and whether alpha is a number instead.
-    filter_terms: tuple[tuple[str, Type], ...]
+    # The arrays that have a value for each filter, with their `row_axes`, and whether alpha is a number instead.
+    filter_terms: tuple[tuple[str, Type, int], ...]
     scaled: bool
     activation: Activation | None
     # Whether the output has more channels than there are filters.
@@ -96,6 +100,10 @@ class Form:
     index_type: Type
     long_sum: bool
     long_ieee_sum: bool
+    flipped: bool
+    # For a weight gradient: its layer's form, and the aligned runs of its columns that stay within one tap.
+    layer: Form | None
+    panel_rows: int | None
 
     @property
     def rank(self) -> int:
@@ -118,9 +126,18 @@ class Form:
         return self.product_types == (tf32, tf32)
 
     @property
+    def channels_fastest(self) -> bool:
+        """In each of the weight's filters, against the taps."""
+        return self.weight.along != "rows"
+
+    @property
     def outward(self) -> list[Access]:
         """The tensors that the way out reaches."""
         return [self.output, *filter(None, [self.residual])]
+
+
+def _panel_rows(layer: Problem) -> int:
+    return math.gcd(layer.channels, wgmma.ROWS) if any(layer.reach) else wgmma.ROWS
 
 
 @lru_cache(maxsize=256)
@@ -131,12 +148,14 @@ def form_of(problem: Problem) -> Form:
     terms = problem.terms / problem.splits
     group = (problem.channels, problem.group_filters) if problem.groups > 1 else None
     channels, filters = group or (0, 0)
+    largest = max(problem.pixels, problem.filters, problem.input.shape[1], problem.terms, *padded)
+    layer = form_of(problem.layer) if isinstance(problem, WeightGradient) else None
     return Form(
         input=Access.of(problem.input, channels),
         weight=Access.of(problem.weight),
         output=Access.of(problem.output, filters),
         residual=Access.of(problem.residual, filters) if problem.residual else None,
-        filter_terms=tuple((term.name, element_type(term.dtype)) for term in per_filter),
+        filter_terms=tuple((term.name, element_type(term.dtype), len(term.rows)) for term in per_filter),
         scaled=problem.alpha is not None and not problem.alpha.shape,
         activation=problem.activation,
         padded_filters=problem.output.shape[1] > problem.filters,
@@ -151,9 +170,10 @@ def form_of(problem: Problem) -> Form:
         batch_axes=len(problem.input.batch),
         split=problem.splits > 1,
         thin_channels=problem.channels if problem.channels <= THIN_CHANNELS and not group else None,
-        index_type=i32
-        if max(problem.pixels, problem.filters, problem.input.shape[1], problem.terms, *padded) < NARROW_LIMIT
-        else i64,
+        index_type=i64 if largest >= NARROW_LIMIT or (layer and layer.index_type == i64) else i32,
         long_sum=terms > PROMOTION_TERMS and problem.input.itemsize > 1,
         long_ieee_sum=terms > IEEE_PROMOTION_TERMS,
+        flipped=problem.flipped,
+        layer=layer,
+        panel_rows=_panel_rows(layer_of(problem)) if layer else None,
     )

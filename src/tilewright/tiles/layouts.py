@@ -57,9 +57,9 @@ class DepthMajor(_Layout):
 
 @dataclass(frozen=True)
 class RowMajor(_Layout):
-    """Panels of 64 rows, in each of which one channel's values are adjacent: the tile of a transposed matrix."""
+    """Panels of rows, in each of which one channel's values are adjacent: the tile of a transposed matrix."""
 
-    PANEL_ROWS: ClassVar[int] = 64
+    panel_rows: int = wgmma.ROWS
     transposed: ClassVar[bool] = True
 
     def row_offset_bytes(self, row: Int) -> Int:
@@ -68,13 +68,13 @@ class RowMajor(_Layout):
 
     @property
     def block_bytes(self) -> int:
-        return self.PANEL_ROWS * self.depth * self.itemsize
+        return wgmma.ROWS * self.depth * self.itemsize
 
     def depth_offset_bytes(self, channel: int) -> int:
-        return channel * self.PANEL_ROWS * self.itemsize
+        return channel * self.panel_rows * self.itemsize
 
     def descriptor(self, address: Value) -> Value:
-        line_bytes = self.PANEL_ROWS * self.itemsize
+        line_bytes = self.panel_rows * self.itemsize
         return wgmma.descriptor(address, line_bytes, wgmma.GROUP_ROWS * line_bytes, self.depth * line_bytes)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from tilewright.lang import Int, Type, Value, Variable, constant, i32, i64, parameter, select, u32
-from tilewright.problem import Ints, Problem, ceil_div
+from tilewright.problem import Ints, Problem, WeightGradient, ceil_div
 from tilewright.tiles.divide import Divisor, unravel
 from tilewright.tiles.form import Form
 from tilewright.tiles.pixels import Pixels
@@ -22,7 +22,13 @@ MASK_BITS = 32
 
 
 def sum_sizes(problem: Problem, type: Type) -> Ints:
-    """The digits of an index along the sum, fastest first: the chunk of channels, and then the tap."""
+    """The digits of an index along the sum, fastest first: the chunk of channels, and then the tap.
+
+    A weight gradient has the chunk of a row of pixels, the rest of their position, and then the sample.
+    """
+    if isinstance(problem, WeightGradient):
+        *outer, width = problem.layer.output_size
+        return ceil_div(width, chunk_channels(type)), *outer[::-1], problem.layer.samples
     return ceil_div(problem.weight.shape[1], chunk_channels(type)), *problem.taps[::-1]
 
 
@@ -109,7 +115,7 @@ class Filters:
 
     def __init__(self, form: Form, type: Type) -> None:
         self.type = type
-        self.tensor = Strided("weight", form.weight, form.rank, form.batch_axes)
+        self.tensor = Strided.weight(form.weight, form.taps, form.flipped, form.batch_axes)
         self._filters = parameter("filters", lambda problem: problem.filters)
         self.channels = parameter("terms", lambda problem: problem.weight.shape[1], form.index_type)
 

@@ -6,8 +6,9 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 
-from tilewright.lang import Int, Type, Value, i64, load, pack, parameter, pointer, u32, u32x4, unpack
-from tilewright.problem import VECTOR_BYTES, Problem
+from tilewright.lang import Int, Type, Value, constant, i64, load, pack, parameter, pointer, u32, u32x4, unpack
+from tilewright.problem import VECTOR_BYTES, Ints, Problem
+from tilewright.tiles.divide import Divisor, unravel
 from tilewright.tiles.form import Access, Form
 
 
@@ -31,6 +32,14 @@ class Strided:
         self._batch = [stride("batch", rank + 2 + axis) for axis in range(batch_axes)]
         if access.block:
             self._block = stride("block", -1)
+
+    @classmethod
+    def weight(cls, access: Access, taps: Ints, flipped: bool, batch_axes: int = 0) -> Strided:
+        weight = cls("weight", access, len(taps), batch_axes)
+        if flipped:
+            weight._start = weight.moved(weight._start, [constant(count - 1, i64) for count in taps[::-1]])
+            weight.spatial = [-stride for stride in weight.spatial]
+        return weight
 
     @classmethod
     def output(cls, form: Form) -> Strided:
@@ -63,6 +72,20 @@ class Strided:
         # Stepping the address leaves the compiler no multiples of the stride to keep in registers.
         first = self.at_channel(address, channel) if isinstance(channel, Value) else address
         return itertools.accumulate(itertools.repeat(self.channel * width), initial=first)
+
+
+def nested_row_bytes(name: str, axes: int, row: Value) -> Value:
+    """The offset of a row of the problem's field `name`, whose rows run through so many axes."""
+    tensor = attrgetter(name)
+
+    def size(axis: int) -> Divisor:
+        return Divisor.declare(f"{name}_rows", lambda problem: tensor(problem).rows[axis][0], row.type)
+
+    def stride(axis: int) -> Value:
+        return parameter(f"{name}_rows_bytes", lambda p: tensor(p).rows[axis][1] * tensor(p).itemsize, i64)
+
+    digits = unravel(row, [size(axis) for axis in range(axes - 1)])
+    return sum((digit.to(i64) * stride(axis) for axis, digit in enumerate(digits)), constant(0, i64))
 
 
 def chunk_channels(type: Type) -> int:

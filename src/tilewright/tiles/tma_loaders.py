@@ -7,13 +7,15 @@ copies its share of the rows to all of them.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tilewright.lang import Int, Value
-from tilewright.problem import Ints, Problem, Tensor
-from tilewright.targets.nvidia import tma
+from tilewright.lang import Int, Value, about, minimum, parameter
+from tilewright.problem import Ints, Problem, Tensor, layer_of
+from tilewright.targets.nvidia import tma, wgmma
 from tilewright.targets.nvidia.tensor_map import Im2colMap
+from tilewright.tiles.divide import Divisor, unravel
 from tilewright.tiles.form import Access, Form
 from tilewright.tiles.layouts import DepthMajor, RowMajor
 from tilewright.tiles.pixels import STRIP_WIDTH, Runs, Strips
@@ -21,7 +23,7 @@ from tilewright.tiles.ring import Stage
 from tilewright.tiles.schedule import Tile
 from tilewright.tiles.tensor_maps import box_map, declare_map, geometry
 from tilewright.tiles.tiling import Tiling
-from tilewright.tiles.window import Window
+from tilewright.tiles.window import Window, per_dimension
 
 
 @dataclass(frozen=True)
@@ -68,17 +70,21 @@ def _coordinates(access: Access, channel: Value, others: Sequence[Int]) -> list[
     return [channel % access.block, *others, channel // access.block] if access.block else [channel, *others]
 
 
+def _stored_tap(form: Form, tap: Sequence[Int]) -> Sequence[Int]:
+    return [count - 1 - at for count, at in zip(form.taps[::-1], tap, strict=True)] if form.flipped else tap
+
+
 class RowLoader:
     """Rows of a matrix, or filters, whose channels are adjacent."""
 
     def __init__(self, form: Form, depth: int, side: Side) -> None:
-        self._side, self.blocks, self._batch_axes = side, side.blocks, form.batch_axes
+        self._form, self._side, self.blocks = form, side, side.blocks
         self.layout, self._access = DepthMajor(side.rows, depth, form.itemsize), getattr(form, side.name)
         self._map = _box_map(form, side.name, side.tensor, depth, *[1] * form.rank, side.share)
 
     def locate(self, tile: Tile) -> Source:
         start = self._side.share_start(tile)
-        return Source([self._side.first_row(tile) + start, *tile.batch[: self._batch_axes]], start)
+        return Source([self._side.first_row(tile) + start, *tile.batch[: self._form.batch_axes]], start)
 
     def load(self, stage: Stage, source: Source, channel: Value, tap: Sequence[Int]) -> None:
         destination = stage[self].shifted(source.row).address
@@ -86,31 +92,30 @@ class RowLoader:
             self._map,
             destination,
             stage.full,
-            _coordinates(self._access, channel, [*tap, *source.coordinates]),
+            _coordinates(self._access, channel, [*_stored_tap(self._form, tap), *source.coordinates]),
             self.blocks,
         )
 
 
 class TransposedLoader:
-    """Rows of a matrix that is stored transposed, a panel at a time. Blocks share out the channels, not the rows."""
+    """Rows that are adjacent in memory, a panel at a time. Blocks share out the channels, not the rows."""
 
     def __init__(self, form: Form, depth: int, side: Side) -> None:
-        self._side, self.blocks, self._batch_axes = side, side.blocks, form.batch_axes
-        self._share = depth // side.blocks
-        self.layout = RowMajor(side.rows, depth, form.itemsize)
-        self._map = _box_map(
-            form, side.name, lambda p: side.tensor(p).permuted((1, 0)), RowMajor.PANEL_ROWS, self._share
-        )
+        self._form, self._side, self.blocks, self._share = form, side, side.blocks, depth // side.blocks
+        self.layout = RowMajor(side.rows, depth, form.itemsize, math.gcd(side.rows, wgmma.ROWS))
+        box = self.layout.panel_rows, *[1] * form.rank, self._share
+        self._map = _box_map(form, side.name, lambda problem: side.tensor(problem).transposed(), *box)
 
     def locate(self, tile: Tile) -> Source:
-        coordinates = [self._side.first_row(tile), *tile.batch[: self._batch_axes]]
+        coordinates = [self._side.first_row(tile), *tile.batch[: self._form.batch_axes]]
         return Source(coordinates, tile.rank * self._share if self.blocks > 1 else 0)
 
     def load(self, stage: Stage, source: Source, channel: Value, tap: Sequence[Int]) -> None:
-        first_row, *batch = source.coordinates
-        for row in range(0, self.layout.rows, RowMajor.PANEL_ROWS):
+        (first_row, *batch), tap = source.coordinates, _stored_tap(self._form, tap)
+        for row in range(0, self.layout.rows, self.layout.panel_rows):
             destination = stage[self].shifted(row).address + source.row * self.layout.depth_offset_bytes(1)
-            tma.load(self._map, destination, stage.full, [first_row + row, channel + source.row, *batch], self.blocks)
+            at = [first_row + row, *tap, channel + source.row, *batch]
+            tma.load(self._map, destination, stage.full, at, self.blocks)
 
 
 def im2col_corners(problem: Problem) -> tuple[Ints, Ints]:
@@ -120,18 +125,20 @@ def im2col_corners(problem: Problem) -> tuple[Ints, Ints]:
     return lower[::-1], upper[::-1]
 
 
+def _im2col_map(form: Form, channels: int, pixels: int) -> Value:
+    def map(problem: Problem) -> Im2colMap:
+        walk = *im2col_corners(problem), problem.stride[::-1]
+        return Im2colMap(*geometry(problem.input), (channels, pixels), *walk, rounds_to_tf32=form.is_tf32)
+
+    return declare_map("input_map", map)
+
+
 class Im2colLoader:
     """What one tap sees from a run of output pixels."""
 
     def __init__(self, form: Form, depth: int, side: Side, window: Window, runs: Runs) -> None:
         self._side, self.blocks, self._window, self._runs = side, side.blocks, window, runs
-        self.layout = DepthMajor(side.rows, depth, form.itemsize)
-
-        def map(problem: Problem) -> Im2colMap:
-            walk = *im2col_corners(problem), problem.stride[::-1]
-            return Im2colMap(*geometry(problem.input), (depth, side.share), *walk, rounds_to_tf32=form.is_tf32)
-
-        self._map = declare_map("input_map", map)
+        self.layout, self._map = DepthMajor(side.rows, depth, form.itemsize), _im2col_map(form, depth, side.share)
 
     def locate(self, tile: Tile) -> Source:
         start = self._side.share_start(tile)
@@ -142,6 +149,39 @@ class Im2colLoader:
         offsets = [dilation * index for dilation, index in zip(self._window.dilation, tap, strict=True)]
         destination = stage[self].shifted(source.row).address
         tma.load_im2col(self._map, destination, stage.full, [channel, *source.coordinates], offsets, self.blocks)
+
+
+class SeenLoader:
+    """A weight gradient's columns: what each tap sees of each channel, from the pixels that one step sums over."""
+
+    def __init__(self, form: Form, depth: int, side: Side) -> None:
+        layer, panel_rows = form.layer, form.panel_rows
+        assert layer is not None
+        assert panel_rows is not None
+        self._side, self.blocks, self._share = side, side.blocks, depth // side.blocks
+        self.layout = RowMajor(side.rows, depth, layer.itemsize, panel_rows)
+        self._grouped, self._last_panel = bool(layer.group), parameter("last", lambda p: (p.filters - 1) & -panel_rows)
+        with about(layer_of):
+            self._map, self._window = _im2col_map(layer, panel_rows, self._share), Window(layer)
+            self._runs, channels = Runs(layer, 1), Divisor.declare("channels", lambda problem: problem.channels)
+            self._sizes = [channels, *per_dimension("taps", layer.rank, lambda p: p.taps, Divisor.declare)[:-1]]
+
+    def locate(self, tile: Tile) -> Source:
+        """Each panel's channel and tap. Panels past the last repeat it, which keeps their taps in TMA's range."""
+        coordinates = []
+        for row in range(0, self.layout.rows, self.layout.panel_rows):
+            channel, *tap = unravel(minimum(self._side.first_row(tile) + row, self._last_panel), self._sizes)
+            coordinates.append(channel + tile.batch[0] * self._sizes[0].value if self._grouped else channel)
+            coordinates += [dilation * index for dilation, index in zip(self._window.dilation, tap, strict=True)]
+        return Source(coordinates, tile.rank * self._share if self.blocks > 1 else 0)
+
+    def load(self, stage: Stage, source: Source, pixel: Value, tap: Sequence[Int]) -> None:
+        first, each = self._runs.pixel(pixel, source.row), len(self._sizes) + 1
+        corner = [*self._window.corner(first.position), first.sample]
+        for panel, row in enumerate(range(0, self.layout.rows, self.layout.panel_rows)):
+            channel, *offsets = source.coordinates[panel * each :][:each]
+            destination = stage[self].shifted(row).address + source.row * self.layout.depth_offset_bytes(1)
+            tma.load_im2col(self._map, destination, stage.full, [channel, *corner], offsets, self.blocks)
 
 
 def patch_layout(form: Form, pixels: int, depth: int) -> DepthMajor:
@@ -183,8 +223,9 @@ class PatchLoader:
         return row * (self._dilation[-2] * self.layout.pitch) + column * self._dilation[-1]
 
 
-def filter_loader(form: Form, tiling: Tiling) -> RowLoader | TransposedLoader:
-    return (RowLoader if form.weight.suits_tma else TransposedLoader)(form, tiling.depth, _filter_side(tiling))
+def filter_loader(form: Form, tiling: Tiling) -> RowLoader | TransposedLoader | SeenLoader:
+    loader = SeenLoader if form.layer else RowLoader if form.weight.suits_tma else TransposedLoader
+    return loader(form, tiling.depth, _filter_side(tiling))
 
 
 def run_loader(form: Form, tiling: Tiling, window: Window, runs: Runs) -> RowLoader | TransposedLoader | Im2colLoader:

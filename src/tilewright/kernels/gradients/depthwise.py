@@ -1,0 +1,123 @@
+"""A depthwise layer's weight gradient by plain FMA, in one to three dimensions, for any type.
+
+Tiles:    a few filters for each block. A thread sums one row of one filter, sliding along a few outputs at a time.
+Memory:   a box of the output's gradient, and its patch of inputs, both pixel by pixel.
+Barriers: one after the copies, and one before the next box's.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tilewright.kernels import boxed
+from tilewright.kernels.algorithm import BoxWork, Unsuitable, algorithm
+from tilewright.kernels.gradients import summed
+from tilewright.lang import Value, Variable, block_index, f32, grid, load, loop, minimum, multiply_add, thread_index
+from tilewright.problem import Problem, ceil_div, layer_of, round_up
+from tilewright.targets import Chip
+from tilewright.targets.capabilities import follow_previous_kernel
+from tilewright.tiles.box_memory import CHANNELS, SharedBox
+from tilewright.tiles.box_sums import BoxLoop, Factor, WeightWriter, gradient_form, gradient_view, input_lead
+from tilewright.tiles.boxes import BoxTiling, sweeps
+from tilewright.tiles.divide import Divisor
+from tilewright.tiles.form import Form, form_of
+from tilewright.tiles.spread import digits
+
+# The outputs that a thread holds at once.
+RUN = 8
+MOST_THREADS = 512
+
+
+@dataclass(frozen=True)
+class Config(BoxTiling):
+    lead: int
+
+
+class Geometry:
+    """What follows from a config."""
+
+    def __init__(self, layer: Form, config: Config, chip: Chip) -> None:
+        self.across, self.workers = sweeps(layer)[0], (config.filters, *layer.taps[-2::-1])
+        self.threads, sizes = round_up(math.prod(self.workers), chip.lanes), config.sizes(layer)
+        repeats = layer.group[1] if layer.group else 1
+        self.factors = [
+            Factor.of(layer, layer_of, sizes, CHANNELS, self.threads, config.lead, repeats),
+            Factor.of(gradient_form(layer), gradient_view, sizes, CHANNELS, self.threads),
+        ]
+        self.resident = summed.resident_blocks(self.factors, self.across.taps + self.across.span(RUN) + 80, chip)
+
+
+def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
+    layer, form = summed.check_supported(problem)
+    if layer.channels != 1 or not form.group:
+        raise Unsuitable("it takes only depthwise layers")
+    width, height, *_ = *boxed.extents(layer), 1
+    sides = (
+        boxed.least_wasteful((4, 8, 16, 32, 64, 128), layer.filters, slack=1.35),
+        boxed.least_wasteful((8, 16, 32, 64), width),
+        boxed.least_wasteful((1, 4, 7, 8), height),
+    )
+    for filters, columns, rows in () if form_of(problem).long_ieee_sum else itertools.product(*sides):
+        config = Config(filters, columns, rows, input_lead(layer, columns))
+        if filters * math.prod(layer.taps[:-1]) <= MOST_THREADS and Geometry(form, config, chip).resident:
+            yield config
+
+
+def _weight_tiles(problem: Problem, config: Config) -> int:
+    return ceil_div(layer_of(problem).filters, config.filters)
+
+
+def work(problem: Problem, config: Config, chip: Chip) -> BoxWork:
+    geometry, outputs = Geometry(form_of(layer_of(problem)), config, chip), config.columns * config.rows
+    reads = outputs * (1 + geometry.across.span(RUN) / RUN)
+    return summed.work(
+        problem,
+        config,
+        geometry.factors,
+        chip,
+        weight_tiles=_weight_tiles(problem, config),
+        resident=geometry.resident,
+        sums=geometry.across.taps,
+        arithmetic=outputs * geometry.across.taps + reads,
+        shared_accesses=reads,
+    )
+
+
+def _read(patch: SharedBox, first: Value, count: int) -> list[Value]:
+    return [load(patch.type, first + patch.offset((0, column))).to(f32) for column in range(count)]
+
+
+@algorithm(configs, work, boxed.no_packing)
+def depthwise_gradient(form: Form, config: Config, chip: Chip) -> None:
+    assert form.layer is not None
+    geometry = Geometry(form.layer, config, chip)
+    across, (patch, box) = geometry.across, (factor.patch for factor in geometry.factors)
+    grid(lambda problem: _weight_tiles(problem, config) * problem.splits, geometry.threads, resident=geometry.resident)
+    split, tile = Divisor.declare("weight_tiles", lambda problem: _weight_tiles(problem, config)).divmod(block_index())
+    boxes, writer = BoxLoop(config, geometry.factors, chip), WeightWriter(form, split)
+
+    # The threads that round the last warp off repeat the work of the last one before them.
+    workers, thread = math.prod(geometry.workers), thread_index()
+    filter, *tap_row = digits(minimum(thread, workers - 1), geometry.workers)
+    inputs_at = boxes.addresses[0] + patch.offset((filter, config.lead, *tap_row))
+    gradients_at = boxes.addresses[1] + box.offset((filter,))
+    down = sweeps(form.layer)[1].spacing if tap_row else 0
+    sums = [Variable("sum", 0.0) for _ in range(across.taps)]
+    follow_previous_kernel(chip)
+
+    for _ in boxes.each(split, [tile * config.filters] * 2):
+        for row in loop(0, config.rows, name="row"):
+            for column in loop(0, config.columns, RUN, "column"):
+                corner = patch.offset((0, column * across.spacing, row * down))
+                inputs = _read(patch, inputs_at + corner, across.span(RUN))
+                for index, gradient in enumerate(_read(box, gradients_at + box.offset((0, column, row)), RUN)):
+                    for total, seen in zip(sums, inputs[index * across.spacing :], strict=False):
+                        total.set(multiply_add(seen, gradient, total))
+
+    own = tile * config.filters + filter
+    first_tap, wanted = writer.locate(own, 0), (own < writer.filters) & (thread < workers)
+    for tap, total in enumerate(sums):
+        writer.store(first_tap, thread // config.filters * across.taps + tap, total, wanted)

@@ -1,0 +1,1 @@
+"""Operations on tensors that PyTorch differentiates, casts or traces. Only such a call imports this, and PyTorch."""

@@ -1,0 +1,150 @@
+"""Derivatives through `activation(alpha * sum + bias + beta * residual)`, backward and forward.
+
+Nothing is kept but the operands, and the output where it shows the activation's slope. Any other activation's argument
+is worked out again, so a call gives the same bits whether or not it is differentiated.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from tilewright.activations import Activation
+from tilewright.ops import layouts, public
+from tilewright.ops.autograd.products import operand_gradients
+from tilewright.ops.autograd.recipe import Recipe, Tensors
+
+_aten = torch.ops.aten
+
+# From a gradient, the output and the activation's parameters, to the gradient before the activation.
+_FROM_OUTPUT: dict[str, Callable[..., Any]] = {
+    "relu": lambda gradient, y: _aten.threshold_backward(gradient, y, 0),
+    "relu6": lambda gradient, y: _aten.hardtanh_backward(gradient, y, 0, 6),
+    "leaky_relu": lambda gradient, y, slope=0.01: _aten.leaky_relu_backward(gradient, y, slope, True),
+    "sigmoid": _aten.sigmoid_backward,
+    "tanh": _aten.tanh_backward,
+}
+
+
+def _split(activation: Any) -> tuple[Any, list[float]]:
+    name, *parameters = activation if isinstance(activation, tuple | list) else (activation,)
+    return name, parameters
+
+
+def _shows_its_slope(activation: Any) -> bool:
+    name, parameters = _split(activation)
+    return name in _FROM_OUTPUT and all(parameter >= 0 for parameter in parameters)
+
+
+def _activate(activation: Any, value: Any) -> Any:
+    name, parameters = _split(activation)
+    if isinstance(name, Activation):
+        return name(
+            value, lambda step: getattr(torch, "round" if step == "rint" else step), partial(value.new_full, ())
+        )
+    return F.gelu(value, approximate="tanh") if name == "gelu_tanh" else getattr(F, name)(value, *parameters)
+
+
+def save(context: Any, recipe: Recipe, tensors: Tensors, output: Any) -> list[Any]:
+    """Gives the tensors that `Derivatives` will need."""
+    first, second, bias, alpha, residual = tensors
+    context.recipe, context.is_contiguous = recipe, output.is_contiguous()
+    context.shapes = [each if each is None else (each.shape, each.dtype) for each in (bias, residual, output)]
+    if _shows_its_slope(recipe.activation):
+        return [first, second, None, alpha, None, output]
+    return [*tensors, None] if recipe.activation else [first, second, None, alpha, None, None]
+
+
+class Derivatives:
+    def __init__(self, context: Any) -> None:
+        *self._tensors, self._output = context.saved_tensors
+        self._recipe: Recipe = context.recipe
+        (self._bias, self._residual, self._result), self._is_contiguous = context.shapes, context.is_contiguous
+        self._first, self._second, _, self._alpha, _ = self._tensors
+        self._in_layout, self._out_layout = map(self._recipe.options.get, ("in_layout", "out_layout"))
+        self._plain = Recipe(self._recipe.operation, self._recipe.options, precision=self._recipe.precision)
+
+    def _logical_first(self) -> Any:
+        if not self._in_layout:
+            return self._first
+        return layouts.from_layout(self._first, self._in_layout, self._problem().input.shape[1])
+
+    def _logical(self, output: Any) -> Any:
+        return layouts.from_layout(output, self._out_layout, self._problem().filters) if self._out_layout else output
+
+    def _stored(self, output: Any) -> Any:
+        return layouts.to_layout(output, self._out_layout) if self._out_layout else output
+
+    def _problem(self) -> Any:
+        return self._plain.describe((self._first, self._second, None, None, None))[0]
+
+    def _sums(self, first: Any, second: Any) -> Any:
+        recipe = self._plain.with_options(out_dtype=torch.float32)
+        return self._logical(public.perform(recipe.request((first, second, None, None, None))))
+
+    def _each_filter(self, term: Any) -> Any:
+        """Shaped to broadcast against a logical output. A product with a vector has no dimension for the filters."""
+        return term.reshape(-1, *[1] * self._recipe.operation.rank) if term.numel() > 1 else term.reshape(())
+
+    def _by_filter(self, values: Any, shape: Any, dtype: Any) -> Any:
+        """The sums for a term of this shape."""
+        values = values[None]
+        kept = values.dim() - 1 - self._recipe.operation.rank if shape.numel() != 1 else None
+        wide = torch.promote_types(values.dtype, dtype)
+        return values.sum([axis for axis in range(values.dim()) if axis != kept], dtype=wide).reshape(shape).to(dtype)
+
+    def _scaled(self, values: Any) -> Any:
+        if self._alpha is not None:
+            return values * self._each_filter(self._alpha)
+        return values if self._recipe.alpha == 1 else values * self._recipe.alpha
+
+    def _times_slope(self, values: Any) -> Any:
+        """`values` lie as the output does."""
+        if (activation := self._recipe.activation) is None:
+            return values
+        if self._output is not None:
+            name, parameters = _split(activation)
+            return _FROM_OUTPUT[name](values, self._output, *parameters)
+        argument = public.perform(self._recipe._replace(activation=None).request(self._tensors))
+        return torch.func.vjp(partial(_activate, activation), argument)[1](values)[0]
+
+    def _laid_out(self, gradient: Any) -> Any:
+        """As the output was. The gradient of a plain sum is one broadcast value, which the fast kernels do not read."""
+        channels = -1 - self._recipe.operation.rank
+        if self._is_contiguous:
+            return gradient.contiguous()
+        return gradient.movedim(channels, -1).contiguous().movedim(-1, channels)
+
+    def backward(self, gradient: Any, needed: Tensors) -> list[Any]:
+        """The gradients of the five tensors, for those that need one."""
+        gradient = self._logical(self._times_slope(gradient))
+        of_sums = self._laid_out(self._scaled(gradient).to(self._first.dtype)) if any(needed[:2]) else gradient
+        of_first, of_second = operand_gradients(self._plain, self._logical_first(), self._second, of_sums)
+        alpha, beta = self._alpha, self._recipe.beta
+        each: list[Callable[[], Any]] = [
+            (lambda: layouts.to_layout(of_first(), self._in_layout)) if self._in_layout else of_first,
+            lambda: of_second().to(self._second.dtype),
+            lambda: self._by_filter(gradient, *self._bias),
+            lambda: self._by_filter(gradient * self._sums(self._first, self._second), alpha.shape, alpha.dtype),
+            lambda: self._stored(gradient if beta == 1 else gradient * beta).sum_to_size(self._residual[0]),
+        ]
+        return [find() if wanted else None for find, wanted in zip(each, needed, strict=True)]
+
+    def forward(self, tangents: Tensors) -> Any:
+        """The output's tangent, from those of the five tensors."""
+        first, second, bias, alpha, residual = tangents
+        shape, dtype = self._result
+        total = self._logical(self._first.new_zeros(shape, dtype=torch.float32))
+        for pair in ((first, self._second), (self._first, second)):
+            total = total if any(each is None for each in pair) else total + self._scaled(self._sums(*pair))
+        if alpha is not None:
+            total = total + self._each_filter(alpha) * self._sums(self._first, self._second)
+        if bias is not None:
+            total = total + self._each_filter(bias)
+        if residual is not None and self._recipe.beta:
+            total = total + self._recipe.beta * self._logical(residual.expand(shape))
+        return self._times_slope(self._stored(total).to(dtype))

@@ -1,0 +1,87 @@
+"""Each operation as `torch.ops.tilewright.<name>`, for `torch.compile`, `torch.export` and tensor subclasses.
+
+They share one schema. `size` is the shape of a gradient function's result, and `options` the other keywords, as JSON.
+"""
+
+from __future__ import annotations
+
+import json
+import operator
+from functools import partial
+from typing import Any
+
+import torch
+
+from tilewright.activations import Activation
+from tilewright.ops import call, checks
+from tilewright.ops.autograd import derivatives
+from tilewright.ops.autograd.recipe import Recipe, Tensors
+from tilewright.ops.request import OPERATIONS, Operation, hashable
+
+_TENSORS = "Tensor first, Tensor second, Tensor? bias, Tensor? scales, Tensor? residual"
+_SCHEMA = f"({_TENSORS}, Scalar alpha, Scalar beta, SymInt[] size, str options) -> Tensor"
+
+_library = torch.library.Library("tilewright", "DEF")
+
+
+def _constant(option: Any) -> Any:
+    """The text must hold numbers, where tracing has made symbols of them."""
+    if isinstance(option, tuple | list):
+        return [_constant(each) for each in option]
+    return operator.index(option) if isinstance(option, int | torch.SymInt) else option
+
+
+def _spelled(value: Any) -> Any:
+    if isinstance(value, Activation):
+        return vars(value)
+    return value.item() if hasattr(value, "item") else checks.dtype_name(value)
+
+
+@torch.compiler.assume_constant_result
+def _as_text(names: tuple[str, ...], values: list[Any]) -> str:
+    return json.dumps(dict(zip(names, values, strict=True)), default=_spelled)
+
+
+def run(recipe: Recipe, tensors: Tensors) -> Any:
+    options: dict[str, Any] = recipe.options | {"activation": recipe.activation, "precision": recipe.precision}
+    size = options.pop("size", ())
+    text = _as_text(tuple(options), _constant(list(options.values())))
+    return getattr(torch.ops.tilewright, recipe.operation.name)(*tensors, recipe.alpha, recipe.beta, list(size), text)
+
+
+def _read(operation: Operation, arguments: Tensors) -> tuple[Recipe, Tensors]:
+    *tensors, alpha, beta, size, text = arguments
+    options = {name: hashable(value) for name, value in (json.loads(text) | {"size": size}).items()}
+    if isinstance(activation := options["activation"], dict):
+        activation = Activation(hashable(activation["steps"]), activation["result"])
+    return Recipe(operation, options, activation, alpha, beta, options["precision"]), tensors
+
+
+def _compute(operation: Operation, *arguments: Any) -> Any:
+    if torch.autograd.forward_ad._current_level >= 0:
+        raise NotImplementedError(f"the operator would drop tangents, so call tilewright's {operation.name} untraced")
+    recipe, tensors = _read(operation, arguments)
+    return call.execute(*recipe.request(tensors))
+
+
+def _fake(operation: Operation, *arguments: Any) -> Any:
+    recipe, tensors = _read(operation, arguments)
+    result = recipe.describe(tensors)[1]
+    return tensors[0].new_empty_strided(result.shape, result.strides, dtype=getattr(torch, result.dtype))
+
+
+def _save(operation: Operation, ctx: Any, inputs: Tensors, output: Any) -> None:
+    ctx.save_for_backward(*derivatives.save(ctx, *_read(operation, inputs), output))
+
+
+def _backward(context: Any, gradient: Any) -> tuple[Any, ...]:
+    gradients = derivatives.Derivatives(context).backward(gradient, context.needs_input_grad[:5])
+    return *gradients, None, None, None, None
+
+
+for _operation in OPERATIONS.values():
+    _name = f"tilewright::{_operation.name}"
+    _library.define(_operation.name + _SCHEMA)
+    _library.impl(_operation.name, partial(_compute, _operation), "CompositeExplicitAutograd")
+    torch.library.register_fake(_name, partial(_fake, _operation), lib=_library)
+    torch.library.register_autograd(_name, _backward, setup_context=partial(_save, _operation), lib=_library)

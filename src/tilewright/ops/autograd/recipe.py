@@ -1,0 +1,37 @@
+"""All of a call but its tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tilewright.ops import call
+from tilewright.ops.request import Described, Operation, Request, request
+from tilewright.runtime import dlpack
+
+# The two operands, and then the bias, the array alpha and the residual, each of which may be None.
+Tensors = Sequence[Any]
+
+
+class Recipe(NamedTuple):
+    operation: Operation
+    options: dict[str, Any]
+    activation: Any = None
+    alpha: float = 1.0
+    beta: float = 1.0
+    precision: str | None = None
+
+    def request(self, tensors: Tensors) -> Request:
+        first, second, bias, alpha, residual = tensors
+        epilogue = bias, self.alpha if alpha is None else alpha, residual, self.beta, self.activation, None
+        options = tuple(self.options[name] for name in self.operation.options)
+        return request(self.operation, [first, second], *epilogue, options, self.precision)
+
+    def describe(self, tensors: Tensors) -> Described:
+        """The tensors need no memory."""
+        structure, _, arrays, precision = self.request(tensors)
+        return call.describe(structure, [dlpack.with_kind("", each)[1].outline(each) for each in arrays], precision)
+
+    def with_options(self, **options: Any) -> Recipe:
+        """Those that the operation does not have are ignored."""
+        return self._replace(options=self.options | options)

@@ -1,0 +1,170 @@
+"""A transposed convolution as forward ones, so that no inserted zero is multiplied. No value moves.
+
+Input i reaches output i * stride - padding + tap * dilation. So along each axis the outputs fall into `stride` phases,
+each of which is a convolution with stride 1 over its own few taps, in reverse. Neighbouring phases that see the same
+inputs become one convolution with more filters, if the output's strides allow.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from tilewright.problem import Axis, Problem, Tensor, ceil_div, collapsed
+
+# Stands for the filters, in a list of spatial axes.
+_FILTERS = -1
+
+
+@dataclass(frozen=True)
+class Phases:
+    """Along one axis, `width` neighbouring phases with `count` outputs each.
+
+    Each has so many `taps`, the first phase's from `first_tap` on. Its first output sees the inputs from `start` on.
+    """
+
+    first: int
+    width: int
+    count: int
+    taps: int = 0
+    first_tap: int = 0
+    start: int = 0
+
+    def continues(self, earlier: Phases) -> bool:
+        shift = earlier.width
+        return self == replace(earlier, first=earlier.first + shift, first_tap=earlier.first_tap + shift, width=1)
+
+    def singly(self) -> list[Phases]:
+        return [replace(self, first=self.first + i, first_tap=self.first_tap + i, width=1) for i in range(self.width)]
+
+
+def _steps(problem: Problem, axis: int) -> tuple[int, int]:
+    """From one of a phase's taps to the next: in the filter, and in the input."""
+    common = math.gcd(problem.stride[axis], problem.dilation[axis])
+    return problem.stride[axis] // common, problem.dilation[axis] // common
+
+
+def _reached(problem: Problem, axis: int) -> list[Phases]:
+    """The phases that have any input."""
+    stride, (tap_step, input_step) = problem.stride[axis], _steps(problem, axis)
+    found: list[Phases] = []
+    for tap in range(min(problem.taps[axis], tap_step) if problem.input_size[axis] else 0):
+        shift, first = divmod(tap * problem.dilation[axis] - problem.padding_before[axis], stride)
+        count, taps = ceil_div(problem.output_size[axis] - first, stride), ceil_div(problem.taps[axis] - tap, tap_step)
+        phases = Phases(first, 1, count, taps, tap, -shift - (taps - 1) * input_step)
+        if count > 0 and shift < count and phases.start < problem.input_size[axis]:
+            joins = found and phases.continues(found[-1])
+            found.append(replace(earlier := found.pop(), width=earlier.width + 1) if joins else phases)
+    return found
+
+
+def _unreached(problem: Problem, axis: int) -> Iterator[Phases]:
+    stride, size, reached = problem.stride[axis], problem.output_size[axis], _reached(problem, axis)
+    starts = {phases.first for phases in reached}
+    edges = {0, size % stride, min(stride, size), *starts, *(phases.first + phases.width for phases in reached)}
+    for first, stop in itertools.pairwise(sorted(edges)):
+        if first not in starts:
+            yield Phases(first, stop - first, ceil_div(size - first, stride))
+
+
+def _with_outputs(problem: Problem, view: Callable[[Tensor], Tensor]) -> Problem:
+    return replace(problem, output=view(problem.output), residual=problem.residual and view(problem.residual))
+
+
+def _outputs_of(problem: Problem, tensor: Tensor, chosen: Sequence[Phases]) -> Tensor:
+    """Those of the first phase of each."""
+    for axis, phases in enumerate(chosen):
+        tensor = tensor.sliced(2 + axis, phases.first, phases.count, problem.stride[axis])
+    return tensor
+
+
+def _bare_epilogue(problem: Problem, chosen: Sequence[Phases]) -> Problem:
+    """For outputs that no tap reaches: sums with no term. The phases of each axis become a batch."""
+    widths, ones = [(2 + axis, each.width) for axis, each in enumerate(chosen) if each.width > 1], (1,) * problem.rank
+
+    def view(tensor: Tensor) -> Tensor:
+        batch = tuple((width, tensor.strides[dimension]) for dimension, width in widths)
+        return replace(_outputs_of(problem, tensor, chosen), batch=batch)
+
+    def empty(tensor: Tensor, rows: int, sizes: Sequence[int]) -> Tensor:
+        batch = tuple((width, 0) for _, width in widths)
+        return Tensor(tensor.name, tensor.dtype, (rows, 0, *sizes), (0, 1, *[0] * len(sizes)), batch=batch)
+
+    piece = _with_outputs(problem, view)
+    input, weight = empty(piece.input, piece.samples, piece.output_size), empty(piece.weight, piece.filters, ones)
+    return replace(piece, input=input, weight=weight, stride=ones, padding=((0, 0),) * piece.rank, groups=1)
+
+
+def _nested(tensor: Tensor, order: Sequence[int], chosen: Sequence[Phases]) -> tuple[Axis, ...]:
+    """An output's channels, once it has one for each filter of each phase."""
+    return collapsed(
+        tensor.axes[1] if axis == _FILTERS else (chosen[axis].width, tensor.strides[2 + axis]) for axis in order
+    )
+
+
+def _stacking(problem: Problem, chosen: Sequence[Phases]) -> list[int]:
+    """The most axes whose phases can become filters, the fastest first. Channels may lie in blocks, but no deeper."""
+    axes, outputs = range(problem.rank - 1, -1, -1), list(filter(None, [problem.output, problem.residual]))
+    if problem.groups > 1 or problem.output.block:
+        return [_FILTERS]
+    if abs(problem.output.strides[1]) > abs(problem.output.strides[-1]):
+        return [axes[0], _FILTERS]
+    orders = ([_FILTERS, *axes[:count]] for count in range(problem.rank, 0, -1))
+    return next(order for order in orders if all(len(_nested(each, order, chosen)) <= 2 for each in outputs))
+
+
+def _convolution(problem: Problem, chosen: Sequence[Phases], order: Sequence[int]) -> Problem:
+    input, weight, padding, steps = problem.input, problem.weight, [], []
+    for axis, phases in enumerate(chosen):
+        (tap_step, input_step), size = _steps(problem, axis), problem.input_size[axis]
+        start, stop = phases.start, phases.start + phases.count + (phases.taps - 1) * input_step
+        input = input.sliced(2 + axis, max(start, 0), min(stop, size) - max(start, 0))
+        weight = weight.sliced(2 + axis, phases.first_tap, phases.taps, tap_step)
+        padding.append((max(-start, 0), max(stop - size, 0)))
+        steps.append(input_step if phases.taps > 1 else 1)
+    piece = replace(
+        _with_outputs(problem, lambda tensor: _outputs_of(problem, tensor, chosen)),
+        input=input,
+        weight=weight,
+        stride=(1,) * problem.rank,
+        padding=tuple(padding),
+        dilation=tuple(steps),
+        flipped=math.prod(weight.shape[2:]) > 1,
+    )
+    return _stacked(problem, piece, chosen, order) if any(phases.width > 1 for phases in chosen) else piece
+
+
+def _stacked(problem: Problem, piece: Problem, chosen: Sequence[Phases], order: Sequence[int]) -> Problem:
+    def by_filter(tensor: Tensor, tap_strides: Sequence[int]) -> Tensor:
+        return tensor.with_rows(
+            tensor.axes[0] if axis == _FILTERS else (chosen[axis].width, tap_strides[axis]) for axis in order
+        )
+
+    def by_pixel(whole: Tensor) -> Tensor:
+        tensor, ((size, stride), *outer) = _outputs_of(problem, whole, chosen), _nested(whole, order, chosen)
+        channels = math.prod(count for count, _ in outer) * size, stride
+        block = (size, outer[0][1]) if outer else None
+        return replace(tensor.with_axes(tensor.axes[0], channels, *tensor.axes[2:]), block=block)
+
+    bias, alpha = (by_filter(t, [0] * problem.rank) if t and t.shape else t for t in (problem.bias, problem.alpha))
+    outputs = _with_outputs(problem, by_pixel)
+    weight = by_filter(piece.weight, problem.weight.strides[2:])
+    return replace(piece, weight=weight, bias=bias, alpha=alpha, output=outputs.output, residual=outputs.residual)
+
+
+def phases(problem: Problem) -> list[Problem]:
+    """`problem` has a transposed convolution's stride, padding and dilation, and a weight of (K, C / groups, ...).
+
+    The results write each output once, and the one with the most taps comes first.
+    """
+    pieces, reached = [], [_reached(problem, axis) for axis in range(problem.rank)]
+    for chosen in itertools.product(*reached):
+        order = _stacking(problem, chosen)
+        apart = ([each] if axis in order else each.singly() for axis, each in enumerate(chosen))
+        pieces += [_convolution(problem, each, order) for each in itertools.product(*apart)]
+    for axis in range(problem.rank):
+        for chosen in itertools.product(*reached[:axis], _unreached(problem, axis)):
+            pieces.append(_bare_epilogue(problem, chosen))
+    return sorted(pieces, key=lambda piece: -piece.terms)

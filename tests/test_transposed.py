@@ -1,0 +1,106 @@
+"""Transposed convolution, and the phases that it is cut into."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from fusion import check_fused, pitched
+from support import Place, channels_first, check_conv
+
+import tilewright as tw
+
+
+def operands(place, n, c, size, k, taps, first=False, dtype=torch.float16):
+    x, w = place.image(n, c, *size, dtype=dtype), place.image(c, k, *taps, dtype=dtype, scale=c**-0.5)
+    return channels_first(x, w) if first else (x, w)
+
+
+FUSED = {"transposed": True, "bias": True, "alpha": "array", "residual": "whole", "activation": "relu"}
+
+
+@pytest.mark.parametrize("first", [False, True], ids=["channels-last", "channels-first"])
+@pytest.mark.parametrize(
+    ("sizes", "window"),
+    [
+        ((2, 16, (5, 6), 64, (3, 3)), {"padding": 1}),
+        ((1, 16, (4, 5), 24, (2, 2)), {"stride": 2}),
+        ((1, 8, (4, 5), 64, (4, 4)), {"stride": 2, "padding": 1}),
+        ((2, 5, (3, 4), 3, (3, 2)), {"stride": (2, 3), "padding": ((2, 0), (1, 1)), "output_padding": (1, 2)}),
+        ((1, 8, (3, 4), 8, (1, 1)), {"stride": (2, 4), "output_padding": 1}),
+        ((1, 6, (4, 4), 5, (2, 3)), {"stride": (2, 1), "dilation": (4, 3), "output_padding": 2, "groups": 2}),
+        ((1, 8, (5, 4), 1, (3, 3)), {"stride": 2, "padding": 1, "groups": 8}),
+        ((1, 16, (6, 6), 4, (3, 3)), {"padding": 3, "groups": 4}),
+        ((2, 16, (11,), 6, (16,)), {"stride": 8, "padding": 4}),
+        ((1, 8, (2, 3, 2), 8, (2, 2, 2)), {"stride": 2}),
+    ],
+)
+def test_windows(anywhere, sizes, window, first):
+    check_fused(anywhere, *operands(anywhere, *sizes, first), **FUSED, **window)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "channels", "filters", "groups"),
+    [
+        *((kernel, 24, filters, 1) for kernel in ("portable", "im2col", "halo", "gather") for filters in (24, 64)),
+        *((kernel, 8, 1, 8) for kernel in ("depthwise", "banded", "paired")),
+        ("narrow", 32, 8, 4),
+    ],
+)
+def test_each_kernel_takes_the_taps_in_reverse(kernels, kernel, channels, filters, groups):
+    x, w = operands(kernels, 1, channels, (4, 5), filters, (5, 5) if filters == 1 else (3, 2))
+    check_fused(kernels, x, w, transposed=True, groups=groups, force=lambda plans: tw.force(kernel))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"in_layout": "NC4HW4", "out_layout": "NC8HW8"},
+        {"residual": "in place", "arrange": pitched},
+        {"residual": "broadcast", "out": True, "out_dtype": torch.int8},
+    ],
+    ids=["blocks", "in place", "broadcast"],
+)
+def test_layouts_and_ways_out(anywhere, changes):
+    check_fused(anywhere, *operands(anywhere, 2, 6, (3, 4), 10, (2, 2)), stride=(3, 2), **FUSED | changes)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.int8, torch.float8_e4m3fn], ids=str)
+def test_types(anywhere, dtype):
+    x, w = operands(anywhere, 1, 16, (3, 4), 16, (3, 3), dtype=dtype)
+    check_fused(anywhere, x, w, transposed=True, bias=True, stride=2)
+
+
+def test_no_inserted_zero_is_multiplied():
+    def products(function, *arguments, **window):
+        with Place("sm80") as place, tw.force("portable", filters=16, pixels=128, depth=32, splits=1):
+            function(*arguments, **window)
+            return sum(count for name, count in place.run.instructions.items() if name.startswith("mma"))
+
+    x, w = operands(Place("host"), 1, 32, (8, 16), 16, (4, 4))
+    y = tw.conv_transpose2d(x, w, stride=2, padding=1)
+    forward = products(check_conv, y, w, stride=2, padding=1)
+    assert forward <= products(tw.conv_transpose2d, x, w, stride=2, padding=1) < 1.1 * forward
+
+
+def test_a_filter_as_long_as_its_stride_is_one_product_with_no_repacking():
+    with Place("emulator") as place:
+        tw.conv_transpose2d(*operands(place, 1, 16, (3, 3), 8, (4, 4)), stride=4)
+    assert len(place.run.launches) == 1
+
+
+def test_a_vast_stride_costs_only_its_outputs():
+    x, w = operands(Place("host"), 1, 1, (3,), 1, (2,), dtype=torch.float32)
+    assert torch.allclose(tw.conv_transpose1d(x, w, stride=10**6), F.conv_transpose1d(x, w, stride=10**6))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"output_padding": 2, "stride": 2}, "output_padding=2 must be smaller"),
+        ({"padding": 3}, "leave no output"),
+        ({"groups": 3}, "groups=3 does not divide"),
+        ({"weight": torch.ones(3, 4, 3, 3)}, "needs 3 channels"),
+    ],
+)
+def test_bad_input(changes, message):
+    with pytest.raises(ValueError, match=message):
+        tw.conv_transpose2d(**{"input": torch.ones(1, 4, 4, 4), "weight": torch.ones(4, 2, 3, 3)} | changes)
