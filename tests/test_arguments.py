@@ -106,16 +106,8 @@ def test_bad_products(changes, error, message):
 
 
 def test_things_that_are_not_built_yet():
-    refused(tw.conv_transpose2d, {"input": X, "weight": W}, NotImplementedError, "transposed convolution")
     with pytest.raises(NotImplementedError, match="gfx942"), tw.emulate("gfx942"):
         pass
-
-
-def test_a_gradient_is_never_dropped_silently():
-    x, w = torch.from_numpy(X), torch.nn.Parameter(torch.from_numpy(W))
-    with torch.no_grad():
-        assert (tw.conv2d(x, w) == 72).all()
-    refused(tw.conv2d, {"input": x, "weight": w}, NotImplementedError, "no gradients yet, and weight requires one")
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import zipfile
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from PIL import Image
 from support import ROOT
 
 from tilewright.cli import suite
-from tilewright.cli.contest import Contest
+from tilewright.cli.contest import Contest, contest_for
 from tilewright.cli.results import Method, Report, Result
 
 
@@ -117,13 +118,25 @@ def test_a_contest_sets_both_sides_the_same_task(method):
         assert (contest.peers()[0](*contest.for_peers(operands)) - exact).norm() < 3e-3 * exact.norm()
 
 
+@pytest.mark.parametrize("name", ["resnet_b1_7", "dcgan_256", "square_1024"])
+def test_training_contests_compare_all_three_results(name):
+    contest = contest_for(replace(suite.layers([name])[0], n=2, c=16, k=8), Method(training=True), "cpu")
+    operands = contest.operands()
+    results = contest.ours(*operands)
+    assert [each.shape for each in results] == [operands[index].shape for index in (2, 0, 1)]
+    for ours, peer, exact in zip(results, contest.peers()[0](*operands), contest.exact(*operands), strict=True):
+        assert (ours - exact).norm() < 1e-3 * exact.norm() > (peer - exact).norm() / 3
+    pixels = {"resnet_b1_7": 2 * 7 * 7, "dcgan_256": 2 * 16 * 16, "square_1024": 2}[name]
+    assert contest.work(operands, results)[0] == 3 * 2 * pixels * operands[1].numel()
+
+
 @pytest.mark.gpu
 def test_bench_on_the_gpu(tmp_path):
     arguments = "bench resnet_b1_56 square_1024 dcgan_256 --quick --no-tune --json b.json --chart b.png"
     done = python("-m", "tilewright", *arguments.split(), cwd=tmp_path, gpu=True, PYTHONPATH=str(ROOT / "src"))
     assert done.returncode == 0, done.stderr
     saved = json.loads((tmp_path / "b.json").read_text())
-    assert (len(saved["results"]), list(saved["unsupported"])) == (2, ["dcgan_256"])
+    assert (len(saved["results"]), list(saved["unsupported"])) == (3, [])
     assert all(row["ours_us"] > row["floor_us"] for row in saved["results"])
 
 

@@ -26,6 +26,12 @@ def layer(*sizes, dtype=torch.float16, first=False, residual=None, groups=1, **k
     return tw.explain(convolution(w), *(channels_first(x, w) if first else (x, w)), **keywords)
 
 
+def weight_gradient(channels, filters, taps, groups=1):
+    x, gradient = (torch.empty(64, 56, 56, each, dtype=torch.float16).movedim(-1, 1) for each in (channels, filters))
+    shape = filters, channels // groups, taps, taps
+    return tw.explain(tw.grad.conv2d_weight, x, shape, gradient, padding="same", groups=groups)[:6]
+
+
 def product(a_transposed, b_transposed, depth, *batch):
     place = Place("host")
     a = place.randn(*batch, depth, 8).mT if a_transposed else place.randn(*batch, 8, depth)
@@ -52,6 +58,10 @@ FORMS = {
     ),
     "large depthwise": lambda: layer(2, 64, 56, 56, 64, 31, 31, groups=64, padding=15),
     "narrow groups": lambda: [plan for plan in layer(1, 64, 28, 28, 64, 3, 3, groups=16) if plan.kernel == "narrow"],
+    "dense gradient": lambda: weight_gradient(128, 128, 3),
+    "stem gradient": lambda: weight_gradient(3, 64, 7),
+    "depthwise gradient": lambda: weight_gradient(96, 96, 3, groups=96),
+    "large depthwise gradient": lambda: weight_gradient(64, 64, 31, groups=64),
     "batched a @ b.T": lambda: product(False, True, 64, 2),
     "a.T @ b with long sums": lambda: [plan for plan in product(True, False, 20000) if plan.splits == 1],
 }

@@ -1,6 +1,7 @@
 """The plain gradient functions, through each kernel that takes them."""
 
 import contextlib
+import re
 
 import numpy as np
 import pytest
@@ -133,8 +134,23 @@ def test_no_plan_leaves_a_million_terms_in_one_accumulator():
     x = torch.empty(1, 1024, 1024, 16, dtype=torch.float16).movedim(-1, 1)
     for groups in (1, 16):
         for plan in tw.explain(tw.grad.conv2d_weight, x, (16, 16 // groups, 5, 5), x, padding=2, groups=groups)[::40]:
-            assert 2**20 / plan.splits <= 16384 or "totals" in plan.source
+            assert 2**20 / plan.splits <= 16384 or re.search("totals|first_box", plan.source)
             assert sum(scratch.bytes for scratch in plan.workspace) <= 64 << 20
+
+
+@pytest.mark.parametrize("kernel", ["patch_gradient", "banded_gradient", "depthwise_gradient"])
+def test_long_sums_are_added_up_in_their_parts(monkeypatch, kernel):
+    for module in ("tiles.form", "kernels.gradients.summed"):
+        monkeypatch.setattr(f"tilewright.{module}.PROMOTION_TERMS", 256)
+    for module in ("tiles.form", "kernels.gradients.depthwise"):
+        monkeypatch.setattr(f"tilewright.{module}.IEEE_PROMOTION_TERMS", 256)
+    with Place("emulator"):
+        x, w, gradient = operands(Place("host"), 11, 2, 1, 1, (15, 15), (5, 6), {"padding": 2})
+        with tw.force(kernel):
+            plans = tw.explain(tw.grad.conv2d_weight, x, w.shape, gradient, padding=2, groups=2)
+        plan = min(plans, key=lambda plan: plan.splits)
+        assert "first_box" in plan.source
+        check_gradients(x, w, gradient, ["weight"], lambda _: tw.force(kernel, **plan.config), groups=2, padding=2)
 
 
 def test_numpy_unbatched_and_empty(anywhere):

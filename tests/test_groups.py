@@ -108,6 +108,14 @@ def test_depthwise_in_every_type(anywhere, dtype, first):
     check_fused(anywhere, x, w, groups=16, padding=1, bias=True, force=best("depthwise"))
 
 
+@pytest.mark.parametrize(("kernel", "channels", "taps"), [("depthwise", 1, 3), ("paired", 1, 5), ("narrow", 8, 3)])
+@pytest.mark.parametrize("arrange", [pitched, lambda tensor: channels_first(tensor)[0]], ids=["along", "crosswise"])
+def test_blocks_that_take_several_samples(kernels, kernel, channels, taps, arrange):
+    x, w = grouped(kernels, 7, 16 // channels, channels, channels, (4, 7), (taps, taps))
+    changes = {"out": True, "arrange": arrange, "force": best(kernel, samples=4)}
+    check_fused(kernels, x, w, groups=16 // channels, padding=1, **FUSED | changes)
+
+
 @pytest.mark.parametrize("target", ["sm75", "sm86"])
 @pytest.mark.parametrize(
     ("kernel", "channels", "taps"), [("depthwise", 1, 3), ("banded", 1, 7), ("paired", 1, 7), ("narrow", 4, 3)]

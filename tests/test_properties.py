@@ -1,5 +1,6 @@
 """Drawn shapes, groups, views, types, epilogues and plans. Operands lie among NaNs, and outputs between guard bytes."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -7,17 +8,21 @@ import torch
 from fusion import ACTIVATIONS, check_fused
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import Place, among_nans, forcing_one
+from support import Place, among_nans, check_gradients, exact_conv, forcing_one
 
 PLACES = ["host", "emulator", "sm75", "sm80", pytest.param("gpu", marks=pytest.mark.gpu)]
+LAYOUTS = ["NHWC", *(f"NC{block}HW{block}" for block in (4, 8, 16, 32, 64))]
 
 # The input's type, the weight's, and the precision.
+FLOATS = [
+    (torch.float16, torch.float16, "ieee"),
+    (torch.bfloat16, torch.bfloat16, "ieee"),
+    (torch.float32, torch.float32, "tf32"),
+    (torch.float32, torch.float32, "ieee"),
+]
 TYPES = st.sampled_from(
     [
-        (torch.float16, torch.float16, "ieee"),
-        (torch.bfloat16, torch.bfloat16, "ieee"),
-        (torch.float32, torch.float32, "tf32"),
-        (torch.float32, torch.float32, "ieee"),
+        *FLOATS,
         (torch.float32, torch.float16, "ieee"),
         (torch.float32, torch.float16, "tf32"),
         (torch.int8, torch.int8, None),
@@ -77,22 +82,61 @@ def draw_window(random, rank):
     return size, taps, {"stride": stride, "padding": padding, "dilation": dilation, "padding_mode": mode}
 
 
+def draw_channels(random, aligned):
+    """The groups, and each one's channels and filters."""
+    c, k, groups = count(random, aligned), count(random, aligned), random.choice([1, 1, 1, 2, 3, 8])
+    if groups > 1:
+        c, k = random.choice([(1, 1), (1, 1), (1, 3), (2, 4), (4, 4), (min(c, 24), min(k, 24))])
+    return groups, c, k
+
+
+def scattered_images(random, aligned, *tensors):
+    return [scattered(random, each, orders_for(random, each.dim()), aligned) for each in tensors]
+
+
 @pytest.mark.parametrize("where", PLACES)
 @pytest.mark.parametrize("rank", [1, 2, 3])
 @settings(max_examples=16)
 @given(st.randoms(use_true_random=True), TYPES, st.booleans())
 def test_convolutions(where, rank, random, types, aligned):
     size, taps, window = draw_window(random, rank)
-    layouts = ["NHWC", *(f"NC{block}HW{block}" for block in (4, 8, 16, 32, 64))]
     with Place(where) as place:
-        c, k = count(random, aligned), count(random, aligned)
-        window["groups"] = groups = random.choice([1, 1, 1, 2, 3, 8])
-        if groups > 1:
-            c, k = random.choice([(1, 1), (1, 1), (1, 3), (2, 4), (4, 4), (min(c, 24), min(k, 24))])
-        x, w, _ = place.layer(random.randint(1, 3), c, *size, groups * k, *taps, dtype=types[0])
-        x = place.image(x.shape[0], groups * c, *size, dtype=types[0])
-        operands = [scattered(random, each, orders_for(random, rank + 2), aligned) for each in (x, w.to(types[1]))]
-        check_fused(place, *operands, precision=types[2], **window, **draw_epilogue(random, types[0], layouts, aligned))
+        window["groups"], c, k = draw_channels(random, aligned)
+        x, w, _ = place.layer(random.randint(1, 3), c, *size, window["groups"] * k, *taps, dtype=types[0])
+        x = place.image(x.shape[0], window["groups"] * c, *size, dtype=types[0])
+        operands = scattered_images(random, aligned, x, w.to(types[1]))
+        check_fused(place, *operands, precision=types[2], **window, **draw_epilogue(random, types[0], LAYOUTS, aligned))
+
+
+@pytest.mark.parametrize("where", PLACES)
+@settings(max_examples=16)
+@given(st.randoms(use_true_random=True), st.sampled_from(FLOATS[:2] + FLOATS), st.booleans())
+def test_gradients(where, random, types, aligned):
+    (size, taps, window), (groups, c, k) = draw_window(random, random.randint(1, 3)), draw_channels(random, aligned)
+    with Place(where) as place:
+        image = partial(place.image, dtype=types[0])
+        x, w = image(random.randint(1, 3), groups * c, *size), image(groups * k, c, *taps)
+        operands = scattered_images(random, aligned, x, w, image(*exact_conv(x, w, groups=groups, **window).shape))
+        check = partial(check_gradients, *operands, precision=types[2], groups=groups, **window)
+        check(["input"])
+        check(["weight"], partial(forcing_one, choice=random.randrange(10_000)))
+
+
+@pytest.mark.parametrize("where", PLACES)
+@settings(max_examples=12)
+@given(st.randoms(use_true_random=True), TYPES, st.booleans())
+def test_transposed_convolutions(where, random, types, aligned):
+    rank, (groups, c, k) = random.randint(1, 3), draw_channels(random, aligned)
+    size, taps, stride, dilation = ([random.randint(1, most) for _ in range(rank)] for most in (9 // rank, 4, 3, 2))
+    window = {"stride": stride, "dilation": dilation, "groups": groups, "transposed": True}
+    window["padding"] = [(random.randint(0, each // 2), random.randint(0, (each - 1) // 2)) for each in taps]
+    window["output_padding"] = [random.randrange(each) for each in stride]
+    with Place(where) as place:
+        x = place.image(random.randint(1, 2), groups * c, *size, dtype=types[0])
+        w = place.image(groups * c, k, *taps, dtype=types[1], scale=c**-0.5)
+        # One config need not suit every phase.
+        epilogue = draw_epilogue(random, types[0], LAYOUTS, aligned) | {"force": lambda plans: nullcontext()}
+        check_fused(place, *scattered_images(random, aligned, x, w), precision=types[2], **window, **epilogue)
 
 
 @pytest.mark.parametrize("where", PLACES)

@@ -30,7 +30,7 @@ class Activation:
     steps: tuple[Step, ...]
     result: int
 
-    def __call__(self, value: Any, function_named: Callable[[str], Callable[..., Any]], constant: Any) -> Any:
+    def follow(self, value: Any, function_named: Callable[[str], Callable[..., Any]], constant: Any) -> Any:
         values = [value]
         for name, *arguments in self.steps:
             if name == "constant":

@@ -81,6 +81,7 @@ def bench(
         str | None, typer.Option(help="Add a bias and this activation, and race our own bare call.")
     ] = None,
     fp16_sums: Annotated[bool, typer.Option("--fp16-sums", help="Let our depthwise kernel add in fp16.")] = False,
+    training: Annotated[bool, typer.Option("--training", help="Time the forward pass and both gradients.")] = False,
     json: Annotated[Path | None, typer.Option(help="Also write the results to this new file.")] = None,
     chart: Annotated[Path | None, typer.Option(help="Also draw the ratios in this new picture.")] = None,
 ) -> None:
@@ -89,7 +90,7 @@ def bench(
     from tilewright.cli.results import Method
 
     accumulate = "fp16" if fp16_sums else "fp32"
-    method = Method(dtype.value, layout.value, kernel, tune, eager, quick, residual, activation, accumulate)
+    method = Method(dtype.value, layout.value, kernel, tune, eager, quick, residual, activation, accumulate, training)
     run_bench(names or [], method, json, chart)
 
 

@@ -38,10 +38,7 @@ def _measure_all(layers: Sequence[suite.Layer], method: Method) -> Report:
         task = progress.add_task("", total=len(layers))
         for done, layer in enumerate(layers):
             progress.update(task, description=layer.name, completed=done, refresh=True)
-            try:
-                report.add(measure(layer, method))
-            except NotImplementedError as reason:
-                report.unsupported[layer.name] = str(reason)
+            report.add(measure(layer, method))
     return report
 
 
@@ -51,6 +48,8 @@ def run_bench(names: Sequence[str], method: Method, json_path: Path | None, char
         activations.named(method.activation)
         if method.residual:
             raise ValueError("--residual and --activation have different peers, so give only one of them")
+    if method.training and (method.activation or method.residual or method.dtype in ("int8", "fp8")):
+        raise ValueError("--training times bare layers in a float type of 16 or 32 bits, so it takes no epilogue")
     if json_path:
         outputs.check_new_file(json_path)
     if chart_path:
@@ -62,8 +61,6 @@ def run_bench(names: Sequence[str], method: Method, json_path: Path | None, char
 
     report, console = _measure_all(layers, method), Console(markup=False, highlight=False)
     console.print(report.table())
-    if report.unsupported:
-        console.print(f"Not supported yet, and left out: {', '.join(report.unsupported)}")
     if json_path:
         json_path.write_text(json.dumps(report.as_json(), indent=1) + "\n")
     if chart_path:

@@ -63,7 +63,8 @@ class Contest:
             return normal(layer.n, layer.c), normal(layer.c, layer.k, scale=scale)
         if layer.op == "linear":
             return normal(layer.n, layer.c), normal(layer.k, layer.c, scale=scale).T
-        weight = normal(layer.k, *layer.taps, layer.c // layer.groups, scale=scale)
+        outer, inner = (layer.c, layer.k) if layer.is_transposed else (layer.k, layer.c)
+        weight = normal(outer, *layer.taps, inner // layer.groups, scale=scale)
         operands = normal(layer.n, *layer.size, layer.c).movedim(-1, 1), weight.movedim(-1, 1)
         if self.method.layout == "channels-last" and len(layer.size) > 1:
             return operands
@@ -73,12 +74,22 @@ class Contest:
         operands = self._bare_operands()
         if not (self.method.residual or self.method.activation):
             return operands
-        output = self._pytorch(*(each.to("meta") for each in self.for_peers(operands)))
-        bias = torch.randn(self.layer.k, device=self.device, dtype=output.dtype)
+        bias = torch.randn(
+            self.layer.k, device=self.device, dtype=torch.float16 if self._is_8_bit else operands[0].dtype
+        )
         if not self.method.residual:
             return *operands, bias
-        residual = torch.randn(output.movedim(1, -1).shape, device=self.device, dtype=output.dtype).movedim(-1, 1)
-        return *operands, bias, residual.contiguous() if operands[0].is_contiguous() else residual
+        return *operands, bias, self._like_output(operands)
+
+    def _like_output(self, operands: Operands) -> Any:
+        output = self._pytorch(*(each.to("meta") for each in self.for_peers(operands)))
+        values = torch.randn(output.movedim(1, -1).shape, device=self.device, dtype=output.dtype).movedim(-1, 1)
+        return values.contiguous() if operands[0].is_contiguous() else values
+
+    def work(self, operands: Operands, results: Operands) -> tuple[int, int]:
+        """The least FLOP and bytes of one call."""
+        pixels = operands[0].numel() // self.layer.c if self.layer.is_transposed else results[0].numel() // self.layer.k
+        return 2 * pixels * operands[1].numel(), sum(tensor.nbytes for tensor in (*operands, *results))
 
     def for_peers(self, operands: Operands) -> Operands:
         """PyTorch has no 8-bit convolution, so it gets the same values, scaled, in fp16."""
@@ -90,6 +101,8 @@ class Contest:
     @cached_property
     def _window(self) -> tuple[Any, ...]:
         layer = self.layer
+        if layer.is_transposed:
+            return layer.stride, layer.padding, 0, layer.groups, layer.dilation
         return () if self._is_product else (layer.stride, layer.padding, layer.dilation, layer.groups)
 
     @cached_property
@@ -127,3 +140,33 @@ class Contest:
         if name is None:
             return y
         return F.gelu(y, approximate="tanh") if name == "gelu_tanh" else getattr(F, name)(y)
+
+
+class Training(Contest):
+    """The forward pass and both gradients, each side through autograd. The last operand is the output's gradient."""
+
+    def operands(self) -> Operands:
+        operands = self._bare_operands()
+        return *operands, self._like_output(operands)
+
+    def work(self, operands: Operands, results: Operands) -> tuple[int, int]:
+        flops, size_bytes = super().work(operands[:2], results[:1])
+        return 3 * flops, 3 * size_bytes
+
+    def _step(self, forward: Call, x: Any, w: Any, gradient: Any) -> Operands:
+        leaves = x.detach().requires_grad_(), w.detach().requires_grad_()
+        y = forward(*leaves)
+        return y.detach(), *torch.autograd.grad(y, leaves, gradient)
+
+    def ours(self, *operands: Any) -> Any:
+        return self._step(super().ours, *operands)
+
+    def peers(self) -> list[Call]:
+        return [partial(self._step, self._pytorch)]
+
+    def exact(self, *operands: Any) -> Any:
+        return self._step(self._pytorch, *(operand.double() for operand in operands))
+
+
+def contest_for(layer: Layer, method: Method, device: str = "cuda") -> Contest:
+    return (Training if method.training else Contest)(layer, method, device)

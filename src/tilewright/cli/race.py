@@ -5,10 +5,11 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
-from tilewright.cli.contest import Call, Contest, Operands
+from tilewright.cli.contest import Call, Operands, contest_for
 from tilewright.cli.results import Method, Result
 from tilewright.cli.suite import Layer
 
@@ -62,22 +63,25 @@ def median_times_us(contenders: Sequence[tuple[Call, Sequence[Operands]]], metho
     return [statistics.median(column) for column in zip(*times, strict=True)]
 
 
-def measure(layer: Layer, method: Method) -> Result:
-    """Raises NotImplementedError for a layer that we cannot run yet."""
-    contest = Contest(layer, method)
-    first = contest.operands()
-    output = contest.ours(*first)
-    torch.backends.cudnn.benchmark = False
-    exact = contest.exact(*first)
-    error = float((output - exact).norm() / exact.norm())
-    del exact
+def _several(results: Any) -> Operands:
+    return results if isinstance(results, tuple) else [results]
 
-    size_bytes = sum(tensor.nbytes for tensor in (*first, output))
-    count = min(ROTATION_BYTES // size_bytes + 1, MAX_SETS - 1)
+
+def measure(layer: Layer, method: Method) -> Result:
+    contest = contest_for(layer, method)
+    first = contest.operands()
+    results = _several(contest.ours(*first))
+    torch.backends.cudnn.benchmark = False
+    pairs = zip(results, _several(contest.exact(*first)), strict=True)
+    # Python's own max would let a NaN pass.
+    error = float(torch.stack([(ours - exact).norm() / exact.norm() for ours, exact in pairs]).max())
+    del pairs
+
+    flops, size_bytes = contest.work(first, results)
+    count = min(ROTATION_BYTES // sum(each.nbytes for each in (*first, *results)) + 1, MAX_SETS - 1)
     sets = [first, *(contest.operands() for _ in range(count))]
     peer_sets = [contest.for_peers(each) for each in sets]
     ours_us, *peers_us = median_times_us(
         [(contest.ours, sets), *((peer, peer_sets) for peer in contest.peers())], method
     )
-    flops = 2 * output.numel() * first[1].numel() // layer.k
     return Result(layer.family, layer.name, ours_us, min(peers_us), flops, size_bytes, error, first[0].itemsize)

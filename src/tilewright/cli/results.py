@@ -33,9 +33,11 @@ class Method:
     residual: bool = False
     activation: str | None = None
     accumulate: str = "fp32"
+    training: bool = False
 
     def __str__(self) -> str:
         notes = [self.dtype, self.layout, *filter(None, [self.kernel]), "tuned" if self.tuned else "not tuned"]
+        notes += ["forward and both gradients"] * self.training
         notes += ["fp16 sums"] * (self.accumulate == "fp16")
         notes += ["bias, residual and relu"] * self.residual
         notes += [f"bias and {self.activation} against our bare call"] if self.activation else []
@@ -73,7 +75,6 @@ class Report:
     machine: dict[str, str]
     results: list[Result] = field(default_factory=list)
     wrong: dict[str, float] = field(default_factory=dict)
-    unsupported: dict[str, str] = field(default_factory=dict)
 
     def add(self, result: Result) -> None:
         if result.error < max(TOLERANCES[self.method.dtype], FP16_SUMS_TOLERANCE * (self.method.accumulate == "fp16")):
@@ -118,7 +119,8 @@ class Report:
             "results": [asdict(each) | {"ratio": each.ratio, "floor_us": each.floor_us} for each in self.results],
             "families": self.summary(),
             "wrong": {name: str(error) for name, error in self.wrong.items()},
-            "unsupported": self.unsupported,
+            # Every layer runs, but readers of this version expect the key.
+            "unsupported": {},
         }
 
     def save_chart(self, path: Path) -> None:

@@ -27,6 +27,10 @@ class Layer:
     dilation: Ints
     groups: int
 
+    @property
+    def is_transposed(self) -> bool:
+        return "transpose" in self.op
+
 
 def _layer(row: dict[str, str]) -> Layer:
     stride, padding, dilation = (tuple(map(int, row[key].split("x"))) for key in ("stride", "pad", "dilation"))

@@ -8,7 +8,7 @@ from typing import Any
 
 from tilewright.kernels.algorithm import BoxWork, Unsuitable
 from tilewright.lang import grid
-from tilewright.problem import Problem, ceil_div
+from tilewright.problem import VECTOR_BYTES, Problem, ceil_div
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import warp_instruction
 from tilewright.tiles.box_memory import CHANNELS, COLUMNS, SharedBox, copies_directly
@@ -73,6 +73,12 @@ def least_wasteful(sizes: Iterable[int], extent: int, slack: float = 1.15) -> li
     """The sizes whose tiles cover an extent with little more left over than the best do."""
     covered = {size: ceil_div(extent, size) * size for size in sizes}
     return [size for size in covered if covered[size] <= slack * min(covered.values())]
+
+
+def sample_counts(problem: Problem, chip: Chip) -> list[int]:
+    """How many samples a block might take. Several pay only where the copies run on by themselves."""
+    overlaps = chip.generation >= 80 and form_of(problem).input.channel_run_bytes == VECTOR_BYTES
+    return [count for count in (1, 2, 4, 8) if count == 1 or (overlaps and count <= problem.samples)]
 
 
 def block_count(problem: Problem, tiling: BoxTiling, samples: int = 1) -> int:

@@ -3,8 +3,8 @@
 Tiles:    a box for each block (see tiles/boxes.py). Each thread sums a small box of its own, with its channels' taps in
           registers, and reads each of its inputs once. Its vectors run along the channels, or in a channels-first
           tensor along the rows.
-Memory:   the box's patch of inputs, and a table of its taps. Other blocks on the SM multiply while this one waits.
-Barriers: one after the copies, and two more if the sums leave through the patch's memory.
+Memory:   the box's patch of inputs, that of the next sample, and a table of its taps.
+Barriers: one after each sample's copies, and two more if the sums leave through the patch's memory.
 """
 
 from __future__ import annotations
@@ -22,10 +22,11 @@ from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel
 from tilewright.tiles import inner_products
 from tilewright.tiles.box_loaders import load_patch, load_taps
-from tilewright.tiles.box_memory import CHANNELS, finish_copies
-from tilewright.tiles.box_writers import RunWriter, StagedWriter
-from tilewright.tiles.boxes import own_box
+from tilewright.tiles.box_memory import CHANNELS
+from tilewright.tiles.box_writers import Runs, RunWriter, StagedWriter
+from tilewright.tiles.boxes import Box, own_box
 from tilewright.tiles.form import Form
+from tilewright.tiles.patches import Patches
 from tilewright.tiles.spread import digits
 
 # A thread's sums, by their (filter, column, row).
@@ -71,13 +72,28 @@ def _add_rows(form: Form, geometry: Geometry, config: Config, sums: Sums, inputs
             sums[*place, row].set(total)
 
 
+def _multiply(form: Form, geometry: Geometry, config: Config, inputs_at: Value, taps_at: Value) -> Runs:
+    patch, table = geometry.patch, geometry.table
+    places = itertools.product(range(config.thread_filters), range(config.thread_columns), range(config.thread_rows))
+    sums = {place: Variable("sum", 0.0) for place in places}
+    for slice_tap in _steps(geometry.sweeps[2].taps, 1):
+        for tap_row in _steps(geometry.sweeps[1].taps, geometry.tap_rows):
+            first = 0, 0, tap_row, slice_tap
+            _add_rows(form, geometry, config, sums, inputs_at + patch.offset(first), taps_at + table.offset(first))
+
+    runs: dict[tuple[int, ...], list[Value]] = {}
+    for place, total in sums.items():
+        start = [0 if axis == geometry.along else at for axis, at in enumerate((*place, 0))]
+        runs.setdefault(tuple(start[: form.rank + 1]), []).append(total)
+    return runs
+
+
 @algorithm(configs, work, boxed.no_packing)
 def depthwise(form: Form, config: Config, chip: Chip) -> None:
     geometry = Geometry(form, config, chip)
     patch, table, threads, along = geometry.patch, geometry.table, geometry.threads, geometry.along
-    boxed.launch(config, threads, geometry.resident)
-    buffer, taps, box = shared("patch", geometry.buffer_bytes), shared("taps", table.bytes), own_box(form, config)
-    writer = StagedWriter(form, config, along, buffer, threads) if config.staged else RunWriter(form, config, along)
+    boxed.launch(config, threads, geometry.resident, config.samples)
+    taps, first = shared("taps", table.bytes), own_box(form, config)
 
     # The threads that round the last warp off repeat the work of the last one before them.
     worker, workers = minimum(thread_index(), math.prod(geometry.workers) - 1), geometry.workers
@@ -86,20 +102,12 @@ def depthwise(form: Form, config: Config, chip: Chip) -> None:
     corner = [origin[CHANNELS], *(at * sweep.spacing for at, sweep in zip(origin[1:], geometry.sweeps, strict=False))]
     follow_previous_kernel(chip)
 
-    load_patch(form, patch, buffer, geometry.spread, box, chip, box.first[CHANNELS], geometry.repeats, config.lead)
-    load_taps(form, table, taps, threads, box, chip)
-    finish_copies(chip)
+    def copy(buffer: Value, box: Box) -> None:
+        load_patch(form, patch, buffer, geometry.spread, box, chip, box.first[CHANNELS], geometry.repeats, config.lead)
 
-    places = itertools.product(range(config.thread_filters), range(config.thread_columns), range(config.thread_rows))
-    sums = {place: Variable("sum", 0.0) for place in places}
-    inputs_at, taps_at = buffer + patch.offset(corner), taps + table.offset(origin[:1])
-    for slice_tap in _steps(geometry.sweeps[2].taps, 1):
-        for tap_row in _steps(geometry.sweeps[1].taps, geometry.tap_rows):
-            first = 0, 0, tap_row, slice_tap
-            _add_rows(form, geometry, config, sums, inputs_at + patch.offset(first), taps_at + table.offset(first))
-
-    runs: dict[tuple[int, ...], list[Value]] = {}
-    for place, total in sums.items():
-        start = [0 if axis == along else at for axis, at in enumerate((*place, 0))]
-        runs.setdefault(tuple(start[: form.rank + 1]), []).append(total)
-    writer.store(box, origin, runs)
+    patches = Patches(first, config.samples, geometry.buffer_bytes, copy, chip)
+    load_taps(form, table, taps, threads, first, chip)
+    for buffer, box in patches:
+        runs = _multiply(form, geometry, config, buffer + patch.offset(corner), taps + table.offset(origin[:1]))
+        writer = StagedWriter(form, config, along, buffer, threads) if config.staged else RunWriter(form, config, along)
+        writer.store(box, origin, runs)

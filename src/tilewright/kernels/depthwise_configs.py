@@ -17,6 +17,7 @@ from tilewright.tiles.box_memory import CHANNELS, COLUMNS, SharedBox
 from tilewright.tiles.box_writers import staging, vector_width
 from tilewright.tiles.boxes import BoxTiling, Sweep, sweeps
 from tilewright.tiles.form import IEEE_PROMOTION_TERMS, Form, form_of
+from tilewright.tiles.patches import buffer_count
 from tilewright.tiles.spread import Spread
 
 # fp32 holds sums of so many int8 products exactly.
@@ -45,6 +46,7 @@ class Config(BoxTiling):
     # The patch's unused columns on the left, which bring its start to a whole vector of the input.
     lead: int
     staged: bool
+    samples: int
 
 
 class Geometry:
@@ -77,7 +79,8 @@ class Geometry:
         live_rows = min(self.tap_rows, config.thread_rows * down.spacing)
         held = math.prod(self.tile) + config.thread_filters * (live_rows * across.taps + self.input_columns)
         self.registers = max(held + 36, 80 if config.staged else 64) + 16 * (form.residual is not None)
-        self.resident = chip.resident_blocks(self.threads, self.registers, self.buffer_bytes + self.table.bytes)
+        shared_bytes = buffer_count(config.samples) * self.buffer_bytes + self.table.bytes
+        self.resident = chip.resident_blocks(self.threads, self.registers + 8 * (config.samples > 1), shared_bytes)
 
     @property
     def products(self) -> int:
@@ -128,8 +131,9 @@ def _fittings(problem: Problem, form: Form, sizes: Ints, chip: Chip) -> Iterator
     along, lead = _vector_axis(form), -problem.padding_before[-1] % column_run(form, columns)
     crosswise = (form.output.along == "rows") != (along == COLUMNS)
     narrow = along == COLUMNS and vector_width(form, form.output, COLUMNS, tile[1]) < tile[1]
-    for staged in (True,) if crosswise else (False, True) if narrow else (False,):
-        config = Config(filters, columns, rows, tile[0], tile[1], tile[2], lead, staged)
+    ways_out = (True,) if crosswise else (False, True) if narrow else (False,)
+    for staged, samples in itertools.product(ways_out, boxed.sample_counts(problem, chip)):
+        config = Config(filters, columns, rows, tile[0], tile[1], tile[2], lead, staged, samples)
         geometry = Geometry(form, config, chip)
         if (
             geometry.products <= MAX_UNROLLED_PRODUCTS
@@ -157,5 +161,6 @@ def work(problem: Problem, config: Config, chip: Chip) -> BoxWork:
         scattered=width < run,
         arithmetic=products / 2 + 2 * products / form.taps[-1] if form.fp16_sums else products + inputs,
         shared_accesses=inputs / geometry.read_width + problem.terms * ceil_div(config.thread_filters, 4),
-        other_loads=ceil_div(math.prod(geometry.table.sizes), geometry.threads),
+        other_loads=ceil_div(math.prod(geometry.table.sizes), geometry.threads) / config.samples,
+        samples=config.samples,
     )

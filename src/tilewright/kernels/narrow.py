@@ -4,8 +4,8 @@ Planning first packs narrower groups side by side into block-diagonal ones, so a
 
 Tiles:    a box of a few groups for each block, 16 columns wide. Each warp has 16 of one group's filters, and streams
           down the patch: each row that it fetches serves every row of the filter.
-Memory:   the patch, pixel by pixel. The filters come straight from global memory.
-Barriers: one after the copies, and two more if the sums leave through the patch's memory.
+Memory:   the patch, pixel by pixel, and that of the next sample. The filters come straight from global memory.
+Barriers: one after each sample's copies, and two more if the sums leave through the patch's memory.
 """
 
 from __future__ import annotations
@@ -29,7 +29,6 @@ from tilewright.lang import (
     minimum,
     pack,
     parameter,
-    shared,
     thread_index,
     u32,
     warp_index,
@@ -38,10 +37,11 @@ from tilewright.problem import Problem, ceil_div, round_up
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel, warp_instruction
 from tilewright.tiles.box_loaders import column_run, load_patch, patch_spread
-from tilewright.tiles.box_memory import CHANNELS, SharedBox, finish_copies
-from tilewright.tiles.box_writers import RunWriter, StagedWriter, staging
-from tilewright.tiles.boxes import BoxTiling, own_box, sweeps
+from tilewright.tiles.box_memory import CHANNELS, SharedBox
+from tilewright.tiles.box_writers import Runs, RunWriter, StagedWriter, staging
+from tilewright.tiles.boxes import Box, BoxTiling, own_box, sweeps
 from tilewright.tiles.form import Form, form_of
+from tilewright.tiles.patches import Patches, buffer_count
 from tilewright.tiles.promotion import clear
 from tilewright.tiles.strided import Strided
 
@@ -57,6 +57,7 @@ RUN = 4
 class Config(BoxTiling):
     # The patch's unused columns on the left, which bring its start to a whole vector of the input.
     lead: int
+    samples: int
 
 
 class Geometry:
@@ -80,7 +81,9 @@ class Geometry:
         self.registers = (
             self.filter_registers + config.rows * SIDE * SIDE // chip.lanes + 56 + 24 * (across.spacing > 1)
         )
-        self.resident = chip.resident_blocks(self.threads, self.registers, self.buffer_bytes)
+        self.resident = chip.resident_blocks(
+            self.threads, self.registers + 8 * (config.samples > 1), buffer_count(config.samples) * self.buffer_bytes
+        )
 
 
 def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
@@ -93,8 +96,8 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
         boxed.least_wasteful((1, 2, 3, 4, 8), problem.groups),
         boxed.least_wasteful((2, 4, 7, 8), boxed.extents(problem)[1]),
     )
-    for groups, rows in itertools.product(*sizes):
-        config = Config(groups * filters, SIDE, rows, -problem.padding_before[-1] % column_run(form, SIDE))
+    for groups, rows, samples in itertools.product(*sizes, boxed.sample_counts(problem, chip)):
+        config = Config(groups * filters, SIDE, rows, -problem.padding_before[-1] % column_run(form, SIDE), samples)
         geometry = Geometry(form, config, chip)
         if geometry.filter_registers <= MOST_FILTER_REGISTERS and boxed.fits(
             problem, config, geometry.resident, geometry.spread
@@ -118,7 +121,8 @@ def work(problem: Problem, config: Config, chip: Chip) -> BoxWork:
         direct_stores=None if geometry.staged else 2 * config.rows,
         arithmetic=0,
         shared_accesses=4 * geometry.patch.sizes[-1] * problem.taps[-1] * ceil_div(geometry.channels, SIDE),
-        other_loads=geometry.filter_registers,
+        other_loads=geometry.filter_registers / config.samples,
+        samples=config.samples,
         products=config.rows * geometry.filter_registers / 4,
     )
 
@@ -144,39 +148,19 @@ def _load_filters(
     return filters
 
 
-@algorithm(configs, work, packing)
-def narrow(form: Form, config: Config, chip: Chip) -> None:
+def _multiply(
+    form: Form, config: Config, chip: Chip, first_channel: Value, filters: dict[tuple[int, int, int], Value]
+) -> Runs:
+    """`first_channel` is the address of that of the warp's group, in the patch."""
     geometry, instruction = Geometry(form, config, chip), warp_instruction(chip, form.product_types)
-    patch, threads, (across, down) = geometry.patch, geometry.threads, sweeps(form)
-    boxed.launch(config, threads, geometry.resident)
-    buffer, box = shared("patch", geometry.buffer_bytes), own_box(form, config)
-    writer = (
-        StagedWriter(form, config, CHANNELS, buffer, threads) if geometry.staged else RunWriter(form, config, CHANNELS)
-    )
-
-    warp, lane = warp_index().named("warp"), thread_index() % chip.lanes
-    (lane_row, lane_column), (source_row, source_chunk) = instruction.lane_origin(lane), instruction.a_source(lane)
-    group = warp // geometry.group_warps
-    first_filter, filter_stop = (
-        group * geometry.filters + warp % geometry.group_warps * SIDE,
-        (group + 1) * geometry.filters,
-    )
-    remaining = minimum(filter_stop, parameter("filters", lambda p: p.filters) - box.first[CHANNELS]) - first_filter
-    follow_previous_kernel(chip)
-
-    first_channel = box.first[CHANNELS] // geometry.filters * geometry.channels
-    load_patch(form, patch, buffer, geometry.spread, box, chip, first_channel, lead=config.lead)
-    filters = _load_filters(form, geometry, box.first[CHANNELS] + first_filter, remaining, lane_row, lane_column)
-    finish_copies(chip)
-
+    patch, (across, down) = geometry.patch, sweeps(form)
+    source_row, source_chunk = instruction.a_source(thread_index() % chip.lanes)
     sums = [Registers("sums", f32, instruction.registers) for _ in range(config.rows)]
     clear(sums)
     for channel in range(0, geometry.channels, SIDE):
         # Past the group's last channel the filters are zeros, and the square before is fetched again.
-        own = (
-            group * geometry.channels + channel + source_chunk * (SQUARE if channel + SQUARE < geometry.channels else 0)
-        )
-        inputs_at = buffer + patch.offset((own, config.lead + source_row * across.spacing))
+        own = channel + source_chunk * (SQUARE if channel + SQUARE < geometry.channels else 0)
+        inputs_at = first_channel + patch.offset((own, config.lead + source_row * across.spacing))
         for input_row, column in itertools.product(range(patch.sizes[-1]), range(across.taps)):
             inputs = instruction.fetch(inputs_at + patch.offset((0, column, input_row)))
             for row in range(config.rows):
@@ -186,4 +170,38 @@ def narrow(form: Form, config: Config, chip: Chip) -> None:
     runs: dict[tuple[int, ...], list[Value]] = {}
     for (row, registers), index in itertools.product(enumerate(sums), range(instruction.registers)):
         runs.setdefault((0, instruction.register_offset(index)[0], row), []).append(registers[index])
-    writer.store(box, (first_filter + lane_column // 2 * RUN, lane_row, constant(0, i32)), runs, filter_stop)
+    return runs
+
+
+@algorithm(configs, work, packing)
+def narrow(form: Form, config: Config, chip: Chip) -> None:
+    geometry, first = Geometry(form, config, chip), own_box(form, config)
+    patch, threads = geometry.patch, geometry.threads
+    boxed.launch(config, threads, geometry.resident, config.samples)
+
+    warp, lane = warp_index().named("warp"), thread_index() % chip.lanes
+    (lane_row, lane_column), group = (
+        warp_instruction(chip, form.product_types).lane_origin(lane),
+        warp // geometry.group_warps,
+    )
+    first_filter, filter_stop = (
+        group * geometry.filters + warp % geometry.group_warps * SIDE,
+        (group + 1) * geometry.filters,
+    )
+    remaining = minimum(filter_stop, parameter("filters", lambda p: p.filters) - first.first[CHANNELS]) - first_filter
+    first_channel = first.first[CHANNELS] // geometry.filters * geometry.channels
+    follow_previous_kernel(chip)
+
+    def copy(buffer: Value, box: Box) -> None:
+        load_patch(form, patch, buffer, geometry.spread, box, chip, first_channel, lead=config.lead)
+
+    patches = Patches(first, config.samples, geometry.buffer_bytes, copy, chip)
+    filters = _load_filters(form, geometry, first.first[CHANNELS] + first_filter, remaining, lane_row, lane_column)
+    for buffer, box in patches:
+        runs = _multiply(form, config, chip, buffer + patch.offset((group * geometry.channels,)), filters)
+        writer = (
+            StagedWriter(form, config, CHANNELS, buffer, threads)
+            if geometry.staged
+            else RunWriter(form, config, CHANNELS)
+        )
+        writer.store(box, (first_filter + lane_column // 2 * RUN, lane_row, constant(0, i32)), runs, filter_stop)

@@ -6,8 +6,8 @@ sliding between them. The instruction's 16 rows are 16 such quads. A zero times 
 along its row, and to the other channel of its pair.
 
 Tiles:    a box for each block. Each warp has 8 channels, and each lane a few rows of two columns.
-Memory:   the patch, pixel by pixel, and a table of the taps. The sums leave through the patch's memory.
-Barriers: one after the copies, and two on the way out.
+Memory:   the patch, pixel by pixel, that of the next sample, and a table of the taps. The sums leave through the patch.
+Barriers: one after each sample's copies, and two on the way out.
 """
 
 from __future__ import annotations
@@ -41,10 +41,11 @@ from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel
 from tilewright.targets.nvidia import mma
 from tilewright.tiles.box_loaders import load_patch, load_taps, patch_spread
-from tilewright.tiles.box_memory import CHANNELS, SharedBox, finish_copies
+from tilewright.tiles.box_memory import CHANNELS, SharedBox
 from tilewright.tiles.box_writers import Runs, StagedWriter, staging
-from tilewright.tiles.boxes import BoxTiling, own_box, sweeps
+from tilewright.tiles.boxes import Box, BoxTiling, own_box, sweeps
 from tilewright.tiles.form import Form, form_of
+from tilewright.tiles.patches import Patches, buffer_count
 from tilewright.tiles.promotion import clear
 
 QUAD, QUADS, PAIRS = 4, 16, 4
@@ -55,6 +56,7 @@ LEAST_TAPS, MOST_SIDE_TAPS = 16, 9
 @dataclass(frozen=True)
 class Config(BoxTiling):
     thread_rows: int
+    samples: int
 
 
 class Geometry:
@@ -74,8 +76,9 @@ class Geometry:
         self.buffer_bytes = max(self.patch.bytes, staging(form, config, CHANNELS).bytes)
         live_rows = min(config.thread_rows * down.spacing, down.taps)
         held = PAIRS * (4 * config.thread_rows + (live_rows + 3) * self.input_quads)
-        registers = max(held + 56, 80 * self.input_quads - 24)
-        self.resident = chip.resident_blocks(self.threads, registers, self.buffer_bytes + self.table.bytes)
+        registers = max(held + 56, 80 * self.input_quads - 24) + 8 * (config.samples > 1)
+        shared_bytes = buffer_count(config.samples) * self.buffer_bytes + self.table.bytes
+        self.resident = chip.resident_blocks(self.threads, registers, shared_bytes)
 
 
 def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
@@ -86,13 +89,13 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
         raise Unsuitable(
             f"it takes filters of {LEAST_TAPS} taps or more, up to {MOST_SIDE_TAPS} a side, not {form.taps}"
         )
-    width, height = boxed.extents(problem)
+    (width, height), counts = boxed.extents(problem), boxed.sample_counts(problem, chip)
     for filters, columns in itertools.product(
         boxed.least_wasteful((16, 32, 48, 64), problem.filters), boxed.least_wasteful((8, 16, 32, 64), width)
     ):
-        for thread_rows, warps_down in itertools.product((1, 2, 3, 4, 7), (1, 2, 4)):
+        for thread_rows, warps_down, samples in itertools.product((1, 2, 3, 4, 7), (1, 2, 4), counts):
             rows = QUADS * QUAD // columns * thread_rows * warps_down
-            config = Config(filters, columns, rows, thread_rows)
+            config = Config(filters, columns, rows, thread_rows, samples)
             geometry = Geometry(form, config, chip)
             covers = ceil_div(height, rows) * rows <= 1.25 * height or thread_rows * warps_down == 1
             if covers and geometry.threads <= 512 and boxed.fits(problem, config, geometry.resident, geometry.spread):
@@ -111,45 +114,26 @@ def work(problem: Problem, config: Config, chip: Chip) -> BoxWork:
         direct_stores=None,
         arithmetic=PAIRS * geometry.input_quads * tap_rows,
         shared_accesses=geometry.input_quads * (8 * geometry.input_rows + 2 * tap_rows),
-        other_loads=ceil_div(math.prod(geometry.table.sizes), geometry.threads),
+        other_loads=ceil_div(math.prod(geometry.table.sizes), geometry.threads) / config.samples,
+        samples=config.samples,
         products=PAIRS * config.thread_rows * tap_rows * geometry.input_quads / 4,
     )
 
 
-@algorithm(configs, work, boxed.no_packing)
-def paired(form: Form, config: Config, chip: Chip) -> None:
+def _quad_corner(geometry: Geometry, config: Config, quad: Any) -> tuple[Any, Any]:
+    return quad % geometry.quads_across * QUAD, quad // geometry.quads_across * config.thread_rows
+
+
+def _multiply(form: Form, config: Config, chip: Chip, inputs_at: Value, entries: list[tuple[Value, Value]]) -> Runs:
+    """For each quad of inputs, `entries` has the address of this lane's tap in the first row, and its mask."""
     geometry, (across, down) = Geometry(form, config, chip), sweeps(form)
-    patch, table, threads = geometry.patch, geometry.table, geometry.threads
-    boxed.launch(config, threads, geometry.resident)
-    buffer, taps, box = shared("patch", geometry.buffer_bytes), shared("taps", table.bytes), own_box(form, config)
-    writer = StagedWriter(form, config, CHANNELS, buffer, threads)
-
-    def quad_corner(quad: Any) -> tuple[Any, Any]:
-        return quad % geometry.quads_across * QUAD, quad // geometry.quads_across * config.thread_rows
-
-    warp, lane, warps_across = warp_index().named("warp"), thread_index() % chip.lanes, config.filters // WARP_FILTERS
-    filter, quad, within = warp % warps_across * WARP_FILTERS, lane // QUAD, lane % QUAD
-    (column, row), second = quad_corner(quad), quad_corner(QUADS // 2)
-    row += warp // warps_across * geometry.warp_rows
-    inputs_at = buffer + patch.offset((filter, column * across.spacing + within, row * down.spacing))
+    patch, second = geometry.patch, _quad_corner(geometry, config, QUADS // 2)
     halves = 0, patch.offset((0, second[0] * across.spacing, second[1] * down.spacing))
-    follow_previous_kernel(chip)
-
-    load_patch(form, patch, buffer, geometry.spread, box, chip, box.first[CHANNELS], geometry.repeats)
-    load_taps(form, table, taps, threads, box, chip)
-    finish_copies(chip)
-
-    # A lane's entries of the matrix lead from the input `within` each quad to one channel of one output.
-    own_channel, entries = constant(0xFFFF, u32) << (quad % 2 * 16).to(u32), []
-    for first in range(0, geometry.input_quads * QUAD, QUAD):
-        tap = first + within - quad // 2 * across.spacing
-        exists = (tap >= 0) & (tap < across.taps)
-        entries.append((taps + table.offset((filter, select(exists, tap, 0))), select(exists, own_channel, 0)))
 
     @cache
     def matrices(tap_row: int) -> list[list[Value]]:
         """By input quad and by pair."""
-        chunks = ((load(u32x4, at + table.offset((0, 0, tap_row))), mask) for at, mask in entries)
+        chunks = ((load(u32x4, at + geometry.table.offset((0, 0, tap_row))), mask) for at, mask in entries)
         return [[word & mask for word in unpack(chunk, u32)] for chunk, mask in chunks]
 
     # A product's operand needs neighbouring registers. The assembler would copy each word there anew for every use, but
@@ -167,10 +151,41 @@ def paired(form: Form, config: Config, chip: Chip) -> None:
                 a, b = ([words[pair] for words in side] for side in (inputs, matrices(tap_row)))
                 mma.multiply_words(form.input.type, chip.generation, registers, a, b)
 
-    runs: Runs = {
+    return {
         (0, second[0] * half, second[1] * half + output_row): [
             sums[pair, output_row][2 * half + each] for pair in range(PAIRS) for each in range(2)
         ]
         for half, output_row in itertools.product(range(2), range(config.thread_rows))
     }
-    writer.store(box, (filter, column + within, row), runs)
+
+
+@algorithm(configs, work, boxed.no_packing)
+def paired(form: Form, config: Config, chip: Chip) -> None:
+    geometry, (across, down) = Geometry(form, config, chip), sweeps(form)
+    patch, table, threads = geometry.patch, geometry.table, geometry.threads
+    boxed.launch(config, threads, geometry.resident, config.samples)
+    taps, first = shared("taps", table.bytes), own_box(form, config)
+
+    warp, lane, warps_across = warp_index().named("warp"), thread_index() % chip.lanes, config.filters // WARP_FILTERS
+    filter, quad, within = warp % warps_across * WARP_FILTERS, lane // QUAD, lane % QUAD
+    column, row = _quad_corner(geometry, config, quad)
+    row += warp // warps_across * geometry.warp_rows
+    corner = patch.offset((filter, column * across.spacing + within, row * down.spacing))
+    follow_previous_kernel(chip)
+
+    def copy(buffer: Value, box: Box) -> None:
+        load_patch(form, patch, buffer, geometry.spread, box, chip, box.first[CHANNELS], geometry.repeats)
+
+    patches = Patches(first, config.samples, geometry.buffer_bytes, copy, chip)
+    load_taps(form, table, taps, threads, first, chip)
+
+    # A lane's entries of the matrix lead from the input `within` each quad to one channel of one output.
+    own_channel, entries = constant(0xFFFF, u32) << (quad % 2 * 16).to(u32), []
+    for start in range(0, geometry.input_quads * QUAD, QUAD):
+        tap = start + within - quad // 2 * across.spacing
+        exists = (tap >= 0) & (tap < across.taps)
+        entries.append((taps + table.offset((filter, select(exists, tap, 0))), select(exists, own_channel, 0)))
+
+    for buffer, box in patches:
+        runs = _multiply(form, config, chip, buffer + corner, entries)
+        StagedWriter(form, config, CHANNELS, buffer, threads).store(box, (filter, column + within, row), runs)

@@ -42,7 +42,8 @@ def one_of(name: str, value: Any, choices: Sequence[Any]) -> None:
 
 
 def extents(name: str, shape: Sequence[int]) -> None:
-    if max(shape, default=0) >= LIMIT:
+    # Sizes that PyTorch is tracing are checked when the call runs.
+    if any(isinstance(size, int) and size >= LIMIT for size in shape):
         raise ValueError(f"every extent of {name} must be below 2^31, but its shape is {tuple(shape)}")
 
 

@@ -104,7 +104,7 @@ def _epilogue(problem: Problem, sums: NDArray[Any], terms: Mapping[str, Any], ti
     if problem.residual and terms["beta"]:
         value = value + type(terms["beta"]) * _channels(terms["residual"][tile], problem.filters).astype(type)
     if problem.activation:
-        value = problem.activation(value, partial(getattr, np), type)
+        value = problem.activation.follow(value, partial(getattr, np), type)
     return converted(np.broadcast_to(value, sums.shape), element_type(problem.output.dtype))
 
 

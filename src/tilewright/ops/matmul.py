@@ -6,8 +6,6 @@ import itertools
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from tilewright.ops import checks, epilogue, layouts
 from tilewright.ops.layouts import MATRIX
 from tilewright.ops.public import public
@@ -53,10 +51,11 @@ def _describe(
         input = layout.crop(layout.read(a), weight.shape[1])
     if input.shape[1] != weight.shape[1]:
         raise ValueError(f"{shapes} cannot be multiplied: {input.shape[1]} columns against {weight.shape[1]} rows")
-    try:
-        sizes = np.broadcast_shapes(_batch_shape(input), _batch_shape(weight))
-    except ValueError:
-        raise ValueError(f"{shapes} have batch dimensions that do not broadcast") from None
+    pairs = list(itertools.zip_longest(*(_batch_shape(each)[::-1] for each in (input, weight)), fillvalue=1))[::-1]
+    # NumPy's own broadcasting would turn the sizes that PyTorch traces into constants.
+    sizes = tuple(second if first == 1 else first for first, second in pairs)
+    if any(second not in (1, size) for (_, second), size in zip(pairs, sizes, strict=True)):
+        raise ValueError(f"{shapes} have batch dimensions that do not broadcast")
     allowances = checks.allowances(accumulate, precision)
 
     dtype = epilogue.output_dtype(a, tensors.get("out"), out_dtype)

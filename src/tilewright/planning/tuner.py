@@ -14,7 +14,7 @@ from tilewright.targets.nvidia import stopwatch
 
 CONTENDERS, OF_EACH_KIND, HEATS = 20, 2, 3
 FINALISTS, FINALS = 5, 11
-KIND_SETTINGS = ("on_rows", "pingpong", "depth", "packed_groups", "staged")
+KIND_SETTINGS = ("on_rows", "pingpong", "depth", "packed_groups", "staged", "samples")
 
 MAX_COPIES = 24
 MIN_LAUNCHES = 4

@@ -5,11 +5,28 @@ A sum that is split in n parts gives a block every n-th box, so that blocks whic
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from tilewright.lang import Int, Value, about, constant, i32, i64, loop, parameter, shared, store, sync_block
+from tilewright.lang import (
+    Int,
+    Value,
+    about,
+    constant,
+    f32,
+    i32,
+    i64,
+    load,
+    loop,
+    maximum,
+    minimum,
+    parameter,
+    shared,
+    store,
+    sync_block,
+)
 from tilewright.problem import Ints, Problem, layer_of, round_up
 from tilewright.targets import Chip
 from tilewright.tiles.box_loaders import column_run, load_patch, patch_spread
@@ -22,6 +39,8 @@ from tilewright.tiles.strided import Strided
 
 # From a weight gradient, to a convolution whose input is one of the gradient's two factors.
 View = Callable[[Problem], Problem]
+
+_LOADS_IN_FLIGHT = 12
 
 
 @dataclass(frozen=True)
@@ -69,20 +88,43 @@ def box_count(problem: Problem, tiling: BoxTiling) -> int:
     return math.prod(box_grid(problem, tiling)[1:]) * problem.samples
 
 
-class BoxLoop:
-    """The boxes are those of the first factor's view. `addresses` has where each factor's patch lies."""
+class BoxSums:
+    """The boxes are those of the first factor's view. `addresses` has where each factor's patch lies.
 
-    def __init__(self, tiling: BoxTiling, factors: Sequence[Factor], chip: Chip) -> None:
-        self._tiling, self._factors, self._chip = tiling, factors, chip
+    With a `period`, a block adds its sums to its part in global memory after so many terms, and starts them again.
+    """
+
+    def __init__(
+        self, form: Form, tiling: BoxTiling, factors: Sequence[Factor], split: Value, period: int | None, chip: Chip
+    ) -> None:
+        assert form.layer is not None
+        self._tiling, self._factors, self._split, self._period, self._chip = tiling, factors, split, period, chip
+        self._layer, self._type, self._taps = form.layer, form.output.type, math.prod(form.layer.taps)
         self.addresses = [shared("patch", factor.patch.bytes) for factor in factors]
+        self._count = parameter("boxes", lambda problem: box_count(factors[0].view(problem), tiling))
+        self._splits = parameter("splits", lambda problem: problem.splits)
+        self._start = Strided.output(form).start([*[constant(0, i32)] * form.batch_axes, split])
+        with about(layer_of):
+            self.channels = parameter("channels", lambda problem: problem.channels)
+            self.filters = parameter("filters", lambda problem: problem.filters)
+            self._group_filters = Divisor.declare("group_filters", lambda problem: problem.group_filters)
 
-    def each(self, split: Value, first_channels: Sequence[Value]) -> Iterator[None]:
-        """Each turn has the patches of the next box."""
-        first = self._factors[0]
-        count = parameter("boxes", lambda problem: box_count(first.view(problem), self._tiling))
-        for number in loop(split, count, parameter("splits", lambda problem: problem.splits), "box"):
-            with about(first.view):
-                box = box_in_loop(first.form, self._tiling, first_channels[0], number)
+    def rounds(self) -> Iterator[None]:
+        """Each turn clears the sums, goes through `boxes`, and ends with `store`."""
+        if self._period is None:
+            self._first, self._stop = self._split, self._count
+            yield
+            return
+        step = self._splits * max(self._period // (self._tiling.columns * self._tiling.rows), 1)
+        for first in loop(self._split, maximum(self._count, self._split + 1), step, "first_box"):
+            self._first, self._stop = first, minimum(first + step, self._count)
+            yield
+
+    def boxes(self, first_channels: Sequence[Value]) -> Iterator[None]:
+        """Each turn has the patches of the next box, from these channels on."""
+        for number in loop(self._first, self._stop, self._splits, "box"):
+            with about(self._factors[0].view):
+                box = box_in_loop(self._factors[0].form, self._tiling, first_channels[0], number)
             for factor, address, channel in zip(self._factors, self.addresses, first_channels, strict=True):
                 form, patch, spread = factor.form, factor.patch, factor.spread
                 with about(factor.view):
@@ -91,33 +133,23 @@ class BoxLoop:
             yield
             sync_block()
 
-
-class WeightWriter:
-    """Stores sums as they lie in registers, to the dense weight or to this split's part of it."""
-
-    def __init__(self, form: Form, split: Value) -> None:
-        assert form.layer is not None
-        self._layer, self._type, self._taps = form.layer, form.output.type, math.prod(form.layer.taps)
-        self._start = Strided.output(form).start([*[constant(0, i32)] * form.batch_axes, split])
-        with about(layer_of):
-            self.channels = parameter("channels", lambda problem: problem.channels)
-            self.filters = parameter("filters", lambda problem: problem.filters)
-            self._group_filters = Divisor.declare("group_filters", lambda problem: problem.group_filters)
-
     def within_group(self, filter: Value, channel: Value) -> Value:
         """One of the input's channels, counted from the first of a filter's group."""
         return channel - self._group_filters.quotient(filter) * self.channels
 
-    def locate(self, filter: Value, channel: Int) -> Value:
-        """The first tap of one of the channels of a filter's own group."""
-        column = channel if self._layer.channels_fastest else channel * self._taps
-        return self._start + (filter.to(i64) * (self.channels * self._taps).to(i64) + _wide(column)) * self._type.bytes
+    def locate(self, filter: Value, channel: Int, tap: Int) -> Value:
+        """A weight's index. The channel is one of the filter's own group, and taps run along the rows first."""
+        column = channel + tap * self.channels if self._layer.channels_fastest else channel * self._taps + tap
+        return filter * (self.channels * self._taps) + column
 
-    def store(self, first_tap: Value, tap: Int, total: Value, wanted: Value) -> None:
-        """Taps are numbered with the fastest axis first."""
-        offset = tap * self.channels if self._layer.channels_fastest else tap
-        store(first_tap + _wide(offset * self._type.bytes), total.to(self._type), wanted)
-
-
-def _wide(number: Int) -> Int:
-    return number.to(i64) if isinstance(number, Value) else number
+    def store(self, sums: Iterable[tuple[Value, Value, Value]]) -> None:
+        """Each comes with its weight's index before it and its mask after it."""
+        # Unless they seem to depend on the round, the compiler works out every address beforehand, and spills them.
+        start, pending = self._start + (self._first >> 31).to(i64), iter(sums)
+        while batch := list(itertools.islice(pending, _LOADS_IN_FLIGHT)):
+            stores = [(start + index.to(i64) * self._type.bytes, total, wanted) for index, total, wanted in batch]
+            if self._period:
+                later = self._first != self._split
+                stores = [(at, total + load(f32, at, wanted & later), wanted) for at, total, wanted in stores]
+            for address, total, wanted in stores:
+                store(address, total.to(self._type), wanted)

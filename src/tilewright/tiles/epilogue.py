@@ -97,7 +97,7 @@ class Epilogue:
         if residual is not None:
             value += self._beta * residual.to(type)
         if activation := self._form.activation:
-            value = activation(
+            value = activation.follow(
                 value,
                 lambda name: _OPERATORS.get(name) or getattr(maths, name),
                 lambda figure: constant(int(figure) if type == i32 else figure, type),

@@ -38,7 +38,7 @@ from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel, warp_instruction
 from tilewright.tiles.box_loaders import column_run
 from tilewright.tiles.box_memory import COLUMNS
-from tilewright.tiles.box_sums import BoxLoop, Factor, WeightWriter, gradient_form
+from tilewright.tiles.box_sums import BoxSums, Factor, gradient_form
 from tilewright.tiles.boxes import BoxTiling
 from tilewright.tiles.divide import Divisor
 from tilewright.tiles.form import Form, form_of
@@ -90,7 +90,8 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
         boxed.least_wasteful((16, 32, 48, 64), layer.input_size[1]),
         boxed.least_wasteful((7, 14, 16, 28, 32), layer.output_size[0]),
     )
-    for filters, columns, rows in () if form_of(problem).long_sum else itertools.product((4, 8, 16), *sides):
+    possible = summed.can_promote(problem, summed.tensor_core_period(form_of(problem)))
+    for filters, columns, rows in itertools.product((4, 8, 16), *sides) if possible else ():
         before, run = _gradients(problem).padding_before[1], column_run(gradient_form(form), columns)
         config = Config(filters, columns, rows, round_up(before + -layer.taps[1] % SIDE, run) - before)
         if Geometry(form, config, chip).resident:
@@ -125,19 +126,19 @@ def banded_gradient(form: Form, config: Config, chip: Chip) -> None:
     (tap_rows, taps), (patch, table) = form.layer.taps, (factor.patch for factor in geometry.factors)
     grid(lambda problem: _weight_tiles(problem, config) * problem.splits, geometry.threads, resident=geometry.resident)
     split, tile = Divisor.declare("weight_tiles", lambda problem: _weight_tiles(problem, config)).divmod(block_index())
-    boxes, writer = BoxLoop(config, geometry.factors, chip), WeightWriter(form, split)
+    summing = BoxSums(form, config, geometry.factors, split, summed.tensor_core_period(form), chip)
 
     filter, lane = warp_index().named("filter"), thread_index() % chip.lanes
     (lane_row, lane_column), (source_row, source_chunk) = instruction.lane_origin(lane), instruction.a_source(lane)
     # The rows that round the filter off repeat its last.
     inputs_at = {
-        row: boxes.addresses[0] + patch.offset((filter, source_chunk * SQUARE, minimum(source_row + row, tap_rows - 1)))
+        row: summing.addresses[0]
+        + patch.offset((filter, source_chunk * SQUARE, minimum(source_row + row, tap_rows - 1)))
         for row in geometry.rows
     }
-    diagonal_at = boxes.addresses[1] + table.offset((filter, lane_column - lane_row + config.lead + taps - 1))
+    diagonal_at = summing.addresses[1] + table.offset((filter, lane_column - lane_row + config.lead + taps - 1))
     corners = itertools.product(geometry.rows, geometry.columns)
     sums = {corner: Registers("sums", f32, instruction.registers) for corner in corners}
-    clear(list(sums.values()))
     follow_previous_kernel(chip)
 
     def add_row(output_row: Value) -> None:
@@ -152,14 +153,16 @@ def banded_gradient(form: Form, config: Config, chip: Chip) -> None:
                 matrix = [square(column + down - tap - across) for across in (0, SQUARE) for down in (0, SQUARE)]
                 instruction.multiply(sums[row, tap], inputs, pack(matrix))
 
-    for _ in boxes.each(split, [tile * config.filters] * 2):
-        for output_row in loop(0, config.rows, name="row"):
-            add_row(output_row)
+    def weights(own: Value) -> Iterator[tuple[Value, Value, Value]]:
+        for ((row, tap), registers), index in itertools.product(sums.items(), range(instruction.registers)):
+            down, across = instruction.register_offset(index)
+            own_row, own_tap = lane_row + row + down, lane_column + tap + across
+            wanted = (own < summing.filters) & (own_row < tap_rows) & (own_tap < taps)
+            yield summing.locate(own, 0, own_row * taps + own_tap), registers[index], wanted
 
-    own = tile * config.filters + filter
-    first_tap = writer.locate(own, 0)
-    for ((row, tap), registers), index in itertools.product(sums.items(), range(instruction.registers)):
-        down, across = instruction.register_offset(index)
-        own_row, own_tap = lane_row + row + down, lane_column + tap + across
-        wanted = (own < writer.filters) & (own_row < tap_rows) & (own_tap < taps)
-        writer.store(first_tap, own_row * taps + own_tap, registers[index], wanted)
+    for _ in summing.rounds():
+        clear(list(sums.values()))
+        for _ in summing.boxes([tile * config.filters] * 2):
+            for output_row in loop(0, config.rows, name="row"):
+                add_row(output_row)
+        summing.store(weights(tile * config.filters + filter))

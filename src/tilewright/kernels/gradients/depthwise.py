@@ -20,10 +20,10 @@ from tilewright.problem import Problem, ceil_div, layer_of, round_up
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel
 from tilewright.tiles.box_memory import CHANNELS, SharedBox
-from tilewright.tiles.box_sums import BoxLoop, Factor, WeightWriter, gradient_form, gradient_view, input_lead
+from tilewright.tiles.box_sums import BoxSums, Factor, gradient_form, gradient_view, input_lead
 from tilewright.tiles.boxes import BoxTiling, sweeps
 from tilewright.tiles.divide import Divisor
-from tilewright.tiles.form import Form, form_of
+from tilewright.tiles.form import IEEE_PROMOTION_TERMS, Form, form_of
 from tilewright.tiles.spread import digits
 
 # The outputs that a thread holds at once.
@@ -50,6 +50,10 @@ class Geometry:
         self.resident = summed.resident_blocks(self.factors, self.across.taps + self.across.span(RUN) + 80, chip)
 
 
+def _period(form: Form) -> int | None:
+    return IEEE_PROMOTION_TERMS if form.long_ieee_sum else None
+
+
 def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
     layer, form = summed.check_supported(problem)
     if layer.channels != 1 or not form.group:
@@ -60,7 +64,9 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
         boxed.least_wasteful((8, 16, 32, 64), width),
         boxed.least_wasteful((1, 4, 7, 8), height),
     )
-    for filters, columns, rows in () if form_of(problem).long_ieee_sum else itertools.product(*sides):
+    for filters, columns, rows in (
+        itertools.product(*sides) if summed.can_promote(problem, _period(form_of(problem))) else ()
+    ):
         config = Config(filters, columns, rows, input_lead(layer, columns))
         if filters * math.prod(layer.taps[:-1]) <= MOST_THREADS and Geometry(form, config, chip).resident:
             yield config
@@ -97,27 +103,26 @@ def depthwise_gradient(form: Form, config: Config, chip: Chip) -> None:
     across, (patch, box) = geometry.across, (factor.patch for factor in geometry.factors)
     grid(lambda problem: _weight_tiles(problem, config) * problem.splits, geometry.threads, resident=geometry.resident)
     split, tile = Divisor.declare("weight_tiles", lambda problem: _weight_tiles(problem, config)).divmod(block_index())
-    boxes, writer = BoxLoop(config, geometry.factors, chip), WeightWriter(form, split)
+    summing = BoxSums(form, config, geometry.factors, split, _period(form), chip)
 
     # The threads that round the last warp off repeat the work of the last one before them.
     workers, thread = math.prod(geometry.workers), thread_index()
     filter, *tap_row = digits(minimum(thread, workers - 1), geometry.workers)
-    inputs_at = boxes.addresses[0] + patch.offset((filter, config.lead, *tap_row))
-    gradients_at = boxes.addresses[1] + box.offset((filter,))
+    inputs_at = summing.addresses[0] + patch.offset((filter, config.lead, *tap_row))
+    gradients_at = summing.addresses[1] + box.offset((filter,))
     down = sweeps(form.layer)[1].spacing if tap_row else 0
-    sums = [Variable("sum", 0.0) for _ in range(across.taps)]
+    own, first_tap = tile * config.filters + filter, thread // config.filters * across.taps
     follow_previous_kernel(chip)
 
-    for _ in boxes.each(split, [tile * config.filters] * 2):
-        for row in loop(0, config.rows, name="row"):
-            for column in loop(0, config.columns, RUN, "column"):
-                corner = patch.offset((0, column * across.spacing, row * down))
-                inputs = _read(patch, inputs_at + corner, across.span(RUN))
-                for index, gradient in enumerate(_read(box, gradients_at + box.offset((0, column, row)), RUN)):
-                    for total, seen in zip(sums, inputs[index * across.spacing :], strict=False):
-                        total.set(multiply_add(seen, gradient, total))
-
-    own = tile * config.filters + filter
-    first_tap, wanted = writer.locate(own, 0), (own < writer.filters) & (thread < workers)
-    for tap, total in enumerate(sums):
-        writer.store(first_tap, thread // config.filters * across.taps + tap, total, wanted)
+    for _ in summing.rounds():
+        sums = [Variable("sum", 0.0) for _ in range(across.taps)]
+        for _ in summing.boxes([tile * config.filters] * 2):
+            for row in loop(0, config.rows, name="row"):
+                for column in loop(0, config.columns, RUN, "column"):
+                    corner = patch.offset((0, column * across.spacing, row * down))
+                    inputs = _read(patch, inputs_at + corner, across.span(RUN))
+                    for index, gradient in enumerate(_read(box, gradients_at + box.offset((0, column, row)), RUN)):
+                        for total, seen in zip(sums, inputs[index * across.spacing :], strict=False):
+                            total.set(multiply_add(seen, gradient, total))
+        wanted = (own < summing.filters) & (thread < workers)
+        summing.store((summing.locate(own, 0, first_tap + tap), total, wanted) for tap, total in enumerate(sums))

@@ -13,10 +13,12 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Iterator
 from functools import cache
 
 from tilewright.kernels import boxed
 from tilewright.kernels.algorithm import algorithm
+from tilewright.kernels.gradients import summed
 from tilewright.kernels.gradients.patch_configs import (
     DEPTH,
     SQUARE,
@@ -47,7 +49,7 @@ from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel
 from tilewright.targets.nvidia import mma, stmatrix
 from tilewright.tiles.box_memory import CHANNELS
-from tilewright.tiles.box_sums import BoxLoop, WeightWriter
+from tilewright.tiles.box_sums import BoxSums
 from tilewright.tiles.boxes import Sweep, sweeps
 from tilewright.tiles.divide import Divisor, unravel
 from tilewright.tiles.form import Form
@@ -100,24 +102,27 @@ class WarpSums:
                     gradients = two_rows(filter, row & -2)[row % 2 * 2 :][:2]
                     mma.multiply_words(patch.type, self._chip.generation, sums, inputs, gradients)
 
-    def store(self, writer: WeightWriter, first_channel: Value, first_filter: Value, filter_stop: Value) -> None:
+    def weights(
+        self, summing: BoxSums, first_channel: Value, first_filter: Value, filter_stop: Value
+    ) -> Iterator[tuple[Value, Value, Value]]:
+        """Each sum, between its weight's index and whether it has one."""
         (across, down, _), (lane_channel, lane_filter) = self._sweeps, mma.lane_origin(self._lane)
 
         @cache
-        def place(channel: int, filter: int) -> tuple[Value, Value]:
+        def place(channel: int, filter: int) -> tuple[Value, Value, Value]:
             own = first_filter + lane_filter + filter
-            within = writer.within_group(own, first_channel + lane_channel + channel)
-            return writer.locate(own, within), (own < filter_stop) & (within >= 0) & (within < writer.channels)
+            within = summing.within_group(own, first_channel + lane_channel + channel)
+            return own, within, (own < filter_stop) & (within >= 0) & (within < summing.channels)
 
-        stores = {}
+        registers = {}
         for (channel, column, row, tap_slice, filter), sums in self._sums.items():
             for half, each in itertools.product(range(2), range(2)):
                 if (tap := column + half * self._second[1]) < across.taps:
                     number = (tap_slice * down.taps + row) * across.taps + tap
-                    stores[filter + each, channel + half * self._second[0], number] = sums, 2 * half + each
-        for (filter, channel, tap), (sums, index) in sorted(stores.items()):
-            first_tap, wanted = place(channel, filter)
-            writer.store(first_tap, tap, sums[index], wanted)
+                    registers[filter + each, channel + half * self._second[0], number] = sums, 2 * half + each
+        for (filter, channel, tap), (sums, index) in sorted(registers.items()):
+            own, within, wanted = place(channel, filter)
+            yield summing.locate(own, within, tap), sums[index], wanted
 
 
 @algorithm(configs, work, boxed.no_packing)
@@ -143,14 +148,14 @@ def patch_gradient(form: Form, config: Config, chip: Chip) -> None:
     along_channels, along_filters, cell = digits(warp_index().named("warp"), geometry.warps)
     channel = cell * config.channels + along_channels * config.warp_channels
     filter = cell * config.filters + along_filters * config.warp_filters
-    boxes, sums = BoxLoop(config, geometry.factors, chip), WarpSums(form.layer, config, geometry, chip)
+    summing = BoxSums(form, config, geometry.factors, split, summed.tensor_core_period(form), chip)
+    filter_stop = minimum((first_cell + cell + 1) * cell_filters, summing.filters)
     follow_previous_kernel(chip)
 
-    for _ in boxes.each(split, [first_channel, first_filter]):
-        for column in loop(0, config.columns, DEPTH, "column"):
-            inputs_at = boxes.addresses[0] + patch.offset((channel, config.lead + column * across.spacing))
-            sums.add_strip(inputs_at, boxes.addresses[1] + box.offset((filter, column)))
-
-    writer = WeightWriter(form, split)
-    filter_stop = minimum((first_cell + cell + 1) * cell_filters, writer.filters)
-    sums.store(writer, first_channel + channel, first_filter + filter, filter_stop)
+    for _ in summing.rounds():
+        sums = WarpSums(form.layer, config, geometry, chip)
+        for _ in summing.boxes([first_channel, first_filter]):
+            for column in loop(0, config.columns, DEPTH, "column"):
+                inputs_at = summing.addresses[0] + patch.offset((channel, config.lead + column * across.spacing))
+                sums.add_strip(inputs_at, summing.addresses[1] + box.offset((filter, column)))
+        summing.store(sums.weights(summing, first_channel + channel, first_filter + filter, filter_stop))

@@ -113,7 +113,8 @@ def _boxes(layer: Problem) -> Iterator[tuple[int, int]]:
 def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
     layer, form = summed.check_supported(problem)
     boxed.check_product_types(form, chip)
-    tiles = () if form_of(problem).long_sum else _block_tiles(layer, form)
+    possible = summed.can_promote(problem, summed.tensor_core_period(form_of(problem)))
+    tiles = _block_tiles(layer, form) if possible else ()
     for (channels, filters, *rest), (columns, rows) in itertools.product(tiles, _boxes(layer)):
         config = Config(filters, columns, rows, channels, rest[0], rest[1], rest[2], input_lead(layer, columns))
         if Geometry(form, config, chip).resident:

@@ -12,7 +12,7 @@ from tilewright.targets import Chip
 from tilewright.tiles.box_memory import CHANNELS, copies_directly
 from tilewright.tiles.box_sums import Factor, box_count
 from tilewright.tiles.boxes import BoxTiling
-from tilewright.tiles.form import NARROW_LIMIT, Form, form_of
+from tilewright.tiles.form import NARROW_LIMIT, PROMOTION_TERMS, Form, form_of
 
 
 def check_supported(problem: Problem) -> tuple[Problem, Form]:
@@ -24,6 +24,15 @@ def check_supported(problem: Problem) -> tuple[Problem, Form]:
     if max(layer.pixels, layer.weight.bytes * 2) >= NARROW_LIMIT:
         raise Unsuitable("it takes neither 2^31 pixels nor a GiB of weights")
     return layer, form_of(layer)
+
+
+def can_promote(problem: Problem, period: int | None) -> bool:
+    """Long sums are added up in their parts, so there must be some."""
+    return period is None or problem.splits > 1
+
+
+def tensor_core_period(form: Form) -> int | None:
+    return PROMOTION_TERMS if form.long_sum else None
 
 
 def resident_blocks(factors: Sequence[Factor], registers: int, chip: Chip) -> int:

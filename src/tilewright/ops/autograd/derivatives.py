@@ -43,7 +43,7 @@ def _shows_its_slope(activation: Any) -> bool:
 def _activate(activation: Any, value: Any) -> Any:
     name, parameters = _split(activation)
     if isinstance(name, Activation):
-        return name(
+        return name.follow(
             value, lambda step: getattr(torch, "round" if step == "rint" else step), partial(value.new_full, ())
         )
     return F.gelu(value, approximate="tanh") if name == "gelu_tanh" else getattr(F, name)(value, *parameters)

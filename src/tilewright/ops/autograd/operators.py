@@ -6,11 +6,11 @@ They share one schema. `size` is the shape of a gradient function's result, and 
 from __future__ import annotations
 
 import json
-import operator
 from functools import partial
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from tilewright.activations import Activation
 from tilewright.ops import call, checks
@@ -25,15 +25,15 @@ _library = torch.library.Library("tilewright", "DEF")
 
 
 def _constant(option: Any) -> Any:
-    """The text must hold numbers, where tracing has made symbols of them."""
+    """Options are numbers, even where tracing has made symbols of them."""
+    if isinstance(option, Activation):
+        return {"steps": _constant(option.steps), "result": _constant(option.result)}
     if isinstance(option, tuple | list):
         return [_constant(each) for each in option]
-    return operator.index(option) if isinstance(option, int | torch.SymInt) else option
+    return guard_scalar(option) if isinstance(option, int | float | torch.SymInt | torch.SymFloat) else option
 
 
 def _spelled(value: Any) -> Any:
-    if isinstance(value, Activation):
-        return vars(value)
     return value.item() if hasattr(value, "item") else checks.dtype_name(value)
 
 
@@ -46,7 +46,8 @@ def run(recipe: Recipe, tensors: Tensors) -> Any:
     options: dict[str, Any] = recipe.options | {"activation": recipe.activation, "precision": recipe.precision}
     size = options.pop("size", ())
     text = _as_text(tuple(options), _constant(list(options.values())))
-    return getattr(torch.ops.tilewright, recipe.operation.name)(*tensors, recipe.alpha, recipe.beta, list(size), text)
+    operator = getattr(torch.ops.tilewright, recipe.operation.name)
+    return operator(*tensors, *_constant([recipe.alpha, recipe.beta]), list(size), text)
 
 
 def _read(operation: Operation, arguments: Tensors) -> tuple[Recipe, Tensors]:

@@ -1,0 +1,64 @@
+"""PyTorch's own samples and shape errors. Importing them locks PyTorch's flags, so they get a process of their own."""
+
+import contextlib
+import subprocess
+import sys
+
+import pytest
+import torch
+from support import TOLERANCES, Place
+
+import tilewright as tw
+
+CONVOLUTIONS = [f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)]
+
+
+def with_gradients(function, tensors, sample):
+    leaves = [None if each is None else each.detach().requires_grad_() for each in tensors]
+    result = function(*leaves, *sample.args[2:], **sample.kwargs)
+    gradient = torch.arange(result.numel(), device=result.device).view(result.shape) % 7 - 2
+    return result, *torch.autograd.grad(result, [each for each in leaves if each is not None], gradient.to(result))
+
+
+def check_sample(ours, theirs, sample, dtype):
+    tensors = [None if each is None else each.to(dtype) for each in (sample.input, *sample.args[:2])]
+    wide = [None if each is None else each.double() for each in tensors]
+    sizes = with_gradients(theirs, [None if each is None else each.abs() for each in wide], sample)
+    results = with_gradients(ours, tensors, sample), with_gradients(theirs, wide, sample), sizes
+    for actual, exact, size in zip(*results, strict=True):
+        assert (actual.shape, actual.dtype) == (exact.shape, dtype)
+        # A sum of a few terms may cancel, so the error is measured against their sizes too.
+        assert (actual.double() - exact).norm() <= TOLERANCES[dtype] * max(exact.norm(), size.norm() / 8), sample
+
+
+def check_errors(ours, operation):
+    for error in operation.error_inputs("cpu") if operation.error_inputs_func else ():
+        sample = error.sample_input
+        about_types = "should be the same" in error.error_regex
+        with contextlib.nullcontext() if "strided" in error.error_regex else pytest.raises((ValueError, TypeError)):
+            ours(*(each if about_types else each.float() for each in (sample.input, *sample.args)), **sample.kwargs)
+
+
+def check_all(where):
+    torch.backends.cudnn.conv.fp32_precision = "ieee"
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    operations = {each.name.removeprefix("nn.functional."): each for each in op_db}
+    for name in [*CONVOLUTIONS, "matmul"]:
+        ours, operation = getattr(tw, name), operations[name]
+        check_errors(ours, operation)
+        with Place(where) as place:
+            samples = list(operation.sample_inputs(place.device, torch.float32))
+            cases = [(sample, dtype) for sample in samples for dtype in (torch.float16, torch.bfloat16, torch.float32)]
+            assert cases
+            for sample, dtype in cases[:: 25 if where == "emulator" else 1]:
+                check_sample(ours, operation.op, sample, dtype)
+
+
+@pytest.mark.parametrize("where", ["host", "emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_pytorchs_samples(where):
+    subprocess.run([sys.executable, __file__, where], check=True)
+
+
+if __name__ == "__main__":
+    check_all(sys.argv[1])
