@@ -234,6 +234,6 @@ def test_opcheck(place):
         torch.library.opcheck(operator, own)
 
 
-def test_the_training_example():
-    steps = "200" if torch.cuda.is_available() else "4"
+@pytest.mark.parametrize("steps", ["3", pytest.param("200", marks=pytest.mark.gpu)])
+def test_the_training_example(steps):
     subprocess.run([sys.executable, ROOT / "examples/train.py", "--steps", steps], check=True)

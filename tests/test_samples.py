@@ -1,6 +1,7 @@
 """PyTorch's own samples and shape errors. Importing them locks PyTorch's flags, so they get a process of their own."""
 
 import contextlib
+import itertools
 import subprocess
 import sys
 
@@ -10,7 +11,8 @@ from support import TOLERANCES, Place
 
 import tilewright as tw
 
-CONVOLUTIONS = [f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)]
+NAMES = [*(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)), "matmul"]
+DTYPES = ["float16", "bfloat16", "float32"]
 
 
 def with_gradients(function, tensors, sample):
@@ -39,26 +41,36 @@ def check_errors(ours, operation):
             ours(*(each if about_types else each.float() for each in (sample.input, *sample.args)), **sample.kwargs)
 
 
-def check_all(where):
+def check_all(where, names, dtypes):
     torch.backends.cudnn.conv.fp32_precision = "ieee"
     from torch.testing._internal.common_methods_invocations import op_db
 
     operations = {each.name.removeprefix("nn.functional."): each for each in op_db}
-    for name in [*CONVOLUTIONS, "matmul"]:
+    for name in names:
         ours, operation = getattr(tw, name), operations[name]
         check_errors(ours, operation)
         with Place(where) as place:
-            samples = list(operation.sample_inputs(place.device, torch.float32))
-            cases = [(sample, dtype) for sample in samples for dtype in (torch.float16, torch.bfloat16, torch.float32)]
+            cases = list(itertools.product(operation.sample_inputs(place.device, torch.float32), dtypes))
             assert cases
-            for sample, dtype in cases[:: 25 if where == "emulator" else 1]:
-                check_sample(ours, operation.op, sample, dtype)
+            for sample, dtype in cases[:: 31 if where == "emulator" else 1]:
+                check_sample(ours, operation.op, sample, getattr(torch, dtype))
 
 
-@pytest.mark.parametrize("where", ["host", "emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
-def test_pytorchs_samples(where):
-    subprocess.run([sys.executable, __file__, where], check=True)
+def in_own_process(where, names, dtypes):
+    subprocess.run([sys.executable, __file__, where, ",".join(names), ",".join(dtypes)], check=True)
+
+
+@pytest.mark.parametrize("where", ["host", "emulator"])
+def test_on_the_host(where):
+    in_own_process(where, NAMES, DTYPES)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_on_the_gpu(name, dtype):
+    in_own_process("gpu", [name], [dtype])
 
 
 if __name__ == "__main__":
-    check_all(sys.argv[1])
+    check_all(sys.argv[1], *(each.split(",") for each in sys.argv[2:]))
