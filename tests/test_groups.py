@@ -73,6 +73,13 @@ def test_groups_by_tma(kernels, kernel, sizes, settings):
     check_fused(kernels, *grouped(kernels, *sizes), groups=sizes[1], force=best(kernel, **settings), **FUSED)
 
 
+@pytest.mark.parametrize(("groups", "channels", "filters"), [(7, 4, 4), (5, 8, 2), (11, 2, 2), (3, 4, 8)])
+def test_narrow_groups_merge_with_no_repacking(kernels, groups, channels, filters):
+    x, w = grouped(kernels, 1, groups, channels, filters, (4, 5), (2, 3))
+    check_fused(kernels, x, pitched(w), groups=groups, force=best("narrow", packed_groups=1), **FUSED)
+    assert not kernels.run or len(kernels.run.launches) == 1
+
+
 @pytest.mark.parametrize("first", [False, True], ids=["channels-last", "channels-first"])
 def test_every_kind_of_depthwise_tile(kernels, first):
     x, w = grouped(kernels, 1, 16, 1, 1, (7, 12), (3, 3), first)

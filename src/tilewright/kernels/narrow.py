@@ -1,6 +1,6 @@
 """Groups of up to 32 channels on the tensor cores, in two dimensions, with the filters in registers.
 
-Planning first packs narrower groups side by side into block-diagonal ones, so an Inf or NaN may spread among those.
+Narrower groups are merged side by side into block-diagonal ones, so an Inf or NaN may spread among those.
 
 Tiles:    a box of a few groups for each block, 16 columns wide. Each warp has 16 of one group's filters, and streams
           down the patch: each row that it fetches serves every row of the filter.
@@ -58,6 +58,8 @@ class Config(BoxTiling):
     # The patch's unused columns on the left, which bring its start to a whole vector of the input.
     lead: int
     samples: int
+    # The groups that act as one. Their zeros are made as the filters load, which saves repacking them.
+    merged: int
 
 
 class Geometry:
@@ -65,7 +67,7 @@ class Geometry:
 
     def __init__(self, form: Form, config: Config, chip: Chip) -> None:
         assert form.group is not None
-        (self.channels, self.filters), (across, down) = form.group, sweeps(form)
+        (self.channels, self.filters), (across, down) = (config.merged * each for each in form.group), sweeps(form)
         self.groups, self.group_warps = config.filters // self.filters, ceil_div(self.filters, SIDE)
         self.threads, run = self.groups * self.group_warps * chip.lanes, column_run(form, config.columns)
         sizes = (
@@ -86,18 +88,31 @@ class Geometry:
         )
 
 
+def _loads_in_pairs(form: Form) -> bool:
+    return form.weight.channel_run_bytes >= u32.bytes
+
+
+def _merged_groups(problem: Problem, form: Form) -> int:
+    """As many as fill a warp's filters."""
+    count = max(SIDE // max(problem.channels, problem.group_filters), 1)
+    return count if _loads_in_pairs(form) and problem.channels % 2 == 0 else 1
+
+
 def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
-    form, channels, filters = boxed.check_for_tensor_cores(problem, chip), problem.channels, problem.group_filters
+    form = boxed.check_for_tensor_cores(problem, chip)
     if form.padded_filters:
         raise Unsuitable("it cannot write an output's padding channels")
+    merged = _merged_groups(problem, form)
+    channels, filters = merged * problem.channels, merged * problem.group_filters
     if channels % SQUARE or filters % RUN or max(channels, filters) > MOST_CHANNELS:
         raise Unsuitable(f"its groups cannot be packed to a multiple of {SQUARE} channels, up to {MOST_CHANNELS}")
     sizes = (
-        boxed.least_wasteful((1, 2, 3, 4, 8), problem.groups),
+        boxed.least_wasteful((1, 2, 3, 4, 8), ceil_div(problem.groups, merged)),
         boxed.least_wasteful((2, 4, 7, 8), boxed.extents(problem)[1]),
     )
+    lead = -problem.padding_before[-1] % column_run(form, SIDE)
     for groups, rows, samples in itertools.product(*sizes, boxed.sample_counts(problem, chip)):
-        config = Config(groups * filters, SIDE, rows, -problem.padding_before[-1] % column_run(form, SIDE), samples)
+        config = Config(groups * filters, SIDE, rows, lead, samples, merged)
         geometry = Geometry(form, config, chip)
         if geometry.filter_registers <= MOST_FILTER_REGISTERS and boxed.fits(
             problem, config, geometry.resident, geometry.spread
@@ -106,7 +121,7 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
 
 
 def packing(problem: Problem, config: Config, chip: Chip) -> Packing | None:
-    return None if form_of(problem).weight.along == "vectors" else block_diagonal(problem, 1)
+    return None if _loads_in_pairs(form_of(problem)) else block_diagonal(problem, 1)
 
 
 def work(problem: Problem, config: Config, chip: Chip) -> BoxWork:
@@ -131,17 +146,25 @@ def _load_filters(
     form: Form, geometry: Geometry, first: Value, remaining: Value, lane_row: Value, lane_column: Value
 ) -> dict[tuple[int, int, int], Value]:
     """A lane's share of 16 filters, by (channel, column, row). They are shuffled so that its sums will be adjacent."""
-    weight, filters = Strided.weight(form.weight, form.taps, form.flipped), {}
+    assert form.group is not None
+    weight, (group_channels, group_filters), filters = (
+        Strided.weight(form.weight, form.taps, form.flipped),
+        form.group,
+        {},
+    )
     own = [lane_row // 2 * RUN + 2 * half + lane_row % 2 for half in range(2)]
+    # Where each filter's own channels begin, as this lane counts them.
+    leads = [(first + each) % geometry.filters // group_filters * group_channels - lane_column for each in own]
     starts = [
-        weight.start() + (first + each).to(i64) * weight.row + (lane_column * form.itemsize).to(i64) for each in own
+        weight.start() + (first + each).to(i64) * weight.row - (lead * form.itemsize).to(i64)
+        for each, lead in zip(own, leads, strict=True)
     ]
     for channel, row, column in itertools.product(range(0, geometry.channels, SIDE), *map(range, form.taps)):
         tap = weight.spatial[0] * column + weight.spatial[1] * row
         filters[channel, column, row] = pack(
             [
-                load(u32, start + tap + at * form.itemsize, (each < remaining) & (at < geometry.channels))
-                for start, each in zip(starts, own, strict=True)
+                load(u32, start + tap + at * form.itemsize, (each < remaining) & ((at - lead).to(u32) < group_channels))
+                for start, each, lead in zip(starts, own, leads, strict=True)
                 for at in (channel, channel + SQUARE)
             ]
         )

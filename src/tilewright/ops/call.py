@@ -174,13 +174,14 @@ def _precision(operation: Operation, signature: Signature, asked: str | None) ->
 
 def execute(structure: Structure, numbers: Sequence[float], given: Arrays, precision: str | None) -> Any:
     arrays, signatures = _signatures(structure[1], given)
-    key = signatures, emulation.current, preferences.current, _precision(structure[0], signatures[0], precision)
+    precision = _precision(structure[0], signatures[0], precision)
+    key = (signatures, emulation.current, preferences.current, precision) + structure  # noqa: RUF005  (quicker)
     try:
-        call = _prepare(*key, *structure)
+        call = _prepare(*key)
     except TypeError:
         # An option may be unhashable. Without the cache it is accepted, or refused by its name.
         call = None
-    result = (call or _prepare.__wrapped__(*key, *structure))(numbers, arrays)
+    result = (call or _prepare.__wrapped__(*key))(numbers, arrays)
     if result is arrays[-1]:
         return given[-1]
     return result if arrays[0] is given[0] else dlpack.hand_back(result, given[0])

@@ -75,11 +75,10 @@ def _convolution(rank: int) -> Callable[..., Any]:
         `activation(alpha * sum + bias + beta * residual)`, worked out in fp32 and rounded once. Layouts are read from
         the strides unless they are named, and a new result gets the memory format that PyTorch would give it.
         """
-        options = hashable(stride), hashable(padding), hashable(dilation), groups, padding_mode
-        rest = out_dtype, in_layout, out_layout, accumulate
-        return request(
-            operation, [input, weight], bias, alpha, residual, beta, activation, out, options + rest, precision
-        )
+        if type(stride) is list or type(padding) is list or type(dilation) is list:
+            stride, padding, dilation = hashable([stride, padding, dilation])
+        options = stride, padding, dilation, groups, padding_mode, out_dtype, in_layout, out_layout, accumulate
+        return request(operation, [input, weight], bias, alpha, residual, beta, activation, out, options, precision)
 
     return public(convolution, operation.name)
 

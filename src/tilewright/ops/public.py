@@ -17,37 +17,39 @@ P = ParamSpec("P")
 _requests: dict[Callable[..., Any], Callable[..., Request]] = {}
 
 
-def is_traced(torch: Any, tensors: Sequence[Any]) -> bool:
-    """Whether PyTorch needs to see an operator, since it records the call, or the tensors may have no memory."""
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+def _concerns_pytorch(torch: Any, arrays: Sequence[Any]) -> bool:
+    """Whether it may trace, transform, cast or differentiate the call. Every call asks, so this is one flat test."""
+    state = torch._C
+    if (
+        torch.compiler.is_compiling()
+        or state._len_torch_dispatch_stack()
+        or state._is_tracing()
+        or state._are_functorch_transforms_active()
+        or state._is_any_autocast_enabled()
+        or torch.autograd.forward_ad._current_level >= 0
+    ):
         return True
-    return not {torch.Tensor, torch.nn.Parameter}.issuperset(map(type, tensors))
-
-
-def is_transformed(torch: Any) -> bool:
-    """By `torch.func`, or by forward-mode differentiation."""
-    return bool(torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0)
-
-
-def needs_gradient(torch: Any, tensors: Sequence[Any]) -> bool:
-    return bool(torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors]))  # noqa: C419  (quicker)
-
-
-def _concerns_pytorch(arrays: Sequence[Any]) -> bool:
-    if not (torch := sys.modules.get("torch")) or not isinstance(arrays[0], torch.Tensor):
-        return False
-    if is_traced(torch, arrays):
-        # Arrays of mixed kinds go on, to be refused by name.
-        return all(isinstance(array, torch.Tensor) for array in arrays)
-    return needs_gradient(torch, arrays) or is_transformed(torch) or torch._C._is_any_autocast_enabled()
+    for array in arrays:
+        if type(array) is not torch.Tensor and type(array) is not torch.nn.Parameter:
+            return True
+        if array.requires_grad and torch.is_grad_enabled():
+            return True
+    return False
 
 
 def perform(request: Request) -> Any:
-    if _concerns_pytorch(request[2]):
+    structure, numbers, arrays, precision = request
+    if (
+        (torch := sys.modules.get("torch"))
+        and isinstance(arrays[0], torch.Tensor)
+        and _concerns_pytorch(torch, arrays)
+        # Arrays of mixed kinds go on, to be refused by name.
+        and all(isinstance(array, torch.Tensor) for array in arrays)
+    ):
         from tilewright.ops.autograd import front
 
-        return front.perform(*request)
-    return call.execute(*request)
+        return front.perform(structure, numbers, arrays, precision)
+    return call.execute(structure, numbers, arrays, precision)
 
 
 def public(

@@ -145,8 +145,9 @@ class PyTorch(Kind):
         return int(device.index) if device.type == "cuda" else None
 
     def allocator(self, tensor: Tensor, device: Any) -> Callable[[], Any]:
-        dtype = getattr(self.library, tensor.dtype)
-        return partial(self.library.empty_strided, tensor.shape, tensor.strides, dtype=dtype, device=device)
+        # Taking the type and the device from a tensor is quicker than parsing them.
+        model = self.library.empty(0, dtype=getattr(self.library, tensor.dtype), device=device)
+        return partial(model.new_empty_strided, tensor.shape, tensor.strides)
 
     def stream_getter(self, device: Any) -> Callable[[], int]:
         if device.type == "cpu":

@@ -57,6 +57,18 @@ class _Transformed(torch.autograd.Function):
         return torch.stack([one(index) for index in range(info.batch_size)]), 0
 
 
+def _is_traced(tensors: Tensors) -> bool:
+    """Whether PyTorch needs to see an operator, since it records the call, or the tensors may have no memory."""
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+        return True
+    return not {torch.Tensor, torch.nn.Parameter}.issuperset(map(type, tensors))
+
+
+def _is_transformed() -> bool:
+    """By `torch.func`, or by forward-mode differentiation."""
+    return bool(torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0)
+
+
 def _autocast(tensors: Tensors) -> Tensors:
     """The operands take autocast's type. The other terms may stay in fp32, in which they are added."""
     device = tensors[0].device.type
@@ -84,8 +96,8 @@ def perform(structure: Structure, numbers: Sequence[float], arrays: Tensors, pre
         operation, dict(zip(operation.options, options, strict=True)), activation, precision=precision, **scales
     )
     tensors: Tensors = [given.get(name) for name in (*operation.names, "bias", "alpha", "residual")]
-    traced, needs_gradient = public.is_traced(torch, arrays), public.needs_gradient(torch, arrays)
-    transformed = not torch.compiler.is_dynamo_compiling() and public.is_transformed(torch)
+    traced, transformed = _is_traced(arrays), not torch.compiler.is_dynamo_compiling() and _is_transformed()
+    needs_gradient = torch.is_grad_enabled() and any(array.requires_grad for array in arrays)
 
     if (out := given.get("out")) is not None:
         if needs_gradient or transformed:

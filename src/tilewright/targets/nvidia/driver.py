@@ -147,11 +147,14 @@ def launcher(
     It is on the path of every call, so it calls the driver directly.
     """
     bound: list[_BoundLaunch] = []
+    # The addresses that the tensor maps hold. A weight's seldom changes.
+    unknown: Sequence[int] = [-1] * len(operands)
+    last_addresses = unknown
     lock, context, last_stream = threading.Lock(), gpu.context, 0
-    push, pop, replace_address = cu.cuCtxPushCurrent, cu.cuCtxPopCurrent, cu.cuTensorMapReplaceAddress
+    push, pop, replace = cu.cuCtxPushCurrent, cu.cuCtxPopCurrent, cu.cuTensorMapReplaceAddress
 
     def start(addresses: Sequence[int], stream: int) -> None:
-        nonlocal last_stream
+        nonlocal last_stream, last_addresses
         # The driver copies the arguments during the launch; until then they are this thread's.
         with lock:
             push(context)
@@ -162,14 +165,16 @@ def launcher(
                     for each in bound:
                         each.config.hStream = stream
                     last_stream = stream
+                known, last_addresses = last_addresses, unknown
                 for each in bound:
                     for index, map in each.maps:
-                        if (status := replace_address(map, addresses[index])[0]) != 0:
+                        if addresses[index] != known[index] and (status := replace(map, addresses[index])[0]):
                             raise DriverError(f"cuTensorMapReplaceAddress failed with {status.name}")
                     for index, pointer in each.pointers:
                         pointer.value = addresses[index]
                     if (status := cu.cuLaunchKernelEx(each.config, each.function, each.arguments, 0)[0]) != 0:
                         raise DriverError(f"cuLaunchKernelEx failed with {status.name}")
+                last_addresses = addresses
             finally:
                 pop()
 
