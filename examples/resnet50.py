@@ -4,7 +4,6 @@ It needs an NVIDIA GPU and timm: python examples/resnet50.py [PHOTO] [--weights 
 """
 
 import argparse
-from functools import partial
 
 import timm
 import torch
@@ -14,10 +13,6 @@ from PIL import Image
 import tilewright as tw
 
 MODEL = "resnet50.a1_in1k"
-
-
-def on_tilewright(conv, x):
-    return tw.conv2d(x, conv.weight, conv.bias, conv.stride, conv.padding, conv.dilation)
 
 
 def main():
@@ -34,12 +29,11 @@ def main():
     photo = photo.to("cuda", torch.float16, memory_format=torch.channels_last)
     expected = model(photo)[0].float().softmax(0)
 
-    convolutions = [module for module in model.modules() if isinstance(module, torch.nn.Conv2d)]
-    for conv in convolutions:
-        conv.forward = partial(on_tilewright, conv)
+    tw.enable()
     ours = model(photo)[0].float().softmax(0)
 
-    print(f"All {len(convolutions)} convolutions ran on tilewright, on {torch.cuda.get_device_name()}")
+    count = sum(record.count for record in tw.report() if record.ran_on == "tilewright")
+    print(f"{count} convolutions ran on tilewright, on {torch.cuda.get_device_name()}")
     print(f"{'tilewright':>10} {'PyTorch':>8}")
     top_five, labels = ours.topk(5).indices.tolist(), timm.data.ImageNetInfo()
     for index in top_five:

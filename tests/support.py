@@ -181,3 +181,21 @@ def forcing_one(plans, choice):
     alike = kinds[choice // len(kernels) % len(kinds)]
     plan = alike[choice % len(alike)]
     return tw.force(plan.kernel, **plan.config)
+
+
+@contextlib.contextmanager
+def enabled():
+    """With fp32 kept to IEEE, so that results can be held to its bound."""
+    outer, torch.backends.cudnn.conv.fp32_precision = torch.backends.cudnn.conv.fp32_precision, "ieee"
+    tw.enable()
+    try:
+        yield
+    finally:
+        tw.disable()
+        torch.backends.cudnn.conv.fp32_precision = outer
+
+
+def ran_on_ours():
+    """How many calls there have been since `enable`. They must all have been ours."""
+    assert {record.ran_on for record in tw.report()} == {"tilewright"}
+    return sum(record.count for record in tw.report())

@@ -2,11 +2,11 @@
 
 from tilewright import grad
 from tilewright.emulator import KernelFault
+from tilewright.models import disable, enable, report, warmup
 from tilewright.ops.conv import conv1d, conv2d, conv3d
 from tilewright.ops.conv_transpose import conv_transpose1d, conv_transpose2d, conv_transpose3d
 from tilewright.ops.layouts import from_layout, to_layout
 from tilewright.ops.matmul import matmul
-from tilewright.ops.missing import disable, enable, report, warmup
 from tilewright.ops.public import explain
 from tilewright.planning.preferences import force, tuning
 from tilewright.runtime.emulation import emulate

@@ -151,11 +151,16 @@ def _sigmoid(x: Any) -> Any:
 _LOG_TAIL = (-0.00049878621, 0.0072738698, -0.052329375, -0.45941642, -1.1510593, -1.0)
 
 
-def _gelu(x: Any) -> Any:
+def normal_tail(x: Any) -> Any:
+    """The normal distribution's weight beyond |x|."""
     size, (log_tail, *rest) = abs(x), _LOG_TAIL
     for coefficient in rest:
         log_tail = log_tail * size + coefficient
-    tail = np.exp2(log_tail)
+    return np.exp2(log_tail)
+
+
+def _gelu(x: Any) -> Any:
+    tail = normal_tail(x)
     return x * np.where(x < 0, tail, 1 - tail)
 
 

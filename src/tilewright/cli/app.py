@@ -82,6 +82,7 @@ def bench(
     ] = None,
     fp16_sums: Annotated[bool, typer.Option("--fp16-sums", help="Let our depthwise kernel add in fp16.")] = False,
     training: Annotated[bool, typer.Option("--training", help="Time the forward pass and both gradients.")] = False,
+    models: Annotated[bool, typer.Option("--models", help="Time whole models, which NAMES then name.")] = False,
     json: Annotated[Path | None, typer.Option(help="Also write the results to this new file.")] = None,
     chart: Annotated[Path | None, typer.Option(help="Also draw the ratios in this new picture.")] = None,
 ) -> None:
@@ -90,7 +91,8 @@ def bench(
     from tilewright.cli.results import Method
 
     accumulate = "fp16" if fp16_sums else "fp32"
-    method = Method(dtype.value, layout.value, kernel, tune, eager, quick, residual, activation, accumulate, training)
+    options = kernel, tune, eager, quick, residual, activation, accumulate, training, models
+    method = Method(dtype.value, layout.value, *options)
     run_bench(names or [], method, json, chart)
 
 

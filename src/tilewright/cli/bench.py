@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import importlib.util
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 from rich.console import Console
@@ -16,11 +18,36 @@ from tilewright.cli import outputs, suite
 from tilewright.cli.gpus import why_no_gpu
 from tilewright.cli.results import Method, Report
 
+# Each measures one row, and adds it to a report.
+Rows = dict[str, Callable[[Report], None]]
 
-def _measure_all(layers: Sequence[suite.Layer], method: Method) -> Report:
+
+def _layer_rows(names: Sequence[str], method: Method) -> Rows:
+    def add(layer: suite.Layer, report: Report) -> None:
+        from tilewright.cli.race import measure
+
+        with (
+            tilewright.tuning() if method.tuned else nullcontext(),
+            tilewright.force(method.kernel) if method.kernel else nullcontext(),
+        ):
+            report.add(measure(layer, method))
+
+    return {layer.name: partial(add, layer) for layer in suite.layers(names)}
+
+
+def _model_rows(names: Sequence[str], method: Method) -> Rows:
+    if method != Method(models=True):
+        raise ValueError("--models has its own types, layouts and timing, so it takes only --json and --chart")
+    for library in ("torch", "timm", "diffusers", "transformers", "peft"):
+        if not importlib.util.find_spec(library):
+            raise RuntimeError(f"--models needs {library}: install tilewright[models]")
+    from tilewright.cli import models
+
+    return {name: partial(models.measure, name) for name in models.chosen(names)}
+
+
+def _measure_all(rows: Rows, method: Method) -> Report:
     import torch
-
-    from tilewright.cli.race import measure
 
     versions = {
         "tilewright": tilewright.__version__,
@@ -30,20 +57,16 @@ def _measure_all(layers: Sequence[suite.Layer], method: Method) -> Report:
     report = Report(method, {"gpu": torch.cuda.get_device_name()} | {name: str(v) for name, v in versions.items()})
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     # The bar is drawn between layers only: a thread that redraws it would slow the eager calls being timed.
-    with (
-        Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False) as progress,
-        tilewright.tuning() if method.tuned else nullcontext(),
-        tilewright.force(method.kernel) if method.kernel else nullcontext(),
-    ):
-        task = progress.add_task("", total=len(layers))
-        for done, layer in enumerate(layers):
-            progress.update(task, description=layer.name, completed=done, refresh=True)
-            report.add(measure(layer, method))
+    with Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False) as progress:
+        task = progress.add_task("", total=len(rows))
+        for done, (name, add) in enumerate(rows.items()):
+            progress.update(task, description=name, completed=done, refresh=True)
+            add(report)
     return report
 
 
 def run_bench(names: Sequence[str], method: Method, json_path: Path | None, chart_path: Path | None) -> None:
-    layers = suite.layers(names)
+    rows = (_model_rows if method.models else _layer_rows)(names, method)
     if method.activation:
         activations.named(method.activation)
         if method.residual:
@@ -59,7 +82,7 @@ def run_bench(names: Sequence[str], method: Method, json_path: Path | None, char
     if reason := why_no_gpu("torch"):
         raise RuntimeError(f"bench needs an NVIDIA GPU and PyTorch for CUDA (tilewright[torch]), but {reason}")
 
-    report, console = _measure_all(layers, method), Console(markup=False, highlight=False)
+    report, console = _measure_all(rows, method), Console(markup=False, highlight=False)
     console.print(report.table())
     if json_path:
         json_path.write_text(json.dumps(report.as_json(), indent=1) + "\n")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import importlib.util
 
-from tilewright.runtime.engines import gpu
+from tilewright.runtime.engines import why_no_kernels
 
 
 def library_sees_gpu(name: str) -> bool:
@@ -17,5 +17,4 @@ def why_no_gpu(*libraries: str) -> str | None:
     """None if one of these libraries has a GPU that we have kernels for."""
     if not any(map(library_sees_gpu, libraries)):
         return f"no GPU was found through {' or '.join(libraries)}"
-    chip = gpu(0).chip
-    return None if chip.generation >= 75 else f"{chip.name} is {chip.target}, and the kernels need sm75 or later"
+    return why_no_kernels(0)

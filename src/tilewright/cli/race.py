@@ -20,8 +20,11 @@ MIN_GRAPH_CALLS = 6
 EAGER_CALLS = 200
 
 
-def _graph_timer(call: Call, sets: Sequence[Operands]) -> Callable[[], float]:
-    graph, count = torch.cuda.CUDAGraph(), max(len(sets), MIN_GRAPH_CALLS)
+Timer = Callable[[], float]
+
+
+def graph_timer(call: Call, sets: Sequence[Operands], least_calls: int = MIN_GRAPH_CALLS) -> Timer:
+    graph, count = torch.cuda.CUDAGraph(), max(len(sets), least_calls)
     with torch.cuda.graph(graph):
         # Holding the outputs makes them rotate too.
         outputs = [call(*sets[index % len(sets)]) for index in range(count)]
@@ -38,8 +41,8 @@ def _graph_timer(call: Call, sets: Sequence[Operands]) -> Callable[[], float]:
     return time_us
 
 
-def _eager_timer(call: Call, sets: Sequence[Operands]) -> Callable[[], float]:
-    sequence = [sets[index % len(sets)] for index in range(max(len(sets), EAGER_CALLS))]
+def eager_timer(call: Call, sets: Sequence[Operands], least_calls: int = EAGER_CALLS) -> Timer:
+    sequence = [sets[index % len(sets)] for index in range(max(len(sets), least_calls))]
 
     def time_us() -> float:
         torch.cuda.synchronize()
@@ -52,15 +55,18 @@ def _eager_timer(call: Call, sets: Sequence[Operands]) -> Callable[[], float]:
     return time_us
 
 
+def medians(timers: Sequence[Timer]) -> list[float]:
+    times = [[timer() for timer in timers] for _ in range(ROUNDS)]
+    return [statistics.median(column) for column in zip(*times, strict=True)]
+
+
 def median_times_us(contenders: Sequence[tuple[Call, Sequence[Operands]]], method: Method) -> list[float]:
     """Each contender comes with its sets of operands."""
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.benchmark_limit = 10 if method.quick else 0
     for call, sets in contenders:
         call(*sets[0])
-    timers = [(_eager_timer if method.eager else _graph_timer)(*contender) for contender in contenders]
-    times = [[timer() for timer in timers] for _ in range(ROUNDS)]
-    return [statistics.median(column) for column in zip(*times, strict=True)]
+    return medians([(eager_timer if method.eager else graph_timer)(*contender) for contender in contenders])
 
 
 def _several(results: Any) -> Operands:

@@ -34,8 +34,15 @@ class Method:
     activation: str | None = None
     accumulate: str = "fp32"
     training: bool = False
+    models: bool = False
+
+    @property
+    def tolerance(self) -> float:
+        return max(TOLERANCES[self.dtype], FP16_SUMS_TOLERANCE * (self.accumulate == "fp16"))
 
     def __str__(self) -> str:
+        if self.models:
+            return "whole models"
         notes = [self.dtype, self.layout, *filter(None, [self.kernel]), "tuned" if self.tuned else "not tuned"]
         notes += ["forward and both gradients"] * self.training
         notes += ["fp16 sums"] * (self.accumulate == "fp16")
@@ -76,8 +83,8 @@ class Report:
     results: list[Result] = field(default_factory=list)
     wrong: dict[str, float] = field(default_factory=dict)
 
-    def add(self, result: Result) -> None:
-        if result.error < max(TOLERANCES[self.method.dtype], FP16_SUMS_TOLERANCE * (self.method.accumulate == "fp16")):
+    def add(self, result: Result, tolerance: float | None = None) -> None:
+        if result.error < (tolerance or self.method.tolerance):
             self.results.append(result)
         else:
             self.wrong[result.name] = result.error
@@ -104,8 +111,8 @@ class Report:
             table.add_column(heading, justify="right")
         for (family, results), summary in zip(self.families().items(), self.summary().values(), strict=True):
             for each in results:
-                times = f"{each.ours_us:.1f}", f"{each.peer_us:.1f}", f"{each.ratio:.2f}", f"{each.floor_us:.1f}"
-                table.add_row(each.name, *times, f"{each.error:.0e}")
+                times = f"{each.ours_us:.1f}", f"{each.peer_us:.1f}", f"{each.ratio:.2f}"
+                table.add_row(each.name, *times, f"{each.floor_us:.1f}" if each.bytes else "", f"{each.error:.0e}")
             for name, value in summary.items():
                 table.add_row(f"{family} {name}", "", "", f"{value:.2f}", style="bold")
             table.add_section()
@@ -127,7 +134,8 @@ class Report:
         figure = Figure(figsize=(8, 1.5 + 0.24 * len(self.results)), layout="constrained")
         axes = figure.subplots()
         for family, results in self.families().items():
-            bars = axes.barh([each.name for each in results], [each.ratio for each in results], label=family)
+            names = [f"{each.name}, {family}" if self.method.models else each.name for each in results]
+            bars = axes.barh(names, [each.ratio for each in results], label=family)
             axes.bar_label(bars, fmt="%.2f", padding=2, fontsize="small")
         axes.axvline(1, color="black", linewidth=1)
         axes.invert_yaxis()

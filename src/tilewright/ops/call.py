@@ -5,20 +5,21 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilewright import rewrites
 from tilewright.emulator import Run
 from tilewright.ops import host, overlap
+from tilewright.ops.kernel_call import KernelCall, deferred
 from tilewright.ops.request import Described, Operation, Structure
-from tilewright.planning import preferences, store
+from tilewright.planning import preferences
 from tilewright.planning.candidates import candidates
 from tilewright.planning.plan import Plan
-from tilewright.planning.preferences import Forced, Preferences
+from tilewright.planning.preferences import Preferences
 from tilewright.problem import Problem, Tensor
 from tilewright.runtime import dlpack, emulation
 from tilewright.runtime.arrays import Kind, Signature, kind_of
-from tilewright.runtime.engines import Engine, Gpu, Start, engine_for
+from tilewright.runtime.engines import engine_for
 from tilewright.targets import H100
 
 Arrays = Sequence[Any]
@@ -28,6 +29,12 @@ Compute = Callable[[Sequence[Any]], None]
 
 # From a call's numbers and arrays to its result.
 Call = Callable[[Sequence[float], Arrays], Any]
+
+
+class Prepared(NamedTuple):
+    call: Call
+    result: Tensor
+    pieces: Sequence[KernelCall]
 
 
 def _signatures(names: Sequence[str], arrays: Arrays) -> tuple[Arrays, tuple[Signature, ...]]:
@@ -59,58 +66,6 @@ def describe(structure: Structure, signatures: Sequence[Signature], precision: s
     return operation.describe(_tensors(names, signatures) | by_value, *options, precision)
 
 
-def _forced(problem: Problem, wishes: Preferences) -> Forced | None:
-    """Where there is nothing to multiply, there is no kernel to choose."""
-    return wishes.forced if problem.terms else None
-
-
-class _KernelCall:
-    """Runs a problem's best plan. Tuning needs real operands, so the plan is settled at the first call."""
-
-    def __init__(self, problem: Problem, kind: Kind, device: Any, engine: Engine, wishes: Preferences) -> None:
-        self._kind, self._device, self._engine, self._wishes = kind, device, engine, wishes
-        self._plans, self._stream = (
-            candidates(problem, engine.chip, _forced(problem, wishes)),
-            kind.stream_getter(device),
-        )
-        self._start: Start | None = None
-
-    def compute(self, operands: Sequence[Any]) -> None:
-        stream = self._stream()
-        (self._start or self._settle(operands[:-1], stream))(operands, stream)
-
-    def _allocate(self, size_bytes: int) -> tuple[Any, int]:
-        array = self._kind.allocator(Tensor("scratch", "uint8", (size_bytes,), (1,)), self._device)()
-        return array, self._kind.address(array)
-
-    def _settle(self, inputs: Sequence[int], stream: int) -> Start:
-        plans, engine = self._plans, self._engine
-        plan = plans[0]
-        if self._wishes.tuning and plan.measured_us is None and isinstance(engine, Gpu):
-            if engine.device.is_capturing(stream):
-                return self._starter(plan)
-            from tilewright.planning import tuner
-
-            plan = tuner.fastest(plans, engine, inputs, stream, self._allocate)
-            if self._wishes.forced is None and plan.measured_us is not None:
-                store.save(plan.problem, plan.chip, store.Winner(plan.kernel, plan.config, plan.measured_us))
-        self._plans, self._start = [plan], self._starter(plan)
-        return self._start
-
-    def _starter(self, plan: Plan) -> Start:
-        start = plan.starter(self._engine)
-        if not plan.workspace:
-            return start
-        allocators, address = [self._kind.allocator(each, self._device) for each in plan.workspace], self._kind.address
-
-        def start_with_workspace(addresses: Sequence[int], stream: int) -> None:
-            # The allocator hands this memory out again only to later work on the same stream.
-            workspace = [allocate() for allocate in allocators]
-            start([*addresses, *map(address, workspace)], stream)
-
-        return start_with_workspace
-
-
 def _in_turn(pieces: Sequence[Problem], computes: Sequence[Compute]) -> Compute:
     """Each piece gets the addresses of its own slices."""
     offsets = [[tensor.offset * tensor.itemsize for tensor in piece.operands] for piece in pieces]
@@ -129,6 +84,8 @@ def _returning_new(compute: Compute, kind: Kind, new_output: Callable[[], Any]) 
 
     def call(numbers: Sequence[float], arrays: Arrays) -> Any:
         output = new_output()
+        if deferred.get() is not None:
+            output[...] = 0
         compute([*numbers, *map(address, arrays), address(output)])
         return output
 
@@ -151,20 +108,16 @@ def _filling_out(compute: Compute, kind: Kind, tensors: Sequence[Tensor]) -> Cal
 @functools.lru_cache(maxsize=4096, typed=True)
 def _prepare(
     signatures: Sequence[Signature], run: Run | None, wishes: Preferences, precision: str | None, *structure: Any
-) -> Call:
+) -> Prepared:
     (problem, result), (operation, names, *_) = describe(structure, signatures, precision), structure
     kind, device = signatures[0][:2]
     engine, pieces = engine_for(kind.gpu(device), run), operation.pieces(problem) if result.size else []
-
-    def computer(piece: Problem) -> Compute:
-        if engine:
-            return _KernelCall(piece, kind, device, engine, wishes).compute
-        return functools.partial(host.compute, rewrites.simplified(piece))
-
-    compute = _in_turn(pieces, [computer(piece) for piece in pieces])
+    kernel_calls = [KernelCall(piece, kind, device, engine, wishes) for piece in pieces] if engine else []
+    on_host = (functools.partial(host.compute, rewrites.simplified(piece)) for piece in pieces)
+    compute = _in_turn(pieces, [each.compute for each in kernel_calls] or list(on_host))
     if names[-1] == "out":
-        return _filling_out(compute, kind, list(_tensors(names, signatures).values()))
-    return _returning_new(compute, kind, kind.allocator(result, device))
+        return Prepared(_filling_out(compute, kind, list(_tensors(names, signatures).values())), result, kernel_calls)
+    return Prepared(_returning_new(compute, kind, kind.allocator(result, device)), result, kernel_calls)
 
 
 def _precision(operation: Operation, signature: Signature, asked: str | None) -> str | None:
@@ -172,16 +125,32 @@ def _precision(operation: Operation, signature: Signature, asked: str | None) ->
     return kind.default_precision(dtype, "conv" if operation.rank else "matmul") if asked is None else asked
 
 
-def execute(structure: Structure, numbers: Sequence[float], given: Arrays, precision: str | None) -> Any:
+def prepared(structure: Structure, arrays: Arrays, wishes: Preferences) -> Prepared:
+    """For a caller that keeps its own table of calls."""
+    signatures = _signatures(structure[1], arrays)[1]
+    return _prepare(signatures, emulation.current, wishes, _precision(structure[0], signatures[0], None), *structure)
+
+
+def execute(
+    structure: Structure,
+    numbers: Sequence[float],
+    given: Arrays,
+    precision: str | None,
+    wishes: Preferences | None = None,
+) -> Any:
     arrays, signatures = _signatures(structure[1], given)
-    precision = _precision(structure[0], signatures[0], precision)
-    key = (signatures, emulation.current, preferences.current, precision) + structure  # noqa: RUF005  (quicker)
+    key = (
+        signatures,
+        emulation.current,
+        wishes or preferences.current,
+        _precision(structure[0], signatures[0], precision),
+    )
     try:
-        call = _prepare(*key)
+        found = _prepare(*key, *structure)
     except TypeError:
         # An option may be unhashable. Without the cache it is accepted, or refused by its name.
-        call = None
-    result = (call or _prepare.__wrapped__(*key))(numbers, arrays)
+        found = None
+    result = (found or _prepare.__wrapped__(*key, *structure)).call(numbers, arrays)
     if result is arrays[-1]:
         return given[-1]
     return result if arrays[0] is given[0] else dlpack.hand_back(result, given[0])
@@ -195,4 +164,4 @@ def plans(structure: Structure, arrays: Arrays, precision: str | None) -> list[P
         return []
     (kind, device, *_), piece = signatures[0], operation.pieces(problem)[0]
     engine = engine_for(kind.gpu(device), emulation.current)
-    return candidates(piece, engine.chip if engine else H100, _forced(piece, preferences.current))
+    return candidates(piece, engine.chip if engine else H100, preferences.current.forced_for(piece))

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from tilewright.kernels import ALGORITHMS, Algorithm
+from tilewright.problem import Problem
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,14 @@ class Forced:
 class Preferences:
     tuning: bool = False
     forced: Forced | None = None
+
+    @cached_property
+    def with_tuning(self) -> Preferences:
+        return self if self.tuning else replace(self, tuning=True)
+
+    def forced_for(self, problem: Problem) -> Forced | None:
+        """Where there is nothing to multiply, there is no kernel to choose."""
+        return self.forced if problem.terms else None
 
 
 current = Preferences()

@@ -10,7 +10,6 @@ from typing import Any
 from tilewright.planning.plan import Plan
 from tilewright.problem import Tensor, ceil_div
 from tilewright.runtime.engines import Gpu
-from tilewright.targets.nvidia import stopwatch
 
 CONTENDERS, OF_EACH_KIND, HEATS = 20, 2, 3
 FINALISTS, FINALS = 5, 11
@@ -54,7 +53,7 @@ class Bench:
         if not tensor.shape:
             return address
         span, copy = tensor.span_bytes, self._room_for(tensor, address)
-        stopwatch.copy(self._gpu.device, copy + span.start, address + span.start, len(span), self._stream)
+        self._gpu.stopwatch.copy(self._gpu.device, copy + span.start, address + span.start, len(span), self._stream)
         return copy
 
     def _contender(self, plan: Plan, laps: int) -> Callable[[int], None]:
@@ -70,14 +69,14 @@ class Bench:
         """The plans with their times, the best first."""
         self._gpu.load(launch.kernel for plan in plans for launch in plan.launches)
         laps = ceil_div(MIN_LAUNCHES, len(self._sets))
-        contenders = [self._contender(plan, laps) for plan in plans]
-        times = stopwatch.median_times_us(self._gpu.device, contenders, rounds, after=self._stream)
+        runs = [self._contender(plan, laps) for plan in plans]
+        times = self._gpu.stopwatch.median_times_us(self._gpu.device, runs, rounds, after=self._stream)
         calls = laps * len(self._sets)
         timed = (replace(plan, measured_us=time / calls) for time, plan in zip(times, plans, strict=True))
         return sorted(timed, key=lambda plan: plan.sort_key)
 
 
-def _contenders(plans: Sequence[Plan]) -> list[Plan]:
+def contenders(plans: Sequence[Plan]) -> list[Plan]:
     """The best by the cost model, and a few of each other kind that comes close: it ranks unlike plans least well."""
     chosen: list[Plan] = []
     kinds: Counter[tuple[Any, ...]] = Counter()
@@ -90,6 +89,6 @@ def _contenders(plans: Sequence[Plan]) -> list[Plan]:
 
 
 def fastest(plans: Sequence[Plan], gpu: Gpu, inputs: Sequence[int], stream: int, allocate: Allocate) -> Plan:
-    contenders = _contenders(plans)
-    bench = Bench(contenders, gpu, inputs, stream, allocate)
-    return bench.race(bench.race(contenders, HEATS)[:FINALISTS], FINALS)[0]
+    chosen = contenders(plans)
+    bench = Bench(chosen, gpu, inputs, stream, allocate)
+    return bench.race(bench.race(chosen, HEATS)[:FINALISTS], FINALS)[0]

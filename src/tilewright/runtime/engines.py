@@ -23,6 +23,8 @@ class Engine(Protocol):
     @property
     def chip(self) -> Chip: ...
 
+    def load(self, kernels: Iterable[Kernel]) -> None: ...
+
     def starter(self, launches: Sequence[Launch], inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Start:
         """The addresses will be those of the inputs, then the outputs."""
 
@@ -30,6 +32,9 @@ class Engine(Protocol):
 class Emulator:
     def __init__(self, run: Run) -> None:
         self._run, self.chip = run, run.chip
+
+    def load(self, kernels: Iterable[Kernel]) -> None:
+        """It runs them as they were traced."""
 
     def starter(self, launches: Sequence[Launch], inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Start:
         def start(addresses: Sequence[int], stream: int) -> None:
@@ -45,9 +50,9 @@ class Emulator:
 
 class Gpu:
     def __init__(self, index: int) -> None:
-        from tilewright.targets.nvidia import driver
+        from tilewright.targets.nvidia import driver, stopwatch
 
-        self._driver = driver
+        self._driver, self.stopwatch = driver, stopwatch
         self.device = driver.Device(index)
         self.chip = self.device.chip
         self._functions: dict[str, Any] = {}
@@ -67,6 +72,11 @@ class Gpu:
 @cache
 def gpu(index: int) -> Gpu:
     return Gpu(index)
+
+
+def why_no_kernels(index: int) -> str | None:
+    chip = gpu(index).chip
+    return None if chip.generation >= 75 else f"{chip.name} is {chip.target}, and the kernels need sm75 or later"
 
 
 def engine_for(gpu_index: int | None, emulation: Run | None) -> Engine | None:

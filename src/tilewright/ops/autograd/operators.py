@@ -6,7 +6,7 @@ They share one schema. `size` is the shape of a gradient function's result, and 
 from __future__ import annotations
 
 import json
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -17,6 +17,8 @@ from tilewright.ops import call, checks
 from tilewright.ops.autograd import derivatives
 from tilewright.ops.autograd.recipe import Recipe, Tensors
 from tilewright.ops.request import OPERATIONS, Operation, hashable
+from tilewright.planning import preferences
+from tilewright.planning.preferences import Preferences
 
 _TENSORS = "Tensor first, Tensor second, Tensor? bias, Tensor? scales, Tensor? residual"
 _SCHEMA = f"({_TENSORS}, Scalar alpha, Scalar beta, SymInt[] size, str options) -> Tensor"
@@ -50,29 +52,40 @@ def run(recipe: Recipe, tensors: Tensors) -> Any:
     return operator(*tensors, *_constant([recipe.alpha, recipe.beta]), list(size), text)
 
 
-def _read(operation: Operation, arguments: Tensors) -> tuple[Recipe, Tensors]:
-    *tensors, alpha, beta, size, text = arguments
-    options = {name: hashable(value) for name, value in (json.loads(text) | {"size": size}).items()}
+@lru_cache(maxsize=1024)
+def _from_text(text: str) -> dict[str, Any]:
+    options = {name: hashable(value) for name, value in json.loads(text).items()}
     if isinstance(activation := options["activation"], dict):
-        activation = Activation(hashable(activation["steps"]), activation["result"])
-    return Recipe(operation, options, activation, alpha, beta, options["precision"]), tensors
+        options["activation"] = Activation(hashable(activation["steps"]), activation["result"])
+    return options
+
+
+def read(operation: Operation, arguments: Tensors) -> tuple[Recipe, Tensors]:
+    *tensors, alpha, beta, size, text = arguments
+    options: dict[str, Any] = _from_text(text) | {"size": tuple(size)}
+    return Recipe(operation, options, options["activation"], alpha, beta, options["precision"]), tensors
+
+
+def wishes() -> Preferences:
+    """Where we stand in for cuDNN, its flag turns tuning on too."""
+    return preferences.current.with_tuning if torch._C._get_cudnn_benchmark() else preferences.current
 
 
 def _compute(operation: Operation, *arguments: Any) -> Any:
     if torch.autograd.forward_ad._current_level >= 0:
         raise NotImplementedError(f"the operator would drop tangents, so call tilewright's {operation.name} untraced")
-    recipe, tensors = _read(operation, arguments)
-    return call.execute(*recipe.request(tensors))
+    recipe, tensors = read(operation, arguments)
+    return call.execute(*recipe.request(tensors), wishes())
 
 
 def _fake(operation: Operation, *arguments: Any) -> Any:
-    recipe, tensors = _read(operation, arguments)
+    recipe, tensors = read(operation, arguments)
     result = recipe.describe(tensors)[1]
     return tensors[0].new_empty_strided(result.shape, result.strides, dtype=getattr(torch, result.dtype))
 
 
 def _save(operation: Operation, ctx: Any, inputs: Tensors, output: Any) -> None:
-    ctx.save_for_backward(*derivatives.save(ctx, *_read(operation, inputs), output))
+    ctx.save_for_backward(*derivatives.save(ctx, *read(operation, inputs), output))
 
 
 def _backward(context: Any, gradient: Any) -> tuple[Any, ...]:

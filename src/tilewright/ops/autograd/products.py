@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -37,16 +37,20 @@ def _of_weight_gradient(recipe: Recipe, grad_output: Any, input: Any, gradient: 
     return partial(convolve, input, gradient), partial(to_input, input.shape, gradient, grad_output)
 
 
-def _of_transposed(recipe: Recipe, input: Any, weight: Any, gradient: Any) -> Gradients:
-    """It is an input gradient, but for the outputs that `output_padding` puts past every tap."""
-    rank, options, padding = recipe.operation.rank, recipe.options, []
+def untransposed(recipe: Recipe, output_shape: Sequence[int]) -> tuple[Recipe, tuple[Any, ...]]:
+    """The convolution whose input gradient is this transposed one, and the index of the outputs that it reaches:
+    `output_padding` may put some past every tap."""
+    rank, options = recipe.operation.rank, recipe.options
     extras = window.integers("output_padding", options["output_padding"], rank, least=0)
-    for axis, (before, after), extra in zip(
-        range(-rank, 0), window.numeric_pads(options["padding"], rank), extras, strict=True
-    ):
-        gradient = gradient.narrow(axis, 0, gradient.shape[axis] - max(extra - after, 0))
-        padding.append((before, max(after - extra, 0)))
-    return _of_input_gradient(recipe.with_options(padding=tuple(padding)), input, weight, gradient)
+    sides = list(zip(output_shape[-rank:], window.numeric_pads(options["padding"], rank), extras, strict=True))
+    padding = tuple((before, max(after - extra, 0)) for _, (before, after), extra in sides)
+    reached = (slice(size - max(extra - after, 0)) for size, (_, after), extra in sides)
+    return recipe.with_options(padding=padding), (..., *reached)
+
+
+def _of_transposed(recipe: Recipe, input: Any, weight: Any, gradient: Any) -> Gradients:
+    recipe, reached = untransposed(recipe, gradient.shape)
+    return _of_input_gradient(recipe, input, weight, gradient[reached])
 
 
 def _of_matmul(recipe: Recipe, a: Any, b: Any, gradient: Any) -> Gradients:

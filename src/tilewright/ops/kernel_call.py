@@ -1,0 +1,86 @@
+"""One problem on one chip: its plans, and from the first call on, the launches of the best."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from tilewright.planning import store, tuner
+from tilewright.planning.candidates import candidates
+from tilewright.planning.plan import Plan
+from tilewright.planning.preferences import Preferences
+from tilewright.problem import Problem, Tensor
+from tilewright.runtime.arrays import Kind
+from tilewright.runtime.engines import Engine, Gpu, Start
+
+# Only the thread that asked may have its calls put off, since they give no results.
+deferred: ContextVar[list[KernelCall] | None] = ContextVar("deferred", default=None)
+
+
+@contextmanager
+def deferring() -> Iterator[list[KernelCall]]:
+    """Inside this, calls that have never run are only listed."""
+    calls: list[KernelCall] = []
+    token = deferred.set(calls)
+    try:
+        yield calls
+    finally:
+        deferred.reset(token)
+
+
+class KernelCall:
+    """Tuning needs real operands, so the plan is settled at the first call."""
+
+    def __init__(self, problem: Problem, kind: Kind, device: Any, engine: Engine, wishes: Preferences) -> None:
+        self._kind, self._device, self.engine, self._wishes = kind, device, engine, wishes
+        self.plans, self._stream = (
+            candidates(problem, engine.chip, wishes.forced_for(problem)),
+            kind.stream_getter(device),
+        )
+        self._start: Start | None = None
+
+    @property
+    def will_tune(self) -> bool:
+        return self._wishes.tuning and self.plans[0].measured_us is None and isinstance(self.engine, Gpu)
+
+    def needed_plans(self) -> list[Plan]:
+        return tuner.contenders(self.plans) if self.will_tune else self.plans[:1]
+
+    def compute(self, operands: Sequence[Any]) -> None:
+        stream = self._stream()
+        (self._start or self._settle(operands[:-1], stream))(operands, stream)
+
+    def _allocate(self, size_bytes: int) -> tuple[Any, int]:
+        array = self._kind.allocator(Tensor("scratch", "uint8", (size_bytes,), (1,)), self._device)()
+        return array, self._kind.address(array)
+
+    def _settle(self, inputs: Sequence[int], stream: int) -> Start:
+        if (calls := deferred.get()) is not None:
+            calls.append(self)
+            return lambda operands, stream: None
+        plans, engine = self.plans, self.engine
+        plan = plans[0]
+        if self.will_tune and isinstance(engine, Gpu):
+            if engine.device.is_capturing(stream):
+                return self._starter(plan)
+            plan = tuner.fastest(plans, engine, inputs, stream, self._allocate)
+            if self._wishes.forced is None and plan.measured_us is not None:
+                store.save(plan.problem, plan.chip, store.Winner(plan.kernel, plan.config, plan.measured_us))
+        self.plans, self._start = [plan], self._starter(plan)
+        return self._start
+
+    def _starter(self, plan: Plan) -> Start:
+        start = plan.starter(self.engine)
+        if not plan.workspace:
+            return start
+        allocators: list[Callable[[], Any]] = [self._kind.allocator(each, self._device) for each in plan.workspace]
+        address = self._kind.address
+
+        def start_with_workspace(addresses: Sequence[int], stream: int) -> None:
+            # The allocator hands this memory out again only to later work on the same stream.
+            workspace = [allocate() for allocate in allocators]
+            start([*addresses, *map(address, workspace)], stream)
+
+        return start_with_workspace

@@ -1,0 +1,76 @@
+"""What `report` gives: a record for each distinct convolution that PyTorch was asked for."""
+
+from __future__ import annotations
+
+import threading
+from dataclasses import dataclass, field, replace
+
+from tilewright.problem import Ints
+
+
+@dataclass(unsafe_hash=True)
+class Record:
+    """`operation` is a name such as "conv2d" or "conv_transpose1d", with "_backward" after it for the gradients."""
+
+    operation: str
+    input: Ints
+    weight: Ints
+    dtype: str
+    layout: str
+    stride: Ints
+    padding: Ints
+    output_padding: Ints
+    dilation: Ints
+    groups: int
+    ran_on: str
+    why: str
+    count: int = field(default=0, compare=False)
+
+    @property
+    def window(self) -> str:
+        """The options that are not at their defaults."""
+        defaults = {"stride": 1, "padding": 0, "output_padding": 0, "dilation": 1}
+        changed = [name for name, default in defaults.items() if set(getattr(self, name)) != {default}]
+        options = [f"{name} {_sizes(getattr(self, name))}" for name in changed]
+        return ", ".join([*options, *[f"groups {self.groups}"] * (self.groups != 1)])
+
+
+def _sizes(sizes: Ints) -> str:
+    return "x".join(map(str, sizes))
+
+
+class Report(list[Record]):
+    def __repr__(self) -> str:
+        from rich.console import Console
+        from rich.table import Table
+
+        table = Table("count", "operation", "input", "weight", "type", "layout", "window", "ran on", "why", box=None)
+        for each in self:
+            problem = each.operation, _sizes(each.input), _sizes(each.weight), each.dtype, each.layout, each.window
+            table.add_row(str(each.count), *problem, each.ran_on, each.why)
+        console = Console(width=400, color_system=None, markup=False, force_jupyter=False)
+        with console.capture() as captured:
+            console.print(table)
+        return "\n".join(line.rstrip() for line in captured.get().splitlines())
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self._records: dict[Record, Record] = {}
+        self._lock = threading.Lock()
+
+    def enter(self, record: Record) -> Record:
+        """The one record that counts calls like this one."""
+        with self._lock:
+            return self._records.setdefault(record, record)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._records.clear()
+
+    def report(self) -> Report:
+        with self._lock:
+            return Report(replace(record) for record in self._records if record.count)
+
+
+seen = Ledger()

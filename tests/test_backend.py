@@ -1,0 +1,115 @@
+"""The `torch.compile` backend: what it folds, and that the results stay right."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import Place
+from torch import nn
+
+from tilewright.cli.networks import with_real_norms
+from tilewright.ops import call
+
+
+@pytest.fixture(params=["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
+def place(request, monkeypatch, tmp_path):
+    """`place.calls` lists our calls, each as its name with those of the terms that it fuses."""
+    execute, calls = call.execute, []
+
+    def recording(structure, *arguments):
+        operation, names, _, activation, *options = structure
+        padding = dict(zip(operation.options, options, strict=True)).get("padding_mode", "zeros")
+        terms = [*names[2:], *["activation"] * bool(activation), *[padding] * (padding != "zeros")]
+        calls.append(" ".join([operation.name, *terms]))
+        return execute(structure, *arguments)
+
+    monkeypatch.setattr(call, "execute", recording)
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    torch.compiler.reset()
+    with Place(request.param) as place:
+        place.calls = calls
+        yield place
+
+
+def assert_as_good_as_eager(ours, model, *inputs):
+    """The error against fp64 is at most twice that of the model as it is."""
+    exact = copy.deepcopy(model).double()(*(each.double() for each in inputs))
+    eager = model(*inputs)
+    assert (ours.dtype, ours.stride()) == (eager.dtype, eager.stride())
+    assert (ours - exact).norm() <= 2 * (eager - exact).norm()
+
+
+class Blocks(nn.Module):
+    """One of each: a ResNet's shortcut, a diffusion model's embedding, and ConvNeXt's linear layers."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.stem_norm = nn.Conv2d(3, 8, 3, padding=1, padding_mode="reflect"), nn.BatchNorm2d(8)
+        self.main = nn.Sequential(nn.ZeroPad2d((0, 1, 0, 1)), nn.Conv2d(8, 16, 2, 2, bias=False), nn.BatchNorm2d(16))
+        self.shortcut = nn.Conv2d(8, 16, 1, 2)
+        self.depthwise = nn.Conv2d(16, 16, 3, padding=1, groups=16)
+        self.up, self.down, self.gain = nn.Linear(16, 32), nn.Linear(32, 16), nn.Parameter(torch.randn(16))
+        self.head = nn.Linear(16, 8)
+
+    def forward(self, x, embedding):
+        x = F.hardswish(self.stem_norm(self.stem(x)))
+        x = (self.main(x) + self.shortcut(x)).relu_()
+        y = F.silu(self.depthwise(x) + embedding[:, :, None, None]).permute(0, 2, 3, 1)
+        x = x + (self.gain * self.down(F.gelu(self.up(y)))).permute(0, 3, 1, 2)
+        return self.head(x.mean((2, 3)))
+
+
+@torch.no_grad()
+def test_folding_with_dynamic_shapes_and_an_edited_weight(place):
+    model = with_real_norms(Blocks()).to(place.device, torch.float16).eval()
+    compiled = torch.compile(model, backend="tilewright", dynamic=True, fullgraph=True)
+    inputs = place.randn(5, 3, 7, 9), place.randn(5, 16)
+    assert_as_good_as_eager(compiled(*inputs), model, *inputs)
+    assert sorted(place.calls) == [
+        "conv2d bias",
+        "conv2d bias alpha activation reflect",
+        "conv2d bias alpha residual activation",
+        "conv2d bias residual activation",
+        "matmul bias activation",
+        "matmul bias alpha residual",
+    ]
+    model.stem_norm.weight.neg_()
+    inputs = place.randn(2, 3, 11, 5), place.randn(2, 16)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_as_good_as_eager(compiled(*inputs), model, *inputs)
+
+
+@torch.no_grad()
+def test_freezing_folds_constants(place):
+    layers = nn.Conv2d(3, 8, 2), nn.BatchNorm2d(8), nn.ReLU6(), nn.ConvTranspose2d(8, 4, 2, 2), nn.Tanh()
+    model, x = with_real_norms(nn.Sequential(*layers)).to(place.device, torch.float16).eval(), place.randn(2, 3, 5, 6)
+    with torch._inductor.config.patch(freezing=True):
+        assert_as_good_as_eager(torch.compile(model, backend="tilewright", mode="reduce-overhead")(x), model, x)
+    assert set(place.calls) == {"conv2d bias activation", "conv_transpose2d bias activation"}
+
+
+def test_training(place):
+    layers = nn.Conv2d(3, 8, 3, 2, 1), nn.ReLU(), nn.ConvTranspose2d(8, 4, 2, 2), nn.GroupNorm(2, 4), nn.Conv2d(4, 2, 1)
+    model, x = nn.Sequential(*layers).to(place.device), place.randn(2, 3, 6, 6, dtype=torch.float32)
+    exact = copy.deepcopy(model).double()
+    torch.compile(model, backend="tilewright", options={"epilogue_fusion": False})(x).square().sum().backward()
+    exact(x.double()).square().sum().backward()
+    for ours, expected in zip(model.parameters(), exact.parameters(), strict=True):
+        assert (ours.grad - expected.grad).norm() < 5e-3 * expected.grad.norm()
+    assert place.calls[0] == "conv2d bias activation"
+    assert place.calls.count("conv2d_weight") == 3
+
+
+def test_a_tensor_that_is_read_by_its_strides_keeps_its_layout(place):
+    def model(x, w):
+        return F.conv2d(F.conv2d(x, w).softmax(1).as_strided((1, 4, 3, 3), (1, 2, 3, 4)), w)
+
+    x, w = place.randn(1, 4, 4, 4), place.randn(4, 4, 2, 2)
+    torch.testing.assert_close(torch.compile(model, backend="tilewright")(x, w), model(x, w), atol=0.05, rtol=0.01)
+    assert place.calls == ["conv2d"] * 2
+
+
+def test_an_unknown_option_is_refused():
+    with pytest.raises(RuntimeError, match="nonsense"):
+        torch.compile(torch.relu, backend="tilewright", options={"nonsense": 1})(torch.ones(1))

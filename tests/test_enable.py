@@ -1,0 +1,166 @@
+"""`enable`, `report` and `warmup`, on plain calls and small modules."""
+
+import copy
+import random
+import threading
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import Place, assert_close, enabled, ran_on_ours
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import tilewright as tw
+
+
+def with_gradients(function, *tensors):
+    leaves = [each.detach().requires_grad_() for each in tensors]
+    result = function(*leaves)
+    return result, *torch.autograd.grad(result.square().sum(), leaves)
+
+
+@pytest.mark.parametrize(
+    ("function", "input", "weight", "options"),
+    [
+        (F.conv1d, (2, 4, 9), (4, 1, 4), {"padding": 3, "groups": 4}),
+        (F.conv2d, (2, 4, 5, 6), (4, 4, 3, 3), {"padding": 1, "stride": 2}),
+        (F.conv2d, (2, 4, 1, 1), (4, 4, 1, 1), {}),
+        (F.conv2d, (4, 5, 6), (4, 4, 2, 3), {"padding": "same"}),
+        (F.conv3d, (1, 3, 3, 4, 4), (4, 3, 2, 2, 2), {"dilation": (1, 2, 1)}),
+        (F.conv_transpose1d, (1, 4, 5), (4, 4, 2), {"stride": 2, "dilation": 4, "output_padding": 3}),
+        (F.conv_transpose2d, (1, 4, 3, 3), (4, 2, 2, 2), {"stride": 2, "groups": 2}),
+    ],
+)
+@pytest.mark.parametrize("channels_last", ["", "input", "weight"])
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_values_gradients_and_strides_are_pytorchs(kernels, function, input, weight, options, channels_last):
+    shapes = {"input": input, "weight": weight, "bias": (4,)}
+    tensors = [
+        (kernels.image if name == channels_last else kernels.randn)(*shape, dtype=torch.float32)
+        for name, shape in shapes.items()
+    ]
+    call = lambda *tensors: function(*tensors, **options)  # noqa: E731
+    exact, theirs = with_gradients(call, *(each.double() for each in tensors)), with_gradients(call, *tensors)
+    with enabled():
+        ours = with_gradients(call, *tensors)
+    assert ran_on_ours() == 2
+    for actual, expected, model in zip(ours, exact, theirs, strict=True):
+        assert_close(actual, expected)
+        assert actual.stride() == model.stride()
+
+
+def test_what_we_do_not_cover_goes_to_pytorch_and_the_report_says_why(kernels):
+    x, w = kernels.randn(1, 2, 4, dtype=torch.float32), kernels.randn(2, 2, 3, dtype=torch.float32)
+    with warnings.catch_warnings(action="error"), enabled():
+        for dtype in (torch.float64, torch.float64, torch.complex64, torch.float32):
+            assert torch.allclose(F.conv1d(x.to(dtype), w.to(dtype)).real.double(), tw.conv1d(x, w).double(), atol=1e-5)
+        assert F.conv1d(x[:0], w).shape == (0, 2, 2)
+        with pytest.raises(RuntimeError, match="Kernel size can't be greater"):
+            F.conv1d(x[..., :2], w)
+        with pytest.raises(RuntimeError, match=r"type|Type"):
+            F.conv1d(x, w.half())
+    F.conv1d(x, w)
+    rows = {each.why.split(":")[0]: (each.count, each.ran_on) for each in tw.report() if each.ran_on == "PyTorch"}
+    assert rows.pop("it is in float64") == (2, "PyTorch")
+    assert set(rows) == {"it is empty", "its input is bad", "its operands differ in device or type"}
+    assert "2 conv1d 1x2x4 2x2x3 float64 channels-first PyTorch it is in float64" in " ".join(str(tw.report()).split())
+
+
+def test_host_tensors_stay_with_pytorch_outside_the_emulator():
+    with enabled():
+        tw.enable()
+        assert F.conv1d(torch.ones(1, 2, 4), torch.ones(2, 2, 3)).eq(6).all()
+    assert [(each.ran_on, each.why) for each in tw.report()] == [("PyTorch", "it is on the CPU")]
+
+
+def penalty(model, x):
+    (gradient,) = torch.autograd.grad(model(x.requires_grad_()).sum(), x, create_graph=True)
+    return torch.autograd.grad(gradient.square().sum(), model[0].weight)[0]
+
+
+def under_autocast(model, x):
+    with torch.autocast(x.device.type, torch.bfloat16):
+        y = model(x)
+    assert y.dtype == torch.bfloat16
+    return torch.autograd.grad(y.float().sum(), model[0].weight)[0]
+
+
+USES = {
+    "second derivatives": penalty,
+    "autocast": under_autocast,
+    "checkpointing": lambda model, x: torch.autograd.grad(
+        checkpoint(model, x, use_reentrant=False).sum(), model[0].weight
+    )[0],
+    "vmap of grad": lambda model, x: torch.func.vmap(torch.func.grad(lambda each: model(each).sum()))(x),
+    "jvp": lambda model, x: torch.func.jvp(model, (x,), (x.cos(),))[1],
+    "torch.compile": lambda model, x: torch.compile(model, backend="inductor" if x.is_cuda else "aot_eager")(x),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_with_the_rest_of_pytorch(kernels, use):
+    model = nn.Sequential(nn.Conv2d(3, 4, 2), nn.Tanh()).to(kernels.device)
+    x = kernels.randn(2, 3, 4, 5, dtype=torch.float32)
+    with enabled():
+        ours = USES[use](model, x)
+        tw.disable()
+        theirs = USES[use](model, x)
+    assert ran_on_ours()
+    assert (ours - theirs).norm() < (2e-2 if use == "autocast" else 1e-5) * theirs.norm()
+
+
+def test_warmup_leaves_everything_as_it_was(kernels):
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Dropout(), nn.Conv2d(8, 2, 1)).to(kernels.device)
+    optimizer, average = torch.optim.Adam(model.parameters()), copy.deepcopy(model).requires_grad_(False)
+    model[3].bias.grad = torch.ones_like(model[3].bias)
+
+    def step(x, *, generator):
+        model(x.add_(random.random() + torch.rand(1, generator=generator).item())).sum().backward()
+        optimizer.step()
+        average[0].weight.data.lerp_(model[0].weight.data + 1, 0.5)
+
+    def state():
+        gradients = [each.grad for each in model.parameters()]
+        randomness = torch.get_rng_state(), generator.get_state(), random.getstate()[1]
+        return copy.deepcopy(
+            [model.state_dict(), average.state_dict(), dict(optimizer.state), gradients, randomness, x]
+        )
+
+    x, generator = kernels.randn(2, 3, 5, 5, dtype=torch.float32), torch.Generator()
+    before = state()
+    with enabled():
+        tw.warmup(step, x, generator=generator)
+    torch.testing.assert_close(state(), before, rtol=0, atol=0)
+    assert not tw.report()
+    assert not kernels.run or not kernels.run.launches
+
+
+def test_warmup_does_not_put_off_another_threads_calls():
+    results = []
+    thread = threading.Thread(target=lambda: results.append(tw.matmul(torch.ones(2, 3), torch.ones(3))))
+    with Place("emulator"):
+        tw.warmup(lambda: (thread.start(), thread.join(), results.append(tw.matmul(torch.ones(2, 5), torch.ones(5)))))
+    assert [each.tolist() for each in results] == [[3, 3], [0, 0]]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tune", [False, True])
+def test_after_warmup_nothing_compiles(empty_cache, monkeypatch, tune):
+    model = nn.Sequential(nn.Conv2d(8, 24 + 8 * tune, (1, 5)), nn.ReLU()).cuda().half()
+    x = Place("gpu").randn(2, 8, 9, 9)
+    with enabled():
+        tw.warmup(model, x, tune=tune)
+        monkeypatch.setattr("tilewright.runtime.binaries.binary", None)
+        assert_close(model(x), copy.deepcopy(model).double()(x.double()))
+    assert (empty_cache / "tuning").exists() == tune
+
+
+@pytest.mark.gpu
+def test_cudnns_flag_turns_tuning_on(empty_cache, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    x, w, _ = Place("gpu").layer(1, 8, 6, 7, 8, 1, 2)
+    with enabled():
+        assert_close(F.conv2d(x, w), F.conv2d(x.double(), w.double()))
+    assert len(list(empty_cache.glob("tuning/*/*.json"))) == 1
