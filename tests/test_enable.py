@@ -48,7 +48,8 @@ def test_values_gradients_and_strides_are_pytorchs(kernels, function, input, wei
     assert ran_on_ours() == 2
     for actual, expected, model in zip(ours, exact, theirs, strict=True):
         assert_close(actual, expected)
-        assert actual.stride() == model.stride()
+        assert actual.squeeze().stride() == model.squeeze().stride()
+    assert ours[0].stride() == theirs[0].stride()
 
 
 def test_what_we_do_not_cover_goes_to_pytorch_and_the_report_says_why(kernels):

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import random
 import sys
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from typing import Any
+
+import numpy as np
 
 from tilewright.planning.preferences import tuning
 from tilewright.records import Report, seen
@@ -34,7 +37,6 @@ def warmup(function: Callable[..., Any], /, *arguments: Any, tune: bool = False,
 
     The function does run, with zeros in place of our results. Weights, buffers and random state are then put back.
     """
-    from tilewright.ops.ahead import compile_ahead
 
     def rehearse() -> None:
         if "torch" not in sys.modules:
@@ -47,5 +49,10 @@ def warmup(function: Callable[..., Any], /, *arguments: Any, tune: bool = False,
 
     if not callable(function):
         raise TypeError(f"function must be callable, not {function!r}")
-    with tuning() if tune else nullcontext():
+    with ExitStack() as undo, tuning() if tune else nullcontext():
+        # Even importing the progress bar draws a random number.
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        from tilewright.ops.ahead import compile_ahead
+
         compile_ahead(rehearse)

@@ -93,7 +93,7 @@ def depthwise(form: Form, config: Config, chip: Chip) -> None:
     geometry = Geometry(form, config, chip)
     patch, table, threads, along = geometry.patch, geometry.table, geometry.threads, geometry.along
     boxed.launch(config, threads, geometry.resident, config.samples)
-    taps, first = shared("taps", table.bytes), own_box(form, config)
+    first = own_box(form, config)
 
     # The threads that round the last warp off repeat the work of the last one before them.
     worker, workers = minimum(thread_index(), math.prod(geometry.workers) - 1), geometry.workers
@@ -106,6 +106,7 @@ def depthwise(form: Form, config: Config, chip: Chip) -> None:
         load_patch(form, patch, buffer, geometry.spread, box, chip, box.first[CHANNELS], geometry.repeats, config.lead)
 
     patches = Patches(first, config.samples, geometry.buffer_bytes, copy, chip)
+    taps = shared("taps", table.bytes)
     load_taps(form, table, taps, threads, first, chip)
     for buffer, box in patches:
         runs = _multiply(form, geometry, config, buffer + patch.offset(corner), taps + table.offset(origin[:1]))

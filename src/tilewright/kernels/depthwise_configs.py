@@ -17,7 +17,7 @@ from tilewright.tiles.box_memory import CHANNELS, COLUMNS, SharedBox
 from tilewright.tiles.box_writers import staging, vector_width
 from tilewright.tiles.boxes import BoxTiling, Sweep, sweeps
 from tilewright.tiles.form import IEEE_PROMOTION_TERMS, Form, form_of
-from tilewright.tiles.patches import buffer_count
+from tilewright.tiles.patches import buffers_bytes
 from tilewright.tiles.spread import Spread
 
 # fp32 holds sums of so many int8 products exactly.
@@ -79,7 +79,7 @@ class Geometry:
         live_rows = min(self.tap_rows, config.thread_rows * down.spacing)
         held = math.prod(self.tile) + config.thread_filters * (live_rows * across.taps + self.input_columns)
         self.registers = max(held + 36, 80 if config.staged else 64) + 16 * (form.residual is not None)
-        shared_bytes = buffer_count(config.samples) * self.buffer_bytes + self.table.bytes
+        shared_bytes = buffers_bytes(config.samples, self.buffer_bytes) + self.table.bytes
         self.resident = chip.resident_blocks(self.threads, self.registers + 8 * (config.samples > 1), shared_bytes)
 
     @property

@@ -41,7 +41,7 @@ from tilewright.tiles.box_memory import CHANNELS, SharedBox
 from tilewright.tiles.box_writers import Runs, RunWriter, StagedWriter, staging
 from tilewright.tiles.boxes import Box, BoxTiling, own_box, sweeps
 from tilewright.tiles.form import Form, form_of
-from tilewright.tiles.patches import Patches, buffer_count
+from tilewright.tiles.patches import Patches, buffers_bytes
 from tilewright.tiles.promotion import clear
 from tilewright.tiles.strided import Strided
 
@@ -84,7 +84,7 @@ class Geometry:
             self.filter_registers + config.rows * SIDE * SIDE // chip.lanes + 56 + 24 * (across.spacing > 1)
         )
         self.resident = chip.resident_blocks(
-            self.threads, self.registers + 8 * (config.samples > 1), buffer_count(config.samples) * self.buffer_bytes
+            self.threads, self.registers + 8 * (config.samples > 1), buffers_bytes(config.samples, self.buffer_bytes)
         )
 
 

@@ -45,7 +45,7 @@ from tilewright.tiles.box_memory import CHANNELS, SharedBox
 from tilewright.tiles.box_writers import Runs, StagedWriter, staging
 from tilewright.tiles.boxes import Box, BoxTiling, own_box, sweeps
 from tilewright.tiles.form import Form, form_of
-from tilewright.tiles.patches import Patches, buffer_count
+from tilewright.tiles.patches import Patches, buffers_bytes
 from tilewright.tiles.promotion import clear
 
 QUAD, QUADS, PAIRS = 4, 16, 4
@@ -77,7 +77,7 @@ class Geometry:
         live_rows = min(config.thread_rows * down.spacing, down.taps)
         held = PAIRS * (4 * config.thread_rows + (live_rows + 3) * self.input_quads)
         registers = max(held + 56, 80 * self.input_quads - 24) + 8 * (config.samples > 1)
-        shared_bytes = buffer_count(config.samples) * self.buffer_bytes + self.table.bytes
+        shared_bytes = buffers_bytes(config.samples, self.buffer_bytes) + self.table.bytes
         self.resident = chip.resident_blocks(self.threads, registers, shared_bytes)
 
 
@@ -164,7 +164,7 @@ def paired(form: Form, config: Config, chip: Chip) -> None:
     geometry, (across, down) = Geometry(form, config, chip), sweeps(form)
     patch, table, threads = geometry.patch, geometry.table, geometry.threads
     boxed.launch(config, threads, geometry.resident, config.samples)
-    taps, first = shared("taps", table.bytes), own_box(form, config)
+    first = own_box(form, config)
 
     warp, lane, warps_across = warp_index().named("warp"), thread_index() % chip.lanes, config.filters // WARP_FILTERS
     filter, quad, within = warp % warps_across * WARP_FILTERS, lane // QUAD, lane % QUAD
@@ -177,6 +177,7 @@ def paired(form: Form, config: Config, chip: Chip) -> None:
         load_patch(form, patch, buffer, geometry.spread, box, chip, box.first[CHANNELS], geometry.repeats)
 
     patches = Patches(first, config.samples, geometry.buffer_bytes, copy, chip)
+    taps = shared("taps", table.bytes)
     load_taps(form, table, taps, threads, first, chip)
 
     # A lane's entries of the matrix lead from the input `within` each quad to one channel of one output.

@@ -29,6 +29,8 @@ def operand(value: Number | Registers, type: Type) -> Operand:
         limits = np.iinfo(type.numpy)
         if not isinstance(value, int) or not limits.min <= value <= limits.max:
             raise TraceError(f"{value!r} is no {type}")
+        # A Python bool would be printed by its name.
+        value = int(value)
     return Constant(type, value)
 
 

@@ -5,21 +5,26 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 from tilewright.lang import Value, loop, minimum, parameter, shared, when
+from tilewright.problem import round_up
 from tilewright.targets import Chip
 from tilewright.tiles.box_memory import finish_copies
 from tilewright.tiles.boxes import Box
 
 
-def buffer_count(samples: int) -> int:
-    return min(samples, 2)
+# Copies whose rows straddle these lines of shared memory made 3x3 depthwise layers 10% slower on an H100.
+LINE_BYTES = 128
+
+
+def buffers_bytes(samples: int, size_bytes: int) -> int:
+    return size_bytes if samples == 1 else round_up(size_bytes, LINE_BYTES) + size_bytes
 
 
 class Patches:
     """Starts the first copy at once. `copy(buffer, box)` starts one, and `box.sample` counts runs of `samples`."""
 
     def __init__(self, box: Box, samples: int, size_bytes: int, copy: Callable[[Value, Box], None], chip: Chip) -> None:
-        self._samples, self._size_bytes, self._copy, self._chip = samples, size_bytes, copy, chip
-        self._buffers = shared("patches", buffer_count(samples) * size_bytes)
+        self._samples, self._pitch, self._copy, self._chip = samples, round_up(size_bytes, LINE_BYTES), copy, chip
+        self._buffers = shared("patches", buffers_bytes(samples, size_bytes), LINE_BYTES)
         self._first = Box(box.first, box.sample * samples, box.thread)
         copy(self._buffers, self._first)
 
@@ -34,5 +39,5 @@ class Patches:
         for turn in loop(0, count, name="turn"):
             finish_copies(self._chip)
             with when(turn + 1 < count):
-                self._copy(self._buffers + (turn + 1 & 1) * self._size_bytes, first.in_sample(first.sample + turn + 1))
-            yield self._buffers + (turn & 1) * self._size_bytes, first.in_sample(first.sample + turn)
+                self._copy(self._buffers + (turn + 1 & 1) * self._pitch, first.in_sample(first.sample + turn + 1))
+            yield self._buffers + (turn & 1) * self._pitch, first.in_sample(first.sample + turn)

@@ -1,15 +1,13 @@
 """Runs a function for what it calls, and then puts back what it changed: weights, buffers, gradients, optimizers'
-state, its own arguments and the random state."""
+state, its own arguments and PyTorch's random state."""
 
 from __future__ import annotations
 
 import gc
-import random
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -87,8 +85,6 @@ def rehearsal(arguments: Any) -> Iterator[None]:
             undo.callback(setattr, tensor, "grad", gradient)
         for generator in (each for each in given if isinstance(each, torch.Generator)):
             undo.callback(generator.set_state, generator.get_state())
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state())
         undo.enter_context(torch.random.fork_rng(range(torch.cuda.device_count())))
         # This keeps a backward pass on our own thread, whose calls are the ones that are listed.
         undo.enter_context(torch.autograd.set_multithreading_enabled(False))
