@@ -14,6 +14,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, suppress_he
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--draws", type=int, default=1, help="Draw so many times as many random problems.")
+
+
 def pytest_configure(config):
     # Parallel workers inherit the first process's folder.
     if hasattr(config, "workerinput"):

@@ -124,3 +124,4 @@ def check_fused(
     # Hopper's fp8 sums are no closer than TF32's products.
     rough = (x.dtype == torch.float32 and precision == "tf32") or (x.itemsize == 1 and x.is_floating_point())
     assert_rounded_once(y, exact, "tf32" if rough else None)
+    return y

@@ -12,6 +12,7 @@ import tilewright as tw
 from tilewright.runtime.arrays import PyTorch
 
 ROOT = Path(__file__).parent.parent
+SHARED = ROOT.parent / "shared"
 TOLERANCES = {torch.float16: 1e-3, torch.bfloat16: 6e-3, torch.float32: 1e-5, "tf32": 2e-3}
 
 

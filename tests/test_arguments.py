@@ -105,11 +105,6 @@ def test_bad_products(changes, error, message):
     refused(tw.matmul, {"a": A, "b": B} | changes, error, message)
 
 
-def test_things_that_are_not_built_yet():
-    with pytest.raises(NotImplementedError, match="gfx942"), tw.emulate("gfx942"):
-        pass
-
-
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [(("sm91",), ValueError, "'sm91'"), (("sm90", 0), ValueError, "sms .* not 0"), (("sm90", 1.5), TypeError, "1.5")],

@@ -5,9 +5,9 @@ import math
 import random
 
 import pytest
-from support import ROOT, Place, channels_first, check_conv, convolution
+from support import SHARED, Place, channels_first, check_conv, convolution
 
-CASES = ROOT.parent / "shared/cases"
+CASES = SHARED / "cases"
 GPU_PARTS = 48
 
 pytestmark = pytest.mark.skipif(not CASES.is_dir(), reason=f"the lists of cases are not in {CASES}")

@@ -70,7 +70,7 @@ FORMS = {
 def check_compiles_cleanly(plans, target):
     """Takes each kind of config with its largest tile, which has the most sums in registers."""
     largest = [alike[-1] for alike in by_kind(plans, ignoring=("multicast", "resident", "shared_dimensions"))]
-    sources = {source_of(launch.kernel): plan for plan in largest for launch in plan.launches}
+    sources = {source_of(launch.kernel, target): plan for plan in largest for launch in plan.launches}
     assert sources
     for source, plan in sources.items():
         binary = compiler.compile_source(source, target)

@@ -89,6 +89,14 @@ def test_programs_compile():
     assert compiler.compile_source(cuda_source(lang.trace(programs)), "sm90").code.startswith(b"\x7fELF")
 
 
+def test_a_python_bool_in_arithmetic_is_printed_as_a_number():
+    def kernel():
+        lang.grid(lambda _: 1, 32)
+        lang.store(lang.pointer("y"), lang.thread_index() * False + True)
+
+    assert "* 0) + 1" in cuda_source(lang.trace(kernel))
+
+
 def test_the_source_reads_like_the_python():
     def scale():
         lang.grid(lambda _: 1, 32)

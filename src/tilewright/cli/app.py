@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from contextlib import nullcontext
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -96,8 +97,24 @@ def bench(
     run_bench(names or [], method, json, chart)
 
 
+@app.command()
+def compile(
+    problem: Annotated[
+        list[str], typer.Argument(help="A layer of the suite, or such as: conv2d c=64 k=64 size=56 taps=3 padding=1")
+    ],
+    target: Annotated[str, typer.Option(help="sm75 to sm90, gfx908, gfx90a, gfx942, vortex8 or vortex32.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="A new or empty folder.")],
+    kernel: Annotated[str | None, typer.Option(help="Force this kernel.")] = None,
+) -> None:
+    """Write a problem's kernels as source and binaries, with a JSON file that says how to launch them. Needs no GPU."""
+    from tilewright.cli.export import run_compile
+
+    with tilewright.force(kernel) if kernel else nullcontext():
+        run_compile(" ".join(problem), target, output)
+
+
 def main() -> None:
     try:
         app()
-    except (ValueError, OSError, RuntimeError) as error:
+    except (ValueError, TypeError, OSError, RuntimeError) as error:
         sys.exit(f"tilewright: {error}")

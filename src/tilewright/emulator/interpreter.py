@@ -15,8 +15,8 @@ from tilewright.lang.tree import Assign, Constant, Declare, Do, Loop, Operand, S
 
 
 class Interpreter:
-    def __init__(self, warp: Warp, arguments: dict[Symbol, Any]) -> None:
-        self._warp = warp
+    def __init__(self, warp: Warp, arguments: dict[Symbol, Any], loops_in_step: bool) -> None:
+        self._warp, self._in_step = warp, loops_in_step
         self._values = dict(arguments)
 
     def _value(self, operand: Operand) -> Any:
@@ -65,6 +65,9 @@ class Interpreter:
         index, stop, step = (self._value(bound) for bound in (loop.start, loop.stop, loop.step))
         lanes = self._warp.active
         while (lanes := lanes & (index < stop)).any():
+            if self._in_step and (lanes != self._warp.active).any():
+                self._warp.site = loop.site
+                self._warp.fault("illegal", "on this chip all of a warp's lanes must take a loop equally often")
             if (lanes & (index + step <= index)).any():
                 self._warp.site = loop.site
                 self._warp.fault("deadlock", "a loop never ends: its step is not positive, or its index overflows")

@@ -44,6 +44,10 @@ class Run:
         if kernel.shared_bytes > self.chip.shared_bytes:
             limit = f"{self.chip.target} has {self.chip.shared_bytes}"
             raise KernelFault("illegal", f"{kernel.name} needs {kernel.shared_bytes} bytes of shared memory; {limit}")
+        if grid.threads > self.chip.threads:
+            raise KernelFault(
+                "illegal", f"{kernel.name} has {grid.threads} threads; {self.chip.target} holds {self.chip.threads}"
+            )
         if grid.threads % self.chip.lanes or launch.blocks % grid.cluster:
             raise KernelFault("illegal", f"{kernel.name} must be launched in whole warps and whole clusters")
         arguments = {
@@ -54,7 +58,7 @@ class Run:
         # Integers wrap and floats overflow on the chip too, and inactive lanes compute on anything.
         with np.errstate(all="ignore"):
             for first_block in range(0, launch.blocks, grid.cluster):
-                _run_cluster(Cluster(launch, first_block, memory, counts), arguments, self.chip.lanes)
+                _run_cluster(Cluster(launch, first_block, memory, counts), arguments, self.chip)
         self.instructions.update(counts.instructions)
         self.launches.append(
             LaunchRecord(kernel.name, launch.blocks, grid.threads, kernel.shared_bytes, **vars(counts))
@@ -75,13 +79,13 @@ def _advance(warp: Warp, program: Iterator[Blocked]) -> Blocked | None:
         raise KernelFault(fault.kind, fault.message + located(f"in {warp.name}", warp.site)) from None
 
 
-def _run_cluster(cluster: Cluster, arguments: dict[Symbol, Any], lanes: int) -> None:
-    kernel = cluster.launch.kernel
+def _run_cluster(cluster: Cluster, arguments: dict[Symbol, Any], chip: Chip) -> None:
+    kernel, lanes, in_step = cluster.launch.kernel, chip.lanes, chip.vendor == "vortex"
     blocks = [
         [Warp(cluster, rank, index, lanes) for index in range(kernel.grid.threads // lanes)]
         for rank in range(kernel.grid.cluster)
     ]
-    programs = {warp: Interpreter(warp, arguments).run(kernel.body) for block in blocks for warp in block}
+    programs = {warp: Interpreter(warp, arguments, in_step).run(kernel.body) for block in blocks for warp in block}
     waiting = {warp: wait for warp, program in programs.items() if (wait := _advance(warp, program))}
     while waiting:
         ready = [warp for warp, wait in waiting.items() if wait.until()]

@@ -11,10 +11,12 @@ from tilewright.kernels.halo import halo
 from tilewright.kernels.im2col import im2col
 from tilewright.kernels.narrow import narrow
 from tilewright.kernels.paired import paired
-from tilewright.kernels.portable import portable
+from tilewright.kernels.portable import portable, specialised
 
 DEPTHWISE_ALGORITHMS = depthwise, banded, paired
 _GRADIENTS = patch_gradient, banded_gradient, depthwise_gradient
-ALGORITHMS = {each.name: each for each in (portable, im2col, halo, gather, narrow, *DEPTHWISE_ALGORITHMS, *_GRADIENTS)}
+# Where the cost model ties, the earlier wins.
+_MAIN_LOOPS = specialised, portable, im2col, halo, gather
+ALGORITHMS = {each.name: each for each in (*_MAIN_LOOPS, narrow, *DEPTHWISE_ALGORITHMS, *_GRADIENTS)}
 
 __all__ = ["ALGORITHMS", "DEPTHWISE_ALGORITHMS", "Algorithm"]

@@ -10,7 +10,7 @@ from tilewright.kernels.algorithm import BoxWork, Unsuitable
 from tilewright.lang import grid
 from tilewright.problem import VECTOR_BYTES, Problem, ceil_div
 from tilewright.targets import Chip
-from tilewright.targets.capabilities import warp_instruction
+from tilewright.targets.capabilities import warp_instructions
 from tilewright.tiles.box_memory import CHANNELS, COLUMNS, SharedBox, copies_directly
 from tilewright.tiles.box_writers import staged_spread
 from tilewright.tiles.boxes import BoxTiling, box_grid, sweeps
@@ -41,8 +41,8 @@ def check_supported(problem: Problem) -> Form:
 
 
 def check_product_types(form: Form, chip: Chip) -> None:
-    if form.itemsize != 2 or warp_instruction(chip, form.product_types) == warp_instruction(chip, None):
-        raise Unsuitable(f"it needs 16-bit operands that {chip.target}'s tensor cores take, not {form.input.type}")
+    if form.itemsize != 2 or "mma" not in warp_instructions(chip, form.product_types):
+        raise Unsuitable(f"it needs 16-bit operands and mma.sync for them, not {form.input.type} on {chip.target}")
 
 
 def check_for_tensor_cores(problem: Problem, chip: Chip) -> Form:

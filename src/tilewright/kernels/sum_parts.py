@@ -23,8 +23,9 @@ def sum_parts(form: Form, splits: int, order: Ints, chip: Chip) -> None:
         return Divisor.declare("extent", lambda p: (*p.output.shape, *(size for size, _ in p.output.batch))[dimension])
 
     parts, size, epilogue = pointer(PARTS), parameter("size", lambda problem: problem.output.size), Epilogue(form)
-    grid(lambda problem: ceil_div(problem.output.size, THREADS), THREADS)
-    index = block_index() * THREADS + thread_index()
+    threads = min(THREADS, chip.threads)
+    grid(lambda problem: ceil_div(problem.output.size, threads), threads)
+    index = block_index() * threads + thread_index()
     dimensions = [*order, *range(len(order), len(order) + form.batch_axes)]
     digits = unravel(index, [extent(dimension) for dimension in dimensions[:-1]])
     sample, filter, *rest = (digits[dimensions.index(dimension)] for dimension in sorted(dimensions))

@@ -7,9 +7,9 @@ effect in between, is printed where it is used.
 from __future__ import annotations
 
 import itertools
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator
-from typing import Protocol
 
 import numpy as np
 
@@ -33,18 +33,36 @@ from tilewright.lang.types import SCALARS, STORAGE_ONLY, WORDS, Type, boolean, f
 INDENT = "    "
 
 
-class Dialect(Protocol):
+class Dialect(ABC):
     """How one vendor's compiler wants things said."""
 
+    # The line that keeps the compiler from unrolling a loop.
+    keep_loop = "#pragma unroll 1"
+
+    @abstractmethod
     def prelude(self, kernel: Kernel) -> str: ...
 
+    @abstractmethod
     def signature(self, kernel: Kernel, names: list[str]) -> str: ...
 
+    @abstractmethod
     def spell(self, operation: Operation, operands: tuple[Type, ...]) -> Spelling: ...
 
-    @property
-    def keep_loop(self) -> str:
-        """The line that keeps the compiler from unrolling a loop."""
+    def condition(self, text: str) -> str:
+        """What stands in an `if`'s brackets."""
+        return text
+
+    @staticmethod
+    def parameters(kernel: Kernel, names: list[str]) -> str:
+        return ",".join(
+            f"\n        const {each.symbol.type} {name}" for each, name in zip(kernel.parameters, names, strict=True)
+        )
+
+    @staticmethod
+    def access(operation: Operation, helper: str) -> Spelling:
+        """A load or a store, as a call of the template that `helper` defines under the operation's name."""
+        arguments = f"<{operation.result}>({{0}}, {{1}})" if operation.result else "({0}, {1}, {2})"
+        return Spelling(operation.name + arguments, helper)
 
 
 def _literal(constant: Constant) -> str:
@@ -109,7 +127,7 @@ class _Printer:
 
     def expression(self, statement: Do) -> tuple[str, bool]:
         operation, types = statement.operation, tuple(operand.type for operand in statement.operands)
-        spelling = operation.spelling or self.dialect.spell(operation, types)
+        spelling = self.dialect.spell(operation, types)
         self.helpers[spelling.helper] = None
         bracket = spelling.infix or spelling.text == "{0}"
         return spelling.text.format(*(self.text(each, bracket) for each in statement.operands)), spelling.infix
@@ -152,7 +170,7 @@ class _Printer:
             case Assign(symbol=symbol, value=value):
                 yield f"{self.name(symbol)} = {self.text(value)};"
             case When():
-                yield f"if ({self.text(statement.condition)}) {{"
+                yield f"if ({self.dialect.condition(self.text(statement.condition))}) {{"
                 yield from self.nested(statement.body)
                 if statement.otherwise:
                     yield "} else {"

@@ -43,16 +43,25 @@ bf16 = Type("bf16", "unsigned short", ml_dtypes.bfloat16)
 i8 = Type("i8", "unsigned char", np.int8)
 e4m3 = Type("e4m3", "unsigned char", ml_dtypes.float8_e4m3fn)
 e5m2 = Type("e5m2", "unsigned char", ml_dtypes.float8_e5m2)
+# AMD's fp8 has other biases, no negative zero and no infinity.
+FNUZ = (
+    Type("e4m3fnuz", "unsigned char", ml_dtypes.float8_e4m3fnuz),
+    Type("e5m2fnuz", "unsigned char", ml_dtypes.float8_e5m2fnuz),
+)
 
 # Bytes that move as one. The emulator only copies them, and these are NumPy's scalars of their sizes. A u64 would do
 # for the first, but the assembler of CUDA 13.0 can lose the upper half of one that is packed from 16-bit values.
 u32x2 = Type("u32x2", "struct alignas(8) u32x2 { unsigned word[2]; };", np.complex64)
 u32x4 = Type("u32x4", "struct alignas(16) u32x4 { unsigned word[4]; };", np.complex128)
 
-SCALARS = (u16, i32, u32, i64, u64, f32, f16, bf16, i8, e4m3, e5m2)
+SCALARS = (u16, i32, u32, i64, u64, f32, f16, bf16, i8, e4m3, e5m2, *FNUZ)
 WORDS = (u32x2, u32x4)
-FP8 = (e4m3, e5m2)
+FP8 = (e4m3, e5m2, *FNUZ)
 STORAGE_ONLY = (f16, bf16, i8, *FP8, *WORDS)
+
+
+def largest(type: Type) -> float:
+    return float(ml_dtypes.finfo(type.numpy).max)  # type: ignore[no-untyped-call]
 
 
 def converted(values: Any, type: Type) -> Any:
@@ -60,8 +69,7 @@ def converted(values: Any, type: Type) -> Any:
     if type == i8:
         values = np.clip(np.rint(np.nan_to_num(values)), -128, 127)
     elif type in FP8:
-        largest = float(ml_dtypes.finfo(type.numpy).max)  # type: ignore[no-untyped-call]
-        values = np.clip(values, -largest, largest)
+        values = np.clip(values, -largest(type), largest(type))
     return values.astype(type.numpy)
 
 

@@ -10,7 +10,6 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from tilewright.ops.kernel_call import KernelCall, deferring
-from tilewright.runtime.engines import source_of
 
 
 def _compile(calls: Sequence[KernelCall]) -> None:
@@ -24,7 +23,7 @@ def _compile(calls: Sequence[KernelCall]) -> None:
         # Tracing needs Python's lock and compiling does not, so this thread traces while the others compile.
         for engine, plan in wanted:
             for launch in plan.launches:
-                if (key := (engine, source_of(launch.kernel))) not in loading:
+                if (key := (engine, launch.kernel)) not in loading:
                     loading[key] = pool.submit(engine.load, [launch.kernel])
             loading[key].add_done_callback(lambda _: progress.advance(task))
         for each in loading.values():

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tilewright import rewrites
 from tilewright.emulator import Run
-from tilewright.ops import host, overlap
+from tilewright.ops import host, overlap, trial
 from tilewright.ops.kernel_call import KernelCall, deferred
 from tilewright.ops.request import Described, Operation, Structure
 from tilewright.planning import preferences
@@ -19,7 +19,7 @@ from tilewright.planning.preferences import Preferences
 from tilewright.problem import Problem, Tensor
 from tilewright.runtime import dlpack, emulation
 from tilewright.runtime.arrays import Kind, Signature, kind_of
-from tilewright.runtime.engines import engine_for
+from tilewright.runtime.engines import Card, engine_for
 from tilewright.targets import H100
 
 Arrays = Sequence[Any]
@@ -112,6 +112,8 @@ def _prepare(
     (problem, result), (operation, names, *_) = describe(structure, signatures, precision), structure
     kind, device = signatures[0][:2]
     engine, pieces = engine_for(kind.gpu(device), run), operation.pieces(problem) if result.size else []
+    if isinstance(engine, Card) and engine.chip.vendor == "amd":
+        trial.check(engine, kind, device)
     kernel_calls = [KernelCall(piece, kind, device, engine, wishes) for piece in pieces] if engine else []
     on_host = (functools.partial(host.compute, rewrites.simplified(piece)) for piece in pieces)
     compute = _in_turn(pieces, [each.compute for each in kernel_calls] or list(on_host))

@@ -13,8 +13,8 @@ from tilewright.problem import Tensor
 LIMIT = 2**31
 
 FLOATS = ("float16", "bfloat16", "float32")
-FP8 = ("float8_e4m3fn", "float8_e5m2")
-DTYPES = (*FLOATS, "int8", *FP8)
+FP8, FNUZ = ("float8_e4m3fn", "float8_e5m2"), ("float8_e4m3fnuz", "float8_e5m2fnuz")
+DTYPES = (*FLOATS, "int8", *FP8, *FNUZ)
 
 
 def integer(name: str, value: Any, least: int, whole: Any = None) -> int:
@@ -65,7 +65,7 @@ def operands(first: Tensor, second: Tensor) -> None:
         extents(tensor.name, tensor.shape)
         dtype(tensor.name, tensor.dtype, DTYPES)
     pair = first.dtype, second.dtype
-    if first.dtype != second.dtype and pair != ("float32", "float16") and set(pair) != set(FP8):
+    if first.dtype != second.dtype and pair != ("float32", "float16") and set(pair) not in (set(FP8), set(FNUZ)):
         raise TypeError(f"{second.name} is {second.dtype}, but {first.name} is {first.dtype}")
 
 

@@ -40,6 +40,9 @@ class Operation:
 
 OPERATIONS: dict[str, Operation] = {}
 
+# Of the options that PyTorch's own convolutions do not have.
+DEFAULTS = {"padding_mode": "zeros", "out_dtype": None, "in_layout": None, "out_layout": None, "accumulate": "fp32"}
+
 # The operation; the names of the arrays; the names and types of the numbers; and the activation with all other options.
 Structure = tuple[Any, ...]
 

@@ -15,6 +15,7 @@ from tilewright.planning.plan import Plan
 from tilewright.planning.preferences import Forced
 from tilewright.problem import Problem, WeightGradient, ceil_div
 from tilewright.targets import Chip
+from tilewright.targets.capabilities import array_types
 from tilewright.tiles.form import IEEE_PROMOTION_TERMS, PROMOTION_TERMS
 
 SPLITS = (2, 4, 8, 16, 64)
@@ -130,9 +131,18 @@ def _forced_plans(forced: Forced, problem: Problem, chip: Chip) -> list[Plan]:
     return plans
 
 
+def _for_chip(problem: Problem, chip: Chip) -> Problem:
+    offered = array_types(chip)
+    for tensor in problem.operands:
+        if tensor.shape and tensor.dtype not in offered:
+            raise TypeError(f"{tensor.name} is {tensor.dtype}, which {chip.target} lacks: use {', '.join(offered)}")
+    # Only NVIDIA's chips have use for these allowances.
+    return problem if chip.vendor == "nvidia" else replace(problem, allows_tf32=False, allows_fp16_sums=False)
+
+
 def candidates(problem: Problem, chip: Chip, forced: Forced | None = None) -> list[Plan]:
     """The stored winner, if there is one, and then the rest in the cost model's order."""
-    problem = rewrites.simplified(problem)
+    problem = rewrites.simplified(_for_chip(problem, chip))
     plans = _forced_plans(forced, problem, chip) if forced else _every_plan(problem, chip)
     if winner := store.load(problem, chip):
         for index, plan in enumerate(plans):

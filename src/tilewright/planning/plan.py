@@ -83,7 +83,7 @@ class Plan:
 
     @property
     def source(self) -> str:
-        return source_of(self._main_launch.kernel)
+        return source_of(self._main_launch.kernel, self.chip.target)
 
     @cached_property
     def launches(self) -> Sequence[Launch]:

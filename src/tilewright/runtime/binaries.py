@@ -8,24 +8,24 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 from tilewright.runtime import cache
-from tilewright.targets.nvidia import compiler
+from tilewright.targets.toolchains import toolchain
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 def binary(source: str, target: str) -> bytes:
-    name = f"binaries/{cache.digest(source, compiler.version(), compiler.options(target))}.bin"
+    name = f"binaries/{cache.digest(source, *toolchain(target).identity(target))}.bin"
     # A file is a checksum and then the code, so that a damaged one is compiled again and never loaded.
     stored = cache.read(name) or b""
     checksum, code = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
     if hashlib.sha256(code).digest() != checksum:
-        code = compiler.compile_source(source, target).code
+        code = toolchain(target).compile(source, target).code
         cache.write(name, hashlib.sha256(code).digest() + code)
     return code
 
 
 def binaries(sources: Iterable[str], target: str) -> dict[str, bytes]:
-    """Compiles in parallel: NVRTC runs without Python's lock."""
+    """Compiles in parallel: the compilers run without Python's lock."""
     distinct = list(dict.fromkeys(sources))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         return dict(zip(distinct, pool.map(lambda source: binary(source, target), distinct), strict=True))

@@ -1,22 +1,30 @@
-"""The two places where kernels run: a GPU, and the emulator."""
+"""The places where kernels run: an NVIDIA GPU, an AMD GPU, and the emulator."""
 
 from __future__ import annotations
 
+import ctypes
+import sys
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import cache, lru_cache
+from pathlib import Path
 from typing import Any, Protocol
 
 from tilewright.emulator import Buffer, Run
 from tilewright.lang import Kernel, Launch
 from tilewright.problem import Tensor
 from tilewright.runtime.binaries import binaries
-from tilewright.targets import Chip
-from tilewright.targets.nvidia.dialect import cuda_source
+from tilewright.targets import Chip, named_chip
+from tilewright.targets.amd import driver as hip
+from tilewright.targets.toolchains import toolchain
 
 # Starts launches, given the operands' addresses and a stream.
 Start = Callable[[Sequence[int], int], None]
 
-source_of = lru_cache(maxsize=1024)(cuda_source)
+
+@lru_cache(maxsize=1024)
+def source_of(kernel: Kernel, target: str) -> str:
+    return toolchain(target).source(kernel, target)
 
 
 class Engine(Protocol):
@@ -48,35 +56,63 @@ class Emulator:
         return start
 
 
-class Gpu:
-    def __init__(self, index: int) -> None:
-        from tilewright.targets.nvidia import driver, stopwatch
+class Card:
+    """`device` is a vendor's driver, which loads binaries and launches them."""
 
-        self._driver, self.stopwatch = driver, stopwatch
-        self.device = driver.Device(index)
-        self.chip = self.device.chip
+    def __init__(self, device: Any, chip: Chip) -> None:
+        self.device, self.chip = device, chip
         self._functions: dict[str, Any] = {}
 
     def load(self, kernels: Iterable[Kernel]) -> None:
         """Compiles those that are new, in parallel."""
-        new = {source: kernel for kernel in kernels if (source := source_of(kernel)) not in self._functions}
+        sources = ((source_of(kernel, self.chip.target), kernel) for kernel in kernels)
+        new = {source: kernel for source, kernel in sources if source not in self._functions}
         for source, code in binaries(new, self.chip.target).items():
             self._functions[source] = self.device.load(new[source], code)
 
     def starter(self, launches: Sequence[Launch], inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Start:
         self.load(launch.kernel for launch in launches)
-        loaded = [(self._functions[source_of(launch.kernel)], launch) for launch in launches]
-        return self._driver.launcher(self.device, loaded, [tensor.name for tensor in (*inputs, *outputs)])
+        loaded = [(self._functions[source_of(launch.kernel, self.chip.target)], launch) for launch in launches]
+        return self.device.launcher(loaded, [tensor.name for tensor in (*inputs, *outputs)])
+
+
+class Gpu(Card):
+    """NVIDIA's, on which plans can be timed too."""
+
+    def __init__(self, index: int) -> None:
+        from tilewright.targets.nvidia import driver, stopwatch
+
+        self.stopwatch, device = stopwatch, driver.Device(index)
+        super().__init__(device, device.chip)
+
+
+def _amd_card(torch: Any, index: int) -> Card:
+    """Through the HIP runtime that PyTorch has loaded."""
+    facts = torch.cuda.get_device_properties(index)
+    try:
+        typical = named_chip(facts.gcnArchName.partition(":")[0])
+    except ValueError:
+        raise NotImplementedError(f"{facts.name} is {facts.gcnArchName}, and has no kernels here") from None
+    # Symbols are looked up in a library's dependencies too.
+    library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_hip.so"))
+    return Card(hip.Device(library, index), replace(typical, name=facts.name, sms=facts.multi_processor_count))
 
 
 @cache
-def gpu(index: int) -> Gpu:
-    return Gpu(index)
+def gpu(index: int) -> Card:
+    torch = sys.modules.get("torch")
+    card = _amd_card(torch, index) if torch and torch.version.hip else Gpu(index)
+    if 0 < card.chip.generation < 75:
+        raise NotImplementedError(f"{card.chip.name} is {card.chip.target}, and the kernels need sm75 or later")
+    return card
 
 
 def why_no_kernels(index: int) -> str | None:
-    chip = gpu(index).chip
-    return None if chip.generation >= 75 else f"{chip.name} is {chip.target}, and the kernels need sm75 or later"
+    try:
+        gpu(index)
+    except NotImplementedError as error:
+        return str(error)
+    return None
 
 
 def engine_for(gpu_index: int | None, emulation: Run | None) -> Engine | None:

@@ -2,15 +2,35 @@
 
 from __future__ import annotations
 
-from tilewright.lang import Type
+from tilewright.lang import Type, f32
+from tilewright.targets.amd import mfma
 from tilewright.targets.chip import Chip
 from tilewright.targets.nvidia import mma, threads
+from tilewright.targets.vortex.wmma import wmma
 from tilewright.targets.warp_instruction import WarpInstruction, plain_fma
+
+_NVIDIA_FP8, _AMD_FP8 = ("float8_e4m3fn", "float8_e5m2"), ("float8_e4m3fnuz", "float8_e5m2fnuz")
+
+
+def array_types(chip: Chip) -> tuple[str, ...]:
+    if chip.vendor == "vortex":
+        return ("float32",)
+    fp8 = _NVIDIA_FP8 if chip.vendor == "nvidia" else _AMD_FP8 if chip.target == "gfx942" else ()
+    return "float32", "float16", "bfloat16", "int32", "int8", *fp8
+
+
+def warp_instructions(chip: Chip, types: tuple[Type, Type] | None) -> dict[str, WarpInstruction]:
+    """Those that can multiply two operands, by name, the default first. None stands for IEEE fp32."""
+    if chip.vendor == "amd":
+        return mfma.wave_tiles(*types or (f32, f32), chip.target)
+    if chip.vendor == "vortex":
+        return {"wmma": wmma(chip.lanes), "fma": plain_fma(chip.lanes)}
+    instruction = types and mma.mma_sync(*types, chip.generation)
+    return {"mma": instruction} if instruction else {"fma": plain_fma(chip.lanes)}
 
 
 def warp_instruction(chip: Chip, types: tuple[Type, Type] | None) -> WarpInstruction:
-    """The matrix unit's instruction for two operands. For None, and where the unit lacks a type, it is plain fp32."""
-    return (types and mma.mma_sync(*types, chip.generation)) or plain_fma(chip.lanes)
+    return next(iter(warp_instructions(chip, types).values()))
 
 
 def follow_previous_kernel(chip: Chip) -> None:

@@ -9,6 +9,10 @@ from tilewright.problem import round_up
 MOST_THREAD_REGISTERS = 255
 
 
+def vendor_of(target: str) -> str:
+    return "nvidia" if target.startswith("sm") else "amd" if target.startswith("gfx") else "vortex"
+
+
 @dataclass(frozen=True)
 class Chip:
     name: str
@@ -21,16 +25,26 @@ class Chip:
     registers: int = 65536
 
     @property
+    def vendor(self) -> str:
+        return vendor_of(self.target)
+
+    @property
     def generation(self) -> int:
-        """NVIDIA's compute capability, times ten."""
-        return int(self.target.removeprefix("sm"))
+        """NVIDIA's compute capability, times ten. Other vendors' chips have none of its features, and give 0."""
+        return int(self.target.removeprefix("sm")) if self.vendor == "nvidia" else 0
+
+    @property
+    def threads(self) -> int:
+        """How many a multiprocessor holds."""
+        if self.vendor == "nvidia":
+            return {75: 1024, 80: 2048, 90: 2048}.get(self.generation, 1536)
+        return (32 if self.vendor == "amd" else 16) * self.lanes
 
     def resident_blocks(self, threads: int, registers: int, shared_bytes: int) -> int:
         """How many blocks fit on a multiprocessor. Each of its four schedulers holds a quarter of the registers."""
         if registers > MOST_THREAD_REGISTERS:
             return 0
-        most_threads = {75: 1024, 80: 2048, 90: 2048}.get(self.generation, 1536)
-        warps = min(self.registers // 4 // (round_up(registers, 8) * self.lanes) * 4, most_threads // self.lanes)
+        warps = min(self.registers // 4 // (round_up(registers, 8) * self.lanes) * 4, self.threads // self.lanes)
         # The system keeps a KiB for each block.
         return min(warps // (threads // self.lanes), (self.shared_bytes + 1024) // (shared_bytes + 1024), 16)
 
@@ -43,14 +57,16 @@ _CHIPS = {
     "sm86": Chip("NVIDIA GeForce RTX 3090", "sm86", sms=82, shared_bytes=99 * 1024, l2_bytes=6 << 20),
     "sm89": Chip("NVIDIA GeForce RTX 4090", "sm89", sms=128, shared_bytes=99 * 1024, l2_bytes=72 << 20),
     "sm90": H100,
+    "gfx908": Chip("AMD Instinct MI100", "gfx908", sms=120, shared_bytes=64 * 1024, l2_bytes=8 << 20, lanes=64),
+    "gfx90a": Chip("AMD Instinct MI210", "gfx90a", sms=104, shared_bytes=64 * 1024, l2_bytes=8 << 20, lanes=64),
+    "gfx942": Chip("AMD Instinct MI300X", "gfx942", sms=304, shared_bytes=64 * 1024, l2_bytes=32 << 20, lanes=64),
+    "vortex8": Chip("Vortex with 8 lanes", "vortex8", sms=1, shared_bytes=128 * 1024, l2_bytes=0, lanes=8),
+    "vortex32": Chip("Vortex with 32 lanes", "vortex32", sms=1, shared_bytes=128 * 1024, l2_bytes=0),
 }
-_PLANNED = ("gfx908", "gfx90a", "gfx942", "vortex8", "vortex32")
 
 
 def named_chip(target: str) -> Chip:
     """A typical chip of a target."""
-    if target in _PLANNED:
-        raise NotImplementedError(f"there are no kernels for target {target!r} yet, only for {', '.join(_CHIPS)}")
     if target not in _CHIPS:
         raise ValueError(f"target must be one of {', '.join(_CHIPS)}, not {target!r}")
     return _CHIPS[target]

@@ -12,6 +12,9 @@ from tilewright.lang import Registers, Type, Value, f32, load, multiply_add, u32
 # From a lane or a register, to a row and something along it.
 Map = Callable[[Any], tuple[Any, Any]]
 
+# Adds to the sums the product of what has been fetched of the two operands.
+Multiply = Callable[[Registers, Any, Any], None]
+
 
 @dataclass(frozen=True)
 class WarpInstruction:
@@ -31,12 +34,14 @@ class WarpInstruction:
     registers: int
     a_source: Map
     b_source: Map
-    fetch: Callable[[Value], Value]
-    multiply: Callable[[Registers, Value, Value], None]
+    fetch: Callable[[Value], Any]
+    multiply: Multiply
     lane_origin: Map
     register_offset: Map
     # What a value needs on its way into shared memory.
     prepare: Callable[[Value], Value] | None = None
+    # The same product in another set of registers, for every second tile.
+    alternate: Multiply | None = None
 
 
 def _inner_product(sums: Registers, a: Value, b: Value) -> None:

@@ -10,7 +10,6 @@ from tilewright.targets import Chip
 from tilewright.tiles.box_memory import finish_copies
 from tilewright.tiles.boxes import Box
 
-
 # Copies whose rows straddle these lines of shared memory made 3x3 depthwise layers 10% slower on an H100.
 LINE_BYTES = 128
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from tilewright.lang import Int, Registers, Value, Variable, constant, f32, loop, pack, u32
@@ -58,10 +59,11 @@ class WarpGemm:
     def _multiply(
         self, sums: Mapping[tuple[int, int], Registers], operands: Operands, pending: list[Callable[[], None]]
     ) -> None:
-        a, b = operands
+        (a, b), instruction = operands, self._instruction
+        ways = itertools.cycle(filter(None, [instruction.multiply, instruction.alternate]))
         for row in self._rows:
             for column in self._columns:
-                self._instruction.multiply(sums[row, column], a[row], b[column])
+                next(ways)(sums[row, column], a[row], b[column])
             if pending:
                 pending.pop(0)()
 

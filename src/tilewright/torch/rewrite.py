@@ -17,12 +17,12 @@ from tilewright.ops import public
 from tilewright.ops.autograd import operators
 from tilewright.ops.autograd.products import operand_gradients
 from tilewright.ops.autograd.recipe import Recipe
-from tilewright.ops.request import OPERATIONS
+from tilewright.ops.request import DEFAULTS, OPERATIONS
 from tilewright.runtime import emulation
 from tilewright.runtime.engines import engine_for
 from tilewright.torch.chains import Chain, longest
 from tilewright.torch.nodes import hint, same, value
-from tilewright.torch.routes import DEFAULTS, Layer, why_not_ours
+from tilewright.torch.routes import Layer, why_not_ours
 
 _aten = torch.ops.aten
 _PADDED = {getattr(torch.ops.tilewright, name).default: OPERATIONS[name] for name in ("conv1d", "conv2d", "conv3d")}

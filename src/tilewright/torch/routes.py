@@ -12,13 +12,11 @@ from tilewright.ops import call, checks, kernel_call
 from tilewright.ops.autograd.operators import wishes
 from tilewright.ops.autograd.products import untransposed
 from tilewright.ops.autograd.recipe import Recipe
-from tilewright.ops.request import OPERATIONS
+from tilewright.ops.request import DEFAULTS, OPERATIONS
 from tilewright.problem import Tensor, channels_last, row_major
 from tilewright.records import Record, seen
 from tilewright.runtime import emulation
 from tilewright.runtime.engines import why_no_kernels
-
-DEFAULTS = {"padding_mode": "zeros", "out_dtype": None, "in_layout": None, "out_layout": None, "accumulate": "fp32"}
 
 
 @dataclass

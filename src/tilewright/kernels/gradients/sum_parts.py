@@ -37,12 +37,13 @@ def sharers_for(problem: Problem, chip: Chip) -> int:
 
 
 def sum_many_parts(type: Type, sharers: int, chip: Chip) -> None:
-    run, thread = THREADS // sharers, thread_index()
+    threads = min(THREADS, chip.threads)
+    run, thread = threads // sharers, thread_index()
     parts, output = pointer(PARTS), pointer("output")
     size, splits = parameter("size", lambda problem: problem.output.size), parameter("splits", lambda p: p.splits)
-    grid(lambda problem: ceil_div(problem.output.size, run), THREADS)
+    grid(lambda problem: ceil_div(problem.output.size, run), threads)
     index, total = block_index() * run + thread % run, Variable("total", 0.0)
-    inside, shares = index < size, shared("shares", THREADS * f32.bytes)
+    inside, shares = index < size, shared("shares", threads * f32.bytes)
     follow_previous_kernel(chip)
 
     for first in loop(0, splits, sharers * LOADS_IN_FLIGHT, "part"):

@@ -3,27 +3,12 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+from tilewright.targets.binary import Binary, CompileError
+
 INSTALL_HINT = "PyTorch for CUDA brings it; without PyTorch, install tilewright[cu12] or tilewright[cu13]"
-
-
-class CompileError(RuntimeError):
-    pass
-
-
-@dataclass(frozen=True)
-class Binary:
-    """A cubin, with what the compiler said while making it."""
-
-    code: bytes
-    log: str
-
-    @property
-    def spilled_bytes(self) -> int:
-        return sum(map(int, re.findall(r"(\d+) bytes (?:spill stores|stack frame)", self.log)))
 
 
 def _nvrtc() -> Any:
@@ -55,6 +40,10 @@ def options(target: str) -> tuple[str, ...]:
     return f"--gpu-architecture={architecture}", "--std=c++17", "--diag-suppress=177,550", "--ptxas-options=--verbose"
 
 
+def identity(target: str) -> tuple[object, ...]:
+    return version(), options(target)
+
+
 def compile_source(source: str, target: str) -> Binary:
     version()
     nvrtc = _nvrtc()
@@ -71,6 +60,7 @@ def compile_source(source: str, target: str) -> Binary:
         log = fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).rstrip(b"\0").decode()
         if status:
             raise CompileError(f"NVRTC could not compile a kernel for {target}:\n{log}")
-        return Binary(fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log)
+        spilled_bytes = sum(map(int, re.findall(r"(\d+) bytes (?:spill stores|stack frame)", log)))
+        return Binary(fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log, spilled_bytes)
     finally:
         nvrtc.nvrtcDestroyProgram(program)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tilewright.lang import Kernel, Type, f32, u64
-from tilewright.lang.printer import print_kernel
+from tilewright.lang.printer import Dialect, print_kernel
 from tilewright.lang.tree import Operation, Spelling
 from tilewright.lang.types import SCALARS
 from tilewright.targets.nvidia.conversions import conversion
@@ -60,9 +60,7 @@ _EXTREME = """__device__ __forceinline__ f32 {name}(f32 a, f32 b) {{
 }}"""
 
 
-class Cuda:
-    keep_loop = "#pragma unroll 1"
-
+class Cuda(Dialect):
     def prelude(self, kernel: Kernel) -> str:
         records = {each.symbol.type for each in kernel.parameters} - set(SCALARS)
         shared = f"extern __shared__ __align__({SHARED_ALIGNMENT_BYTES}) char shared_memory[];"
@@ -81,13 +79,12 @@ class Cuda:
 
     def spell(self, operation: Operation, operands: tuple[Type, ...]) -> Spelling:
         name = operation.name
+        if operation.spelling:
+            return operation.spelling
         access, _, space = name.partition("_")
         if space in _POINTERS:
-            helper = (_LOAD if access == "load" else _STORE).format(
-                space=space, address=operands[0], pointer=_POINTERS[space]
-            )
-            call = f"{name}<{operation.result}>({{0}}, {{1}})" if access == "load" else f"{name}({{0}}, {{1}}, {{2}})"
-            return Spelling(call, helper)
+            template = _LOAD if access == "load" else _STORE
+            return self.access(operation, template.format(space=space, address=operands[0], pointer=_POINTERS[space]))
         if name == "convert" and operation.result:
             return conversion(operands[0], operation.result)
         if name in ("minimum", "maximum") and operation.result == f32:

@@ -72,6 +72,11 @@ class Device:
             call(cu.cuFuncSetAttribute, function, limit, kernel.shared_bytes)
         return function
 
+    def launcher(
+        self, launches: Sequence[tuple[Any, Launch]], operands: Sequence[str]
+    ) -> Callable[[Sequence[int], int], None]:
+        return _launcher(self, launches, operands)
+
     def is_capturing(self, stream: int) -> bool:
         with self.current():
             return bool(call(cu.cuStreamIsCapturing, stream))
@@ -139,7 +144,7 @@ class _BoundLaunch:
             config.attrs, config.numAttrs = [early], 1
 
 
-def launcher(
+def _launcher(
     gpu: Device, launches: Sequence[tuple[Any, Launch]], operands: Sequence[str]
 ) -> Callable[[Sequence[int], int], None]:
     """A function of the operands' addresses and a stream that starts each (loaded function, launch) in turn.

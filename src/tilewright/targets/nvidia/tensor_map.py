@@ -16,6 +16,8 @@ from tilewright.lang import Type
 from tilewright.targets.nvidia.swizzle import SPANS_BYTES
 
 TENSOR_MAP = Type("TensorMap", "struct alignas(64) TensorMap { char opaque[128]; };", object)
+# That struct's size and alignment.
+RECORD_BYTES = 128, 64
 
 ALIGNMENT_BYTES = 16
 MAX_RANK = 5

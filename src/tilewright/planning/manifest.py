@@ -1,0 +1,75 @@
+"""A list of plans in words that a C program can act on: the arrays, and each launch's sizes and arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from tilewright.lang import Kernel, Launch
+from tilewright.lang.tree import Pointer
+from tilewright.planning.plan import Plan
+from tilewright.problem import Tensor, round_up
+from tilewright.targets.nvidia import tensor_map
+from tilewright.targets.vortex import arguments as vortex
+
+VERSION = 1
+
+
+def _packed_offsets(kernel: Kernel) -> Iterator[int]:
+    """As in a C struct."""
+    end = 0
+    for type in (parameter.symbol.type for parameter in kernel.parameters):
+        size, alignment = tensor_map.RECORD_BYTES if type == tensor_map.TENSOR_MAP else (type.bytes, type.bytes)
+        yield round_up(end, alignment)
+        end = round_up(end, alignment) + size
+
+
+def _argument(argument: Any, plan: Plan) -> dict[str, Any]:
+    if not hasattr(argument, "operand"):
+        return {"value": int(argument)}
+    tensor = next(each for each in (*plan.problem.operands, *plan.workspace) if each.name == argument.operand)
+    place = {"array": tensor.name, "array_offset_bytes": tensor.offset * tensor.itemsize}
+    if isinstance(argument, Pointer):
+        return place
+    return place | {
+        "tensor_map": {key: value for key, value in asdict(argument).items() if key not in ("operand", "address")}
+    }
+
+
+def _arguments(launch: Launch, plan: Plan) -> list[dict[str, Any]]:
+    kernel, problem = launch.kernel, plan.problem
+    offsets = vortex.offsets(kernel) if plan.chip.vendor == "vortex" else _packed_offsets(kernel)
+    found = [
+        {"name": parameter.symbol.name, "type": parameter.symbol.type.name, "offset": offset}
+        | _argument(argument, plan)
+        for parameter, offset, argument in zip(kernel.parameters, offsets, launch.arguments, strict=True)
+    ]
+    if plan.chip.vendor != "vortex":
+        return found
+    header = vortex.header(problem.pixels, problem.filters, problem.terms, launch.blocks)
+    found += [{"name": name, "type": "u32", "offset": offset, "value": value} for name, offset, value in header]
+    return sorted(found, key=lambda argument: argument["offset"])
+
+
+def manifest(plans: Sequence[Plan], arrays: Sequence[Tensor]) -> dict[str, Any]:
+    scratch = sorted((each.bytes, each.name) for plan in plans for each in plan.workspace)
+    return {
+        "version": VERSION,
+        "target": plans[0].chip.target,
+        "multiprocessors": plans[0].chip.sms,
+        "arrays": {each.name: {"dtype": each.dtype, "shape": each.shape, "strides": each.strides} for each in arrays},
+        "workspace_bytes": {name: size_bytes for size_bytes, name in scratch},
+        "launches": [
+            {
+                "kernel": launch.kernel.name,
+                "blocks": launch.blocks,
+                "threads": launch.kernel.grid.threads,
+                "cluster": launch.kernel.grid.cluster,
+                "shared_bytes": launch.kernel.shared_bytes,
+                "arguments": _arguments(launch, plan),
+            }
+            for plan in plans
+            for launch in plan.launches
+        ],
+    }

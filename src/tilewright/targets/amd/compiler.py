@@ -1,0 +1,20 @@
+"""Source in, an HSA code object out. It needs neither a GPU nor ROCm."""
+
+from __future__ import annotations
+
+import re
+
+from tilewright.targets import clang
+from tilewright.targets.binary import Binary
+
+# Version 5 loads from ROCm 5.2 on. clang's own default would need 6.3.
+_MACHINE = "--target=amdgcn-amd-amdhsa", "-mcode-object-version=5"
+
+
+def identity(target: str) -> tuple[object, ...]:
+    return clang.version("amd"), _MACHINE, target
+
+
+def compile_source(source: str, target: str) -> Binary:
+    code, assembly = clang.build(source, "amd", [*_MACHINE, f"-mcpu={target}"], ["-nogpulib"], ["-shared"])
+    return Binary(code, assembly, sum(map(int, re.findall(r"\.private_segment_fixed_size:\s*(\d+)", assembly))))

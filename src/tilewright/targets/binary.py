@@ -1,0 +1,18 @@
+"""What every vendor's compiler gives, and how it fails."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+class CompileError(RuntimeError):
+    pass
+
+
+@dataclass(frozen=True)
+class Binary:
+    """`log` is what the compiler said, or the assembly that it wrote. Spilled registers cost speed on a GPU."""
+
+    code: bytes
+    log: str
+    spilled_bytes: int = 0

@@ -1,0 +1,80 @@
+"""The start-up code: wakes every warp and lane, and deals a launch's blocks out to the warps of each core.
+
+A core holds as many blocks as its warps, its shared memory and its barriers allow, each in a slot of its own.
+"""
+
+from __future__ import annotations
+
+from tilewright.lang import Kernel
+from tilewright.problem import round_up
+from tilewright.targets.chip import Chip
+from tilewright.targets.vortex import arguments
+
+ENTRY, SHARED_MEMORY, STACK_BYTES, BARRIERS = 0x80000000, 0xFF000000, 8208, 8
+
+# The swizzle works on addresses, so each slot starts where its pattern does.
+_SLOT_ALIGNMENT_BYTES = 1024
+
+# The SIMT instructions share an opcode, and differ in funct3.
+OPCODE = 0x0B
+TMC, WSPAWN, SPLIT, JOIN, BAR = range(5)
+LANE, WARP, CORE, LANES, WARPS, CORES, HART = 0xCC0, 0xCC1, 0xCC2, 0xFC0, 0xFC1, 0xFC2, 0xF14
+
+
+def simt(function: int, result: str, first: str, second: str = "x0") -> str:
+    return f".insn r {OPCODE:#x}, {function}, 0, {result}, {first}, {second}"
+
+
+# A warp wakes with one lane. The stacks lie below shared memory.
+_START = f"""asm(R"(
+.text
+.globl _start
+_start:
+    csrr t0, {WARPS:#x}
+    la t1, 1f
+    {simt(WSPAWN, "x0", "t0", "t1")}
+1:  li t0, -1
+    {simt(TMC, "x0", "t0")}
+    csrr t0, {HART:#x}
+    li t1, {STACK_BYTES}
+    mul t0, t0, t1
+    li sp, {SHARED_MEMORY:#x}
+    sub sp, sp, t0
+    call tw_main
+    {simt(TMC, "x0", "x0")}
+)");
+
+template <int number> INLINE i32 vx_csr() {{
+    i32 value;
+    asm volatile("csrr %0, %1" : "=r"(value) : "i"(number));
+    return value;
+}}
+
+template <typename T> INLINE T& vx_argument(u32 offset) {{ return *(T*)({arguments.ADDRESS:#x} + offset); }}"""
+
+
+def start_up(kernel: Kernel, chip: Chip) -> str:
+    warps, pitch = kernel.grid.threads // chip.lanes, round_up(max(kernel.shared_bytes, 1), _SLOT_ALIGNMENT_BYTES)
+    most, places = (
+        min(chip.shared_bytes // pitch, BARRIERS),
+        zip(kernel.parameters, arguments.offsets(kernel), strict=True),
+    )
+    values = "".join(f",\n            vx_argument<{each.symbol.type}>({offset})" for each, offset in places)
+    return f"""{_START}
+
+extern "C" void tw_main() {{
+    const i32 warp = vx_csr<{WARP:#x}>(), slot = warp / {warps}, blocks = vx_argument<i32>({arguments.BLOCKS});
+    const i32 slots = vx_csr<{WARPS:#x}>() / {warps} < {most} ? vx_csr<{WARPS:#x}>() / {warps} : {most};
+    if (slots == 0 || vx_csr<{LANES:#x}>() != {chip.lanes}) {{
+        vx_argument<u32>({arguments.REFUSED}) = 1;
+        return;
+    }}
+    if (slot >= slots) return;
+    const i32 thread = warp % {warps} * {chip.lanes} + vx_csr<{LANE:#x}>();
+    for (i32 block = vx_csr<{CORE:#x}>() * slots + slot; block < blocks; block += vx_csr<{CORES:#x}>() * slots) {{
+        const Place vx = {{thread, warp % {warps}, block, blocks, i32({SHARED_MEMORY:#x} + slot * {pitch}), slot, {warps}}};
+        {kernel.name}(vx{values});
+        vx_sync_block(vx);
+    }}
+}}
+"""
