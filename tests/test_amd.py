@@ -106,9 +106,8 @@ def plans_of(place, dtype, groups):
 def test_every_kernel_compiles_with_no_scratch(target, dtype, groups):
     with Place(target) as place:
         largest = [each for plans in plans_of(place, dtype, groups) for each in (plans[0], by_kind(plans)[-1][-1])]
-    for source, plan in {
-        source_of(launch.kernel, target): plan for plan in largest for launch in plan.launches
-    }.items():
+    sources = {source_of(launch.kernel, target): plan for plan in largest for launch in plan.launches}
+    for source, plan in sources.items():
         assert compiler.compile_source(source, target).spilled_bytes == 0, plan
 
 

@@ -82,7 +82,8 @@ class Core:
         entry = self._load(elf)
         for offset, value in values.items():
             self.cpu.mem_write(arguments.ADDRESS + offset, value)
-        for self.core in range(self.cores):
+        for core in range(self.cores):
+            self.core = core
             self.cpu.mem_write(SHARED, b"\xff" * 128 * 1024)
             self.warps = [
                 Warp(each, [self.cpu.context_save() for _ in range(self.lanes)]) for each in range(self.warp_count)

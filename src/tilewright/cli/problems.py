@@ -66,12 +66,9 @@ def _product(settings: _Settings, dtype: str) -> tuple[dict[str, Tensor], dict[s
 def _convolution(operation: Operation, settings: _Settings, dtype: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
     rank, ((n,), (c,), (k,), (groups,)) = operation.rank, map(settings.sizes, ("n", "c", "k", "groups"))
     order = settings.choice("layout", {"channels-last": channels_last, "channels-first": row_major})(rank + 2)
-    options = {
-        name: settings.sizes(name, rank)
-        for name in ("stride", "padding", "dilation", "output_padding")
-        if name in settings.text
-    }
-    options = DEFAULTS | options | {"groups": checks.integer("groups", groups, least=1), "filters": k}
+    names = [name for name in ("stride", "padding", "dilation", "output_padding") if name in settings.text]
+    options: dict[str, Any] = DEFAULTS | {name: settings.sizes(name, rank) for name in names}
+    options |= {"groups": checks.integer("groups", groups, least=1), "filters": k}
     if c % groups or k % groups:
         raise ValueError(f"groups={groups} must divide c={c} and k={k}")
     outer, inner = (c, k) if "output_padding" in options else (k, c)

@@ -56,9 +56,12 @@ INLINE bool vx_less(i64 a, i64 b) {{ return vx_less(u64(a) ^ 1ull << 63, u64(b) 
 template <typename T> INLINE bool vx_at_most(T a, T b) {{ return vx_less(b, a) ^ 1; }}
 
 template <typename T> INLINE T vx_select(bool condition, T a, T b) {{ return b ^ ((a ^ b) & T(i32(-condition))); }}
-INLINE f32 vx_select(bool condition, f32 a, f32 b) {{ return bits(f32, vx_select(condition, bits(u32, a), bits(u32, b))); }}
+INLINE f32 vx_select(bool condition, f32 a, f32 b) {{
+    return bits(f32, vx_select(condition, bits(u32, a), bits(u32, b)));
+}}
 template <typename T> INLINE T vx_minimum(T a, T b) {{ return vx_select(vx_less(a, b) | (vx_equal(a, a) ^ 1), a, b); }}
-template <typename T> INLINE T vx_maximum(T a, T b) {{ return vx_select(vx_less(b, a) | (vx_equal(a, a) ^ 1), a, b); }}"""
+template <typename T> INLINE T vx_maximum(T a, T b) {{ return vx_select(vx_less(b, a) | (vx_equal(a, a) ^ 1), a, b); }}
+"""
 
 # A lane whose mask is false reads zeros, and writes to where nothing is kept.
 _ACCESSES = """alignas(16) static const char vx_zeros[16] = {};

@@ -29,14 +29,16 @@ INLINE f32 vx_exp2(f32 x) {{
 }}
 INLINE f32 vx_log2(f32 x) {{
     const i32 exponent = (bits(i32, x) - bits(i32, {math.sqrt(0.5)}f)) >> 23;
-    const f32 rest = bits(f32, bits(i32, x) - (exponent << 23)), ratio = (rest - 1) / (rest + 1), square = ratio * ratio;
+    const f32 rest = bits(f32, bits(i32, x) - (exponent << 23));
+    const f32 ratio = (rest - 1) / (rest + 1), square = ratio * ratio;
     const f32 ordinary = f32(exponent) + ratio * ({_LOG2});
     const f32 extreme = vx_select(vx_less(__builtin_fabsf(x), 0x1p-126f), -__builtin_inff(), __builtin_sqrtf(x));
     return vx_select(vx_at_most(0x1p-126f, x) & vx_less(x, __builtin_inff()), ordinary, extreme);
 }}
 INLINE f32 vx_sine(f32 x, f32 lead) {{
     const f32 whole = vx_rint(x * {1 / math.pi}f + lead), turns = whole - lead;
-    const f32 rest = __builtin_fmaf(turns, 0x1.777a5cp-24f, __builtin_fmaf(turns, -0x1.921fb6p1f, x)), square = rest * rest;
+    const f32 rest = __builtin_fmaf(turns, 0x1.777a5cp-24f, __builtin_fmaf(turns, -0x1.921fb6p1f, x));
+    const f32 square = rest * rest;
     return bits(f32, bits(u32, rest * ({_SINE})) ^ u32(i32(whole)) << 31);
 }}
 INLINE f32 vx_sin(f32 x) {{ return vx_sine(x, 0); }}

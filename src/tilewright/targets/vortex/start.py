@@ -71,8 +71,9 @@ extern "C" void tw_main() {{
     }}
     if (slot >= slots) return;
     const i32 thread = warp % {warps} * {chip.lanes} + vx_csr<{LANE:#x}>();
+    const i32 shared = {SHARED_MEMORY:#x} + slot * {pitch};
     for (i32 block = vx_csr<{CORE:#x}>() * slots + slot; block < blocks; block += vx_csr<{CORES:#x}>() * slots) {{
-        const Place vx = {{thread, warp % {warps}, block, blocks, i32({SHARED_MEMORY:#x} + slot * {pitch}), slot, {warps}}};
+        const Place vx = {{thread, warp % {warps}, block, blocks, shared, slot, {warps}}};
         {kernel.name}(vx{values});
         vx_sync_block(vx);
     }}
