@@ -13,9 +13,11 @@ import pytest
 from PIL import Image
 from support import ROOT
 
-from tilewright.cli import suite
+from tilewright.cli import problems, suite
 from tilewright.cli.contest import Contest, contest_for
+from tilewright.cli.export import run_compile
 from tilewright.cli.results import Method, Report, Result
+from tilewright.targets.toolchains import toolchain
 
 
 def python(*arguments, cwd, gpu=False, **environment):
@@ -67,6 +69,8 @@ def test_the_demo_takes_a_plain_image_and_overwrites_nothing(tmp_path, mode, col
         ("bench --json notes.png", "notes.png exists already"),
         ("bench sparse", "no family or layer 'sparse'"),
         ("bench dense", "bench needs an NVIDIA GPU"),
+        ("compile --target sm80 -o . matmul m=1 n=1 k=1", "is not empty"),
+        ("compile --target vortex8 -o new resnet_stem", "input is float16, which vortex8 lacks"),
     ],
 )
 def test_errors_are_one_line_on_stderr(tmp_path, arguments, message):
@@ -75,6 +79,54 @@ def test_errors_are_one_line_on_stderr(tmp_path, arguments, message):
     assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (1, "", 1)
     assert message in done.stderr
     assert (tmp_path / "notes.png").read_text() == "not a picture"
+
+
+@pytest.mark.parametrize(
+    ("problem", "message"),
+    [
+        ("", "starts with a layer of the suite or one of conv1d"),
+        ("conv2d c=3 k=3", "conv2d needs size=, taps="),
+        ("matmul m=1 n=1 k=1 stride=2", "matmul has no setting 'stride'"),
+        ("resnet_stem size=4x4x4", "size must be a whole number, or 2 of them joined by x, not '4x4x4'"),
+        ("resnet_stem groups=2", "groups=2 must divide c=3"),
+        ("resnet_stem dtype=fp64", "dtype must be one of"),
+        ("conv1d_weight c=1 k=1 size=2 taps=3", "larger than input"),
+        ("matmul m=0 n=1 k=1", "is empty"),
+    ],
+)
+def test_bad_problems(problem, message):
+    with pytest.raises(ValueError, match=message):
+        problems.parse(problem)
+
+
+def test_every_layer_of_the_suite_is_a_problem():
+    for layer in suite.layers():
+        first, *_ = problems.parse(layer.name)[1]
+        assert first.shape[:2] == (layer.n, layer.c)
+
+
+@pytest.mark.parametrize(
+    ("target", "problem"),
+    [
+        pytest.param("sm90", "resnet_28_128 activation=relu bias=yes", marks=pytest.mark.nvrtc),
+        ("gfx942", "conv2d_weight c=32 k=64 size=9x70 taps=3 stride=2x1 dtype=bf16"),
+    ],
+)
+def test_compile_writes_sources_binaries_and_arguments(tmp_path, target, problem):
+    run_compile(problem, target, tmp_path / "new")
+    described = json.loads((tmp_path / "new/launches.json").read_text())
+    assert (described["version"], described["target"]) == (1, target)
+    for launch in described["launches"]:
+        source, binary = ((tmp_path / "new" / launch[key]).read_bytes() for key in ("source", "binary"))
+        assert binary.startswith(b"\x7fELF")
+        assert launch["kernel"].encode() in binary
+        arrays = {each["array"] for each in launch["arguments"] if "array" in each}
+        assert arrays <= {*described["arrays"], *described["workspace_bytes"]}
+        if target == "gfx942":
+            assembly = toolchain(target).compile(source.decode(), target).log
+            offsets = re.findall(r"\.offset: +(\d+)\s+\.size: +\d+\s+\.value_kind: +by_value", assembly)
+            assert [each["offset"] for each in launch["arguments"]] == list(map(int, offsets))
+    assert any("tensor_map" in each for each in described["launches"][0]["arguments"]) == (target == "sm90")
 
 
 def test_the_suite():

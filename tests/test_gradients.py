@@ -110,8 +110,10 @@ def test_the_input_gradient_through_each_padding(anywhere, mode):
 
 @pytest.mark.parametrize("where", ["host", pytest.param("gpu", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
-@pytest.mark.parametrize(("groups", "channels", "taps"), [(1, 16, 2), (16, 1, 5)])
-def test_a_million_positive_terms(where, dtype, groups, channels, taps):
+@pytest.mark.parametrize(("groups", "channels"), [(1, 16), (16, 1)])
+def test_a_million_positive_terms(where, dtype, groups, channels):
+    # The banded kernel takes only large filters.
+    taps = 1 if where == "host" else 5 if groups > 1 else 2
     place, window = Place(where), {"groups": groups, "precision": "ieee"}
     size = 1023 + taps
     x, gradient = (place.image(1, 16, each, each, dtype=dtype).abs() / 16 for each in (size, 1024))

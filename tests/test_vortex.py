@@ -77,7 +77,7 @@ def test_a_chip_with_too_few_warps_is_refused_and_does_not_hang(monkeypatch):
 
 @pytest.mark.parametrize("warp_tile", [(16, 8), (16, 16)])
 def test_any_shape_of_warp_tile(monkeypatch, warp_tile):
-    with Place("vortex8") as place, tw.force("portable", warp_filters=warp_tile[0], warp_pixels=warp_tile[1]):
+    with Place("vortex8") as place, tw.force("portable", depth=8, warp_filters=warp_tile[0], warp_pixels=warp_tile[1]):
         same_bits_both_ways(monkeypatch, lambda: check_matmul(*operands(place, 20, 30, 17)))
 
 

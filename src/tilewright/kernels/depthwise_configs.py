@@ -24,9 +24,9 @@ from tilewright.tiles.spread import Spread
 MAX_INT8_TERMS = 1024
 MAX_ROW_TAPS = 128
 
-# Larger filters are taken a row at a time.
-MAX_UNROLLED_TAPS = 81
-MAX_UNROLLED_PRODUCTS = 3200
+# Larger filters are taken a row at a time. clang starts every load of an unrolled run at once, and then spills them.
+MAX_UNROLLED_TAPS = {"nvidia": 81, "amd": 9, "vortex": 9}
+MAX_UNROLLED_PRODUCTS = {"nvidia": 3200, "amd": 320, "vortex": 320}
 
 # A thread's (filters, columns, rows), where its vectors run along the channels and where they run along the rows.
 _THREAD_TILES = {
@@ -59,7 +59,7 @@ class Geometry:
         self.threads = round_up(math.prod(self.workers), chip.lanes)
         self.sweeps = [*sweeps(form), Sweep(1, 1, 1), Sweep(1, 1, 1)][:3]
         across, down, _ = self.sweeps
-        self.tap_rows = down.taps if across.taps * down.taps <= MAX_UNROLLED_TAPS else 1
+        self.tap_rows = down.taps if across.taps * down.taps <= MAX_UNROLLED_TAPS[chip.vendor] else 1
         self.input_rows = (config.thread_rows - 1) * down.spacing + self.tap_rows
         self.input_columns = config.lead + across.span(config.thread_columns)
         # How a thread's reads along the patch's lines are aligned.
@@ -136,7 +136,7 @@ def _fittings(problem: Problem, form: Form, sizes: Ints, chip: Chip) -> Iterator
         config = Config(filters, columns, rows, tile[0], tile[1], tile[2], lead, staged, samples)
         geometry = Geometry(form, config, chip)
         if (
-            geometry.products <= MAX_UNROLLED_PRODUCTS
+            geometry.products <= MAX_UNROLLED_PRODUCTS[chip.vendor]
             and math.prod(geometry.table.sizes) <= boxed.MAX_COPIES * geometry.threads
             and boxed.fits(problem, config, geometry.resident, geometry.spread)
         ):

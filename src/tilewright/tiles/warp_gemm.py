@@ -78,6 +78,8 @@ class WarpGemm:
         pending = list(meanwhile)
         for operands in self._operands(filters, pixels):
             self._multiply(self._sums, operands, pending)
+        for call in pending:
+            call()
 
 
 class LaggingWarpGemm(WarpGemm):
