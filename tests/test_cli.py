@@ -84,7 +84,7 @@ def test_errors_are_one_line_on_stderr(tmp_path, arguments, message):
 @pytest.mark.parametrize(
     ("problem", "message"),
     [
-        ("", "starts with a layer of the suite or one of conv1d"),
+        ("", "starts with a layer of the suite or one of .*conv1d"),
         ("conv2d c=3 k=3", "conv2d needs size=, taps="),
         ("matmul m=1 n=1 k=1 stride=2", "matmul has no setting 'stride'"),
         ("resnet_stem size=4x4x4", "size must be a whole number, or 2 of them joined by x, not '4x4x4'"),

@@ -143,13 +143,17 @@ def test_a_loop_whose_lanes_disagree_is_a_fault():
         launch(uneven, x=np.zeros(1))
 
 
-def test_the_loaders_store_with_no_bank_conflicts():
-    """The original sent all eight lanes to one bank."""
-    with Place("vortex8") as place, tw.force("specialised", **ORIGINAL):
-        tw.matmul(*operands(place, 32, 32, 64))
-        tw.matmul(*operands(place, 32, 32, 8))
-    long, short = (launch.bank_conflicts for launch in place.run.launches)
-    assert long == short
+@pytest.mark.parametrize("depth", [8, 16])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_main_loop_has_no_bank_conflicts(monkeypatch, depth, transposed):
+    conflicts = []
+    for terms in (16, 48):
+        counts = as_binaries(monkeypatch)
+        with Place("vortex8") as place, tw.force("specialised", **ORIGINAL | {"depth": depth}):
+            a, b = operands(place, 32, 32, terms)
+            check_matmul(a.T.contiguous().T if transposed else a, b)
+        conflicts.append(counts["bank conflicts"])
+    assert conflicts[0] == conflicts[1]
 
 
 def test_a_program_can_run_what_compile_writes(tmp_path):

@@ -16,7 +16,7 @@ from tilewright.runtime.binaries import binary
 from tilewright.runtime.engines import source_of
 from tilewright.targets.vortex import arguments, wmma
 
-PAGE, FIRST_ARRAY, SHARED = 4096, 0xA0000000, 0xFF000000
+PAGE, FIRST_ARRAY, SHARED, BANKS = 4096, 0xA0000000, 0xFF000000, 8
 SIMT, WMMA, SYSTEM, FENCE = 0x0B, 0x7B, 0x73, 0x0F
 X0, F0, PC = riscv.UC_RISCV_REG_X0, riscv.UC_RISCV_REG_F0, riscv.UC_RISCV_REG_PC
 FORMATS = {"i32": "<i", "u32": "<I", "i64": "<q", "u64": "<Q"}
@@ -52,6 +52,8 @@ class Core:
         self.cpu.mem_map(SHARED - (1 << 24), (1 << 24) + 128 * 1024)
         self.cpu.ctl_exits_enabled(True)
         self.cpu.hook_add(unicorn.UC_HOOK_BLOCK, lambda cpu, address, size, _: self.path.append(address))
+        accesses = unicorn.UC_HOOK_MEM_READ | unicorn.UC_HOOK_MEM_WRITE
+        self.cpu.hook_add(accesses, lambda cpu, _, at, *rest: self.shared[-1].append(at), None, SHARED, 2**32 - 1)
 
     def place(self, data, like=0):
         """Between unmapped pages, and aligned `like` that address."""
@@ -97,9 +99,10 @@ class Core:
 
     def _advance(self, warp):
         if warp.pc not in self.words:
-            paths = set()
+            paths, self.shared = set(), []
             for lane in warp.active:
                 self.path = []
+                self.shared.append([])
                 self.cpu.context_restore(warp.registers[lane])
                 self.cpu.emu_start(warp.pc, 0)
                 self.cpu.context_update(warp.registers[lane])
@@ -107,6 +110,8 @@ class Core:
             if len(paths) > 1:
                 raise Divergence(f"after {warp.pc:#x}")
             warp.pc = paths.pop()[-1]
+            for addresses in zip(*self.shared, strict=False):
+                self.counts["bank conflicts"] += max(Counter(at // 4 % BANKS for at in set(addresses)).values()) - 1
         word, warp.pc = self.words[warp.pc], warp.pc + 4
         opcode, result, function = word & 0x7F, word >> 7 & 31, word >> 12 & 7
         if opcode == WMMA:

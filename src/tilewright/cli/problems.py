@@ -91,7 +91,9 @@ def parse(text: str) -> tuple[list[Problem], list[Tensor]]:
     if layers := [layer for layer in suite.layers() if layer.name == name]:
         name, *words = *_words_of(layers[0]), *words
     if name not in OPERATIONS:
-        raise ValueError(f"a problem starts with a layer of the suite or one of {', '.join(OPERATIONS)}, not {name!r}")
+        raise ValueError(
+            f"a problem starts with a layer of the suite or one of {', '.join(sorted(OPERATIONS))}, not {name!r}"
+        )
     operation = OPERATIONS[name]
     settings = _Settings(operation, words)
     dtype = settings.choice("dtype", TYPES)

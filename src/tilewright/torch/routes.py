@@ -105,7 +105,7 @@ def _prepared(recipe: Recipe, tensors: Sequence[Any], last: bool, kernels: list[
     """Its result is dense, with the channels `last` or first. The names of its kernels join the list."""
     structure, _, arrays, _ = recipe.request([*tensors, None, None, None][:5])
     prepared = call.prepared(structure, arrays, wishes())
-    kernels += [piece.plans[0].kernel for piece in prepared.pieces if not piece.will_tune] or ["tuned"]
+    kernels += [piece.plans[0].kernel for piece in prepared.pieces if not piece.will_tune] or ["the tuner's choice"]
     ours, (shape, strides) = prepared.result, (prepared.result.shape, _dense(prepared.result.shape, last).strides)
     if ours.strides == strides:
         return prepared.call
