@@ -11,7 +11,6 @@ import pytest
 import torch
 from fusion import ACTIVATIONS, check_fused
 from support import Place, among_nans, check_gradients, exact_conv, forcing_one
-from vortex_model import as_binaries
 
 from tilewright.targets import H100
 from tilewright.targets.capabilities import array_types
@@ -127,6 +126,8 @@ def pytest_generate_tests(metafunc):
 def draw(request, monkeypatch):
     where, *as_binary = request.param.partition("/")[0].split()
     if as_binary:
+        from vortex_model import as_binaries
+
         as_binaries(monkeypatch)
     with Place(where) as place:
         yield Draw(place, seed=f"{request.function.__name__} {request.param}")

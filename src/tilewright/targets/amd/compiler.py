@@ -10,11 +10,14 @@ from tilewright.targets.binary import Binary
 # Version 5 loads from ROCm 5.2 on. clang's own default would need 6.3.
 _MACHINE = "--target=amdgcn-amd-amdhsa", "-mcode-object-version=5"
 
+# Left to itself, clang loads a kernel's many arguments in wide groups, and reserves scratch memory to spill those.
+_OPTIONS = "-nogpulib", "-mllvm", "-amdgpu-ir-lower-kernel-arguments=0"
+
 
 def identity(target: str) -> tuple[object, ...]:
-    return clang.version("amd"), _MACHINE, target
+    return clang.version("amd"), _MACHINE, _OPTIONS, target
 
 
 def compile_source(source: str, target: str) -> Binary:
-    code, assembly = clang.build(source, "amd", [*_MACHINE, f"-mcpu={target}"], ["-nogpulib"], ["-shared"])
+    code, assembly = clang.build(source, "amd", [*_MACHINE, f"-mcpu={target}"], _OPTIONS, ["-shared"])
     return Binary(code, assembly, sum(map(int, re.findall(r"\.private_segment_fixed_size:\s*(\d+)", assembly))))
