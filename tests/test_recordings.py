@@ -42,6 +42,6 @@ def test_the_gpu_still_gives_the_recorded_result(name):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["cvt_e4m3", "cvt_e5m2"])
 def test_the_conversions_for_older_chips_give_the_same(name, monkeypatch):
-    monkeypatch.setattr(engines, "source_of", lambda kernel: cuda_source(kernel).replace("__CUDA_ARCH__", "750"))
+    monkeypatch.setattr(engines, "source_of", lambda kernel, _: cuda_source(kernel).replace("__CUDA_ARCH__", "750"))
     arrays, expected = recorded(name)
     np.testing.assert_array_equal(run_on_gpu(PROBES[name][0], arrays), expected)
