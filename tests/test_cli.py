@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import struct
 import subprocess
 import sys
 import zipfile
@@ -105,6 +106,15 @@ def test_every_layer_of_the_suite_is_a_problem():
         assert first.shape[:2] == (layer.n, layer.c)
 
 
+def compilers_offsets(source, binary, target):
+    if target == "sm90":
+        # A cubin has a record for each argument, with its place in the list and then its offset.
+        records = re.finditer(rb"\x04[\x17\x45]\x0c\x00{5}", binary)
+        return sorted({struct.unpack_from("<H", binary, each.end() + 2)[0] for each in records})
+    assembly = toolchain(target).compile(source.decode(), target).log
+    return list(map(int, re.findall(r"\.offset: +(\d+)\s+\.size: +\d+\s+\.value_kind: +by_value", assembly)))
+
+
 @pytest.mark.parametrize(
     ("target", "problem"),
     [
@@ -122,10 +132,7 @@ def test_compile_writes_sources_binaries_and_arguments(tmp_path, target, problem
         assert launch["kernel"].encode() in binary
         arrays = {each["array"] for each in launch["arguments"] if "array" in each}
         assert arrays <= {*described["arrays"], *described["workspace_bytes"]}
-        if target == "gfx942":
-            assembly = toolchain(target).compile(source.decode(), target).log
-            offsets = re.findall(r"\.offset: +(\d+)\s+\.size: +\d+\s+\.value_kind: +by_value", assembly)
-            assert [each["offset"] for each in launch["arguments"]] == list(map(int, offsets))
+        assert [each["offset"] for each in launch["arguments"]] == compilers_offsets(source, binary, target)
     assert any("tensor_map" in each for each in described["launches"][0]["arguments"]) == (target == "sm90")
 
 
@@ -192,7 +199,7 @@ def test_bench_on_the_gpu(tmp_path):
     assert all(row["ours_us"] > row["floor_us"] for row in saved["results"])
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/models.md", "docs/targets.md"])
 def test_the_examples_in_the_manual_run(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks

@@ -17,11 +17,11 @@ VERSION = 1
 
 
 def _packed_offsets(kernel: Kernel) -> Iterator[int]:
-    """As in a C struct."""
-    end = 0
+    """As in a C struct, but for where that starts."""
+    end = start = tensor_map.FIRST_ARGUMENT_ADDRESS
     for type in (parameter.symbol.type for parameter in kernel.parameters):
         size, alignment = tensor_map.RECORD_BYTES if type == tensor_map.TENSOR_MAP else (type.bytes, type.bytes)
-        yield round_up(end, alignment)
+        yield round_up(end, alignment) - start
         end = round_up(end, alignment) + size
 
 

@@ -16,8 +16,8 @@ from tilewright.lang import Type
 from tilewright.targets.nvidia.swizzle import SPANS_BYTES
 
 TENSOR_MAP = Type("TensorMap", "struct alignas(64) TensorMap { char opaque[128]; };", object)
-# That struct's size and alignment.
-RECORD_BYTES = 128, 64
+# That struct's size and alignment. It is aligned in constant memory, where Hopper's arguments start at this address.
+RECORD_BYTES, FIRST_ARGUMENT_ADDRESS = (128, 64), 0x210
 
 ALIGNMENT_BYTES = 16
 MAX_RANK = 5
