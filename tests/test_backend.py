@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from support import Place
 from torch import nn
 
+import tilewright as tw
 from tilewright.cli.networks import with_real_norms
 from tilewright.ops import call
 
@@ -93,7 +94,13 @@ def test_training(place):
     layers = nn.Conv2d(3, 8, 3, 2, 1), nn.ReLU(), nn.ConvTranspose2d(8, 4, 2, 2), nn.GroupNorm(2, 4), nn.Conv2d(4, 2, 1)
     model, x = nn.Sequential(*layers).to(place.device), place.randn(2, 3, 6, 6, dtype=torch.float32)
     exact = copy.deepcopy(model).double()
-    torch.compile(model, backend="tilewright", options={"epilogue_fusion": False})(x).square().sum().backward()
+    compiled = torch.compile(model, backend="tilewright", options={"epilogue_fusion": False})
+    tw.warmup(lambda: compiled(x).sum().backward())
+    rehearsed = [*place.calls]
+    place.calls.clear()
+    with torch.compiler.set_stance("fail_on_recompile"):
+        compiled(x).square().sum().backward()
+    assert place.calls == rehearsed
     exact(x.double()).square().sum().backward()
     for ours, expected in zip(model.parameters(), exact.parameters(), strict=True):
         assert (ours.grad - expected.grad).norm() < 5e-3 * expected.grad.norm()

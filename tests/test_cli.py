@@ -70,6 +70,7 @@ def test_the_demo_takes_a_plain_image_and_overwrites_nothing(tmp_path, mode, col
         ("bench --json notes.png", "notes.png exists already"),
         ("bench sparse", "no family or layer 'sparse'"),
         ("bench dense", "bench needs an NVIDIA GPU"),
+        ("compile --target vortex8 -o new matmul m=99999 n=99999 k=1 dtype=fp32", "has room for less than 2^31"),
         ("compile --target sm80 -o . matmul m=1 n=1 k=1", "is not empty"),
         ("compile --target vortex8 -o new resnet_stem", "input is float16, which vortex8 lacks"),
     ],

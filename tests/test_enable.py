@@ -138,6 +138,28 @@ def test_warmup_leaves_everything_as_it_was(kernels):
     assert not kernels.run or not kernels.run.launches
 
 
+class Growing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.length, self.lazy = 0, nn.LazyLinear(2)
+
+    def forward(self, x):
+        if len(x) > self.length:
+            self.length = len(x)
+            self.register_buffer("table", torch.arange(len(x)))
+        return self.lazy(x + self.table)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_warmup_among_modules_that_are_lazy_scripted_or_empty():
+    model, scripted = Growing(), torch.jit.script(nn.BatchNorm1d(2))
+    with torch.device("meta"):
+        empty = nn.BatchNorm1d(2)
+    tw.warmup(lambda: scripted(model(torch.ones(3)).expand(2, 2)))
+    assert (model.length, scripted.num_batches_tracked, empty.running_mean.is_meta) == (0, 0, True)
+    assert model(torch.ones(3)).shape == (2,)
+
+
 def test_warmup_does_not_put_off_another_threads_calls():
     results = []
     thread = threading.Thread(target=lambda: results.append(tw.matmul(torch.ones(2, 3), torch.ones(3))))

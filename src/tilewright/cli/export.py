@@ -32,4 +32,4 @@ def run_compile(problem: str, target: str, folder: Path) -> None:
         (folder / launch["source"]).write_text(source)
         (folder / launch["binary"]).write_bytes(codes[source])
     (folder / MANIFEST).write_text(json.dumps({"problem": problem} | described, indent=1) + "\n")
-    print(*plans, f"Wrote {MANIFEST} and its kernels to {folder}", sep="\n")
+    print(f"Wrote {folder / MANIFEST}, which launches {', '.join(each['binary'] for each in described['launches'])}")

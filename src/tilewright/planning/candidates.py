@@ -136,6 +136,8 @@ def _for_chip(problem: Problem, chip: Chip) -> Problem:
     for tensor in problem.operands:
         if tensor.shape and tensor.dtype not in offered:
             raise TypeError(f"{tensor.name} is {tensor.dtype}, which {chip.target} lacks: use {', '.join(offered)}")
+    if chip.vendor == "vortex" and problem.bytes >= 2**31:
+        raise ValueError(f"the operands take {problem.bytes} bytes, but {chip.target} has room for less than 2^31")
     # Only NVIDIA's chips have use for these allowances.
     return problem if chip.vendor == "nvidia" else replace(problem, allows_tf32=False, allows_fp16_sums=False)
 

@@ -95,6 +95,8 @@ def _combined(chain: Chain, node: Node) -> Chain | None:
     step = replace(chain, end=node, steps=(*chain.steps, (node.target, other)))
     in_order = chain.residual is None or node.target in (_ADD, _SUBTRACT)
     if not isinstance(other, Node):
+        if other == (1 if node.target in (_MULTIPLY, _DIVIDE) else 0):
+            return replace(chain, end=node)
         return step if in_order and other != 0 else None
     if not isinstance(operand := value(other), torch.Tensor) or operand.device != value(own).device:
         return None

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch._subclasses.fake_tensor import FakeTensor
 
 from tilewright.ops import conv, window
 from tilewright.torch.routes import why_not_ours
@@ -43,6 +44,9 @@ def _fold(node: Any) -> None:
     input, sides, mode, value = _pad_arguments(*pad.args, **pad.kwargs)
     examples = [each.meta["example_value"] for each in (input, weight)]
     rank = examples[1].dim() - 2
+    # A subclass, or a tensor that torch.func has wrapped, may know only PyTorch's own convolution.
+    if any(type(each) is not FakeTensor for each in examples):
+        return
     if value or not _are_sizes(sides) or not _are_sizes(padding) or len(sides) > 2 * rank or why_not_ours(*examples):
         return
     sides, own = [*sides, *[0] * (2 * rank - len(sides))], window.integers("padding", padding, rank, least=0)

@@ -1,5 +1,5 @@
-"""Runs a function for what it calls, and then puts back what it changed: weights, buffers, gradients, optimizers'
-state, its own arguments and PyTorch's random state."""
+"""Runs a function for what it calls, and then puts back what it changed: modules' weights, buffers and attributes,
+gradients, optimizers' state, its own arguments and PyTorch's random state."""
 
 from __future__ import annotations
 
@@ -61,25 +61,31 @@ def _alive(*classes: type) -> list[list[Any]]:
 
 
 def _refill(entries: dict[Any, Any], old: dict[Any, Any]) -> None:
-    entries.clear()
+    """Without emptying it, since another thread may be reading it."""
+    for key in entries.keys() - old.keys():
+        del entries[key]
     entries.update(old)
 
 
 @contextmanager
 def rehearsal(arguments: Any) -> Iterator[None]:
     given, (modules, optimizers) = tree_leaves(arguments), _alive(torch.nn.Module, torch.optim.Optimizer)
-    buffers = [vars(module).get("_buffers", {}) for module in modules]
+    # A module may keep a buffer's size, or a result, in a plain attribute.
+    attributes = [vars(module) for module in modules]
+    buffers = [each.get("_buffers", {}) for each in attributes]
+    buffer_values = [value for each in buffers for value in each.values()]
     states = [table for each in optimizers for table in (each.state, *each.state.values(), *each.param_groups)]
-    weights = [each for module in modules for each in vars(module).get("_parameters", {}).values()]
-    tensors = [each for each in tree_leaves([given, weights, buffers, states]) if isinstance(each, torch.Tensor)]
+    weights = [value for each in attributes for value in each.get("_parameters", {}).values()]
+    tensors = [each for each in tree_leaves([given, weights, buffer_values, states]) if isinstance(each, torch.Tensor)]
     gradients = [(each, each.grad) for each in tensors if each.is_leaf and each.requires_grad]
 
     writes = _CopyOnWrite([*tensors, *(gradient for _, gradient in gradients)])
     # Neither batch norm nor compiled code announces its writes.
-    writes.keep(tree_leaves(buffers))
+    writes.keep(buffer_values)
     with ExitStack() as undo:
         undo.callback(writes.restore)
-        for table in (*buffers, *states):
+        # A scripted module's tables are no dicts, and cannot change.
+        for table in (each for each in (*attributes, *buffers, *states) if isinstance(each, dict)):
             undo.callback(_refill, table, dict(table))
         for tensor, gradient in gradients:
             undo.callback(setattr, tensor, "grad", gradient)

@@ -6,12 +6,13 @@ import re
 
 from tilewright.targets import clang
 from tilewright.targets.binary import Binary, CompileError
-from tilewright.targets.vortex.start import ENTRY, JOIN, OPCODE, SPLIT
+from tilewright.targets.vortex.start import ENTRY, JOIN, OPCODE, SPLIT, STACK_BYTES
 
 _MACHINE = "--target=riscv32-unknown-elf", "-march=rv32imf", "-mabi=ilp32f", "-mno-relax"
 
 # Lanes that split must meet at one join, so no asm may be copied. Products and sums round apart, as in the emulator.
-_OPTIONS = "-ffreestanding", "-fno-pic", "-fconvergent-functions", "-ffp-contract=off"
+_OPTIONS: tuple[str, ...] = "-ffreestanding", "-fno-pic", "-fconvergent-functions", "-ffp-contract=off"
+_OPTIONS += f"-Wframe-larger-than={STACK_BYTES}", "-Werror=frame-larger-than"
 _LINKING = f"--image-base={ENTRY:#x}", f"-Ttext={ENTRY:#x}", "--omagic"
 
 
