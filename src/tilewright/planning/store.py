@@ -6,7 +6,9 @@ The format's version is in the folder's name too, so no release overwrites a fil
 from __future__ import annotations
 
 import json
+import math
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 from tilewright.problem import Problem, WeightGradient
@@ -14,6 +16,9 @@ from tilewright.runtime import cache
 from tilewright.targets import Chip
 
 VERSION = 1
+
+# By path, the files that the cache could not take. This process still uses them, and tries again at each save.
+_unwritten: dict[Path, bytes] = {}
 
 
 @dataclass(frozen=True)
@@ -57,12 +62,25 @@ def _file_name(problem: Problem, chip: Chip) -> str:
 
 def load(problem: Problem, chip: Chip) -> Winner | None:
     """None if there is no file, or a damaged one."""
+    name = _file_name(problem, chip)
     try:
-        return Winner(**json.loads(cache.read(_file_name(problem, chip)) or b"")["winner"])
-    except (ValueError, KeyError, TypeError):
+        winner = Winner(**json.loads(_unwritten.get(cache.folder() / name) or cache.read(name) or b"")["winner"])
+        return winner if isinstance(winner.kernel, str) and 0 < winner.measured_us < math.inf else None
+    except (ValueError, KeyError, TypeError, RecursionError):
         return None
+
+
+def _waiting() -> list[Path]:
+    return [path for path in list(_unwritten) if path.is_relative_to(cache.folder())]
 
 
 def save(problem: Problem, chip: Chip, winner: Winner) -> None:
     record = {"version": VERSION, "problem": _subject(problem, chip), "winner": asdict(winner)}
-    cache.write(_file_name(problem, chip), json.dumps(record).encode())
+    _unwritten[cache.folder() / _file_name(problem, chip)] = json.dumps(record).encode()
+    for path in _waiting():
+        if (contents := _unwritten.get(path)) and cache.write(str(path.relative_to(cache.folder())), contents):
+            _unwritten.pop(path, None)
+
+
+def has_unwritten() -> bool:
+    return bool(_waiting())

@@ -13,14 +13,18 @@ from tilewright.targets.toolchains import toolchain
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
+def _checksum(name: str, code: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + code).digest()
+
+
 def binary(source: str, target: str) -> bytes:
     name = f"binaries/{cache.digest(source, *toolchain(target).identity(target))}.bin"
-    # A file is a checksum and then the code, so that a damaged one is compiled again and never loaded.
+    # A file is a checksum and then the code, so that a damaged or misplaced one is compiled again, and never loaded.
     stored = cache.read(name) or b""
     checksum, code = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
-    if hashlib.sha256(code).digest() != checksum:
+    if _checksum(name, code) != checksum:
         code = toolchain(target).compile(source, target).code
-        cache.write(name, hashlib.sha256(code).digest() + code)
+        cache.write(name, _checksum(name, code) + code)
     return code
 
 

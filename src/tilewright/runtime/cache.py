@@ -1,4 +1,4 @@
-"""The folder that holds binaries and tuning results. Several processes may share it."""
+"""The folder that holds binaries and tuning results. A user's processes may share it."""
 
 from __future__ import annotations
 
@@ -6,7 +6,10 @@ import hashlib
 import os
 import tempfile
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 
 def folder() -> Path:
@@ -20,21 +23,51 @@ def digest(*parts: object) -> str:
 
 
 def read(name: str) -> bytes | None:
+    """Binaries get run, so a file that another user has planted counts as missing."""
     try:
-        return (folder() / name).read_bytes()
+        with (folder() / name).open("rb") as file:
+            is_trusted = not hasattr(os, "geteuid") or os.fstat(file.fileno()).st_uid in (0, os.geteuid())
+            return file.read() if is_trusted else None
     except OSError:
         return None
 
 
-def write(name: str, contents: bytes) -> None:
-    """Writes a whole file or none of it. A cache that cannot be written costs only time, so that is a warning."""
-    path = folder() / name
+@contextmanager
+def _draft(name: str) -> Iterator[IO[bytes]]:
+    """A new file beside this one, which only its user can read. It is removed unless it is renamed."""
+    for each in reversed(Path(name).parents):
+        (folder() / each).mkdir(mode=0o700, parents=True, exist_ok=True)
+    draft = tempfile.NamedTemporaryFile(dir=(folder() / name).parent, suffix=".draft", delete=False)  # noqa: SIM115
     try:
-        folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            draft = Path(scratch) / path.name
-            draft.write_bytes(contents)
-            draft.replace(path)
+        with draft:
+            yield draft
+    finally:
+        Path(draft.name).unlink(missing_ok=True)
+
+
+def _complaint(error: OSError) -> str:
+    return f"tilewright cannot write to its cache in {folder()} ({error.strerror}): mend that, or set TILEWRIGHT_CACHE"
+
+
+def write(name: str, contents: bytes) -> bool:
+    """Writes a whole file or none of it. A cache that cannot be written costs only time, so that is a warning."""
+    try:
+        with _draft(name) as draft:
+            draft.write(contents)
+            draft.flush()
+            os.fsync(draft.fileno())
+            draft.close()
+            os.replace(draft.name, folder() / name)
     except OSError as error:
-        warnings.warn(f"tilewright cannot write to its cache in {folder()}: {error.strerror}", stacklevel=1)
+        warnings.warn(_complaint(error), stacklevel=1)
+        return False
+    return True
+
+
+def why_unwritable() -> str | None:
+    try:
+        with _draft("trial") as draft:
+            draft.write(b"trial")
+    except OSError as error:
+        return _complaint(error)
+    return None
