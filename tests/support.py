@@ -2,6 +2,10 @@
 
 import contextlib
 import math
+import os
+import shlex
+import subprocess
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -41,6 +45,18 @@ class Place(contextlib.ExitStack):
         (n, c, *size), (k, *taps) = sizes[: rank + 2], sizes[rank + 2 :]
         weight = self.image(k, c, *taps, dtype=dtype, scale=max(math.prod((c, *taps)), 1) ** -0.5)
         return self.image(n, c, *size, dtype=dtype), weight, self.randn(k, dtype=dtype)
+
+
+def python(*arguments, cwd, gpu=False, **environment):
+    """In a process of its own, which finds the package even where that is not installed."""
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "src")} | environment
+    environment |= {} if gpu else {"CUDA_VISIBLE_DEVICES": ""}
+    words = [sys.executable, *map(str, arguments)]
+    return subprocess.run(words, cwd=cwd, env=environment, capture_output=True, text=True, check=False)
+
+
+def command(line, cwd, gpu=False):
+    return python("-m", "tilewright", *shlex.split(line), cwd=cwd, gpu=gpu)
 
 
 def channels_first(*tensors):

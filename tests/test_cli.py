@@ -1,30 +1,21 @@
 """The command, the installed package and the README."""
 
+import csv
 import json
-import os
 import re
 import struct
-import subprocess
-import sys
 import zipfile
-from dataclasses import replace
 
 import numpy as np
 import pytest
 from PIL import Image
-from support import ROOT
+from support import ROOT, Place, command, python
 
-from tilewright.cli import problems, suite
-from tilewright.cli.contest import Contest, contest_for
+import tilewright as tw
+from tilewright.cli import explain, problems
+from tilewright.cli.explain import run_explain
 from tilewright.cli.export import run_compile
-from tilewright.cli.results import Method, Report, Result
 from tilewright.targets.toolchains import toolchain
-
-
-def python(*arguments, cwd, gpu=False, **environment):
-    environment = os.environ | environment | ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""})
-    command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, check=False)
 
 
 def test_importing_loads_neither_pytorch_nor_cuda(tmp_path):
@@ -54,7 +45,7 @@ def test_the_demo_runs_from_a_wheel_with_no_cuda_package_or_pytorch(tmp_path):
 @pytest.mark.parametrize(("mode", "colour"), [("L", 0), ("RGBA", "white")])
 def test_the_demo_takes_a_plain_image_and_overwrites_nothing(tmp_path, mode, colour):
     Image.new(mode, (9, 1), colour).save(tmp_path / "tilewright-demo.png")
-    done = python("-m", "tilewright", "demo", "tilewright-demo.png", cwd=tmp_path)
+    done = command("demo tilewright-demo.png", tmp_path)
     assert done.returncode == 0, done.stderr
     assert Image.open(tmp_path / "tilewright-demo.png").size == (9, 1)
     assert (tmp_path / "tilewright-demo-2.png").exists()
@@ -68,7 +59,13 @@ def test_the_demo_takes_a_plain_image_and_overwrites_nothing(tmp_path, mode, col
         ("demo -o nowhere/picture.png", "no folder nowhere"),
         ("bench --chart chart.txt", "picture format of chart.txt"),
         ("bench --json notes.png", "notes.png exists already"),
-        ("bench sparse", "no family or layer 'sparse'"),
+        ("bench sparse", "'sparse' is no file, no operation such as conv2d, and no layer or family"),
+        ("explain notes.png", "notes.png has no header"),
+        ("explain .", "Is a directory"),
+        ("explain resnet_stem --target sm70", "sm70"),
+        ("explain resnet_stem --kernel halo", "'halo' cannot run this problem"),
+        ("explain dense --draw plan.png", "--draw takes one problem"),
+        ("tune resnet_stem", "tune needs an NVIDIA GPU"),
         ("bench dense", "bench needs an NVIDIA GPU"),
         ("compile --target vortex8 -o new matmul m=99999 n=99999 k=1 dtype=fp32", "has room for less than 2^31"),
         ("compile --target sm80 -o . matmul m=1 n=1 k=1", "is not empty"),
@@ -77,34 +74,10 @@ def test_the_demo_takes_a_plain_image_and_overwrites_nothing(tmp_path, mode, col
 )
 def test_errors_are_one_line_on_stderr(tmp_path, arguments, message):
     (tmp_path / "notes.png").write_text("not a picture")
-    done = python("-m", "tilewright", *arguments.split(), cwd=tmp_path)
+    done = command(arguments, tmp_path)
     assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (1, "", 1)
     assert message in done.stderr
     assert (tmp_path / "notes.png").read_text() == "not a picture"
-
-
-@pytest.mark.parametrize(
-    ("problem", "message"),
-    [
-        ("", "starts with a layer of the suite or one of .*conv1d"),
-        ("conv2d c=3 k=3", "conv2d needs size=, taps="),
-        ("matmul m=1 n=1 k=1 stride=2", "matmul has no setting 'stride'"),
-        ("resnet_stem size=4x4x4", "size must be a whole number, or 2 of them joined by x, not '4x4x4'"),
-        ("resnet_stem groups=2", "groups=2 must divide c=3"),
-        ("resnet_stem dtype=fp64", "dtype must be one of"),
-        ("conv1d_weight c=1 k=1 size=2 taps=3", "larger than input"),
-        ("matmul m=0 n=1 k=1", "is empty"),
-    ],
-)
-def test_bad_problems(problem, message):
-    with pytest.raises(ValueError, match=message):
-        problems.parse(problem)
-
-
-def test_every_layer_of_the_suite_is_a_problem():
-    for layer in suite.layers():
-        first, *_ = problems.parse(layer.name)[1]
-        assert first.shape[:2] == (layer.n, layer.c)
 
 
 def compilers_offsets(source, binary, target):
@@ -124,7 +97,7 @@ def compilers_offsets(source, binary, target):
     ],
 )
 def test_compile_writes_sources_binaries_and_arguments(tmp_path, target, problem):
-    run_compile(problem, target, tmp_path / "new")
+    run_compile(problems.read([problem]), target, tmp_path / "new")
     described = json.loads((tmp_path / "new/launches.json").read_text())
     assert (described["version"], described["target"]) == (1, target)
     for launch in described["launches"]:
@@ -137,67 +110,93 @@ def test_compile_writes_sources_binaries_and_arguments(tmp_path, target, problem
     assert any("tensor_map" in each for each in described["launches"][0]["arguments"]) == (target == "sm90")
 
 
-def test_the_suite():
-    assert (len(suite.layers()), len({layer.family for layer in suite.layers()})) == (73, 11)
-    whisper, wan = suite.layers(["whisper_2", "wan_384"])[::-1]
-    assert (whisper.size, whisper.taps, whisper.stride) == ((3000,), (3,), (2,))
-    assert (wan.size, wan.taps) == ((3, 62, 106), (3, 3, 3))
+def test_explain_needs_no_gpu(tmp_path):
+    done = command("explain 'MIOpenDriver convfp16 -n 64 -c 64 -k 64 -H 56 -W 56 -p 1 -q 1 -F 1'", tmp_path)
+    assert (done.returncode, done.stderr) == (0, "")
+    facts = dict(re.findall(r"^(\S+(?: out)?) +(.*)$", done.stdout, re.MULTILINE))
+    best = tw.explain(tw.conv2d, np.empty((64, 64, 56, 56), "f2"), np.empty((64, 64, 3, 3), "f2"), padding=1)[0]
+    assert facts["output"].startswith("(64, 64, 56, 56) float16")
+    assert facts["floor"].startswith("18.5 us: 14.8 GFLOP")
+    assert facts["kernel"].startswith(f"{best.kernel}. ")
+    assert f"pixels={best.config['pixels']}" in facts["tiling"]
+    assert f"predicts {best.predicted_us:.1f} us" in facts["why"]
+    assert f"{best.work.tiles} tiles" in facts["waves"]
+    assert f"{best.launches[-1].kernel.shared_bytes} bytes of shared memory" in done.stdout
+    assert {"runners-up", "ruled out"} <= facts.keys()
 
 
-def test_a_report_counts_only_right_answers(tmp_path):
-    report = Report(Method(), {"gpu": "a card"})
-    for name, peer_us, error in [("a", 40, 2e-4), ("b", 10, 2e-4), ("wrong", 99, 2e-3), ("nan", 99, float("nan"))]:
-        report.add(Result("dense", name, 10, peer_us, flops=4 * 10**9, bytes=3 * 10**6, error=error))
-    saved = json.loads(json.dumps(report.as_json(), allow_nan=False))
-    assert saved["version"] == 1
-    assert saved["families"] == {"dense": {"geomean": pytest.approx(2), "worst": 1}}
-    assert [(row["name"], row["floor_us"]) for row in saved["results"]] == [("a", 5), ("b", 5)]
-    assert list(saved["wrong"]) == ["wrong", "nan"]
-    assert report.table().row_count == 4
-    report.save_chart(tmp_path / "chart.svg")
-    assert "4.00" in (tmp_path / "chart.svg").read_text()
+@pytest.mark.parametrize("target", [pytest.param("sm80", marks=pytest.mark.nvrtc), "gfx90a"])
+def test_explain_counts_registers_and_prints_source(capsys, target):
+    cases = problems.read(["matmul m=512 n=512 k=64"])
+    run_explain(cases, target, False, None, None)
+    assert 16 < int(re.search(r"(\d+) registers a thread", capsys.readouterr().out)[1]) <= 512
+    run_explain(cases, target, True, None, None)
+    assert toolchain(target).compile(capsys.readouterr().out, target).code.startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize(
-    "method",
+    ("problem", "target", "drawn"),
     [
-        Method(),
-        Method("int8"),
-        Method("fp8"),
-        Method(residual=True),
-        Method("fp32", "channels-first", activation="gelu"),
+        ("resnet_28_128", "sm90", "wgmma"),
+        ("resnet_28_128", "gfx942", "one instruction"),
+        ("resnet_28_128 dtype=fp32", "vortex8", "one instruction"),
+        ("resnet_28_128 groups=128", "sm90", "no matrix instruction"),
+        ("resnet_28_128 groups=128 taps=13", "sm80", "mma.sync"),
+        ("conv2d_weight c=128 k=128 groups=16 size=28 taps=3", "sm90", "mma.sync"),
     ],
-    ids=str,
 )
-def test_a_contest_sets_both_sides_the_same_task(method):
-    contest = Contest(suite.layers(["resnet_b1_7"])[0], method, "cpu")
-    operands = contest.operands()
-    exact = contest.exact(*operands)
-    assert (contest.ours(*operands) - exact).norm() < 1e-3 * exact.norm()
-    if not method.activation:
-        assert (contest.peers()[0](*contest.for_peers(operands)) - exact).norm() < 3e-3 * exact.norm()
+def test_explain_draws_each_kind_of_kernel(tmp_path, monkeypatch, problem, target, drawn):
+    monkeypatch.setattr(explain, "_registers", lambda kernel, target: "")
+    run_explain(problems.read([problem]), target, False, None, tmp_path / "plan.svg")
+    picture = (tmp_path / "plan.svg").read_text()
+    assert drawn in picture
+    assert "roofline" in picture
 
 
-@pytest.mark.parametrize("name", ["resnet_b1_7", "dcgan_256", "square_1024"])
-def test_training_contests_compare_all_three_results(name):
-    contest = contest_for(replace(suite.layers([name])[0], n=2, c=16, k=8), Method(training=True), "cpu")
-    operands = contest.operands()
-    results = contest.ours(*operands)
-    assert [each.shape for each in results] == [operands[index].shape for index in (2, 0, 1)]
-    for ours, peer, exact in zip(results, contest.peers()[0](*operands), contest.exact(*operands), strict=True):
-        assert (ours - exact).norm() < 1e-3 * exact.norm() > (peer - exact).norm() / 3
-    pixels = {"resnet_b1_7": 2 * 7 * 7, "dcgan_256": 2 * 16 * 16, "square_1024": 2}[name]
-    assert contest.work(operands, results)[0] == 3 * 2 * pixels * operands[1].numel()
+def test_explain_gives_many_problems_a_row_each_with_their_names_as_text(tmp_path, capsys):
+    names = ["@cmd|x", "[red]a[/]", "b\x1b[2J", "+1"]
+    (tmp_path / "in.csv").write_text("name,op,m,n,k\n" + "".join(f"{name},matmul,8,16,32\n" for name in names))
+    run_explain(problems.read([str(tmp_path / "in.csv")]), None, False, tmp_path / "out.csv", None)
+    printed, rows = capsys.readouterr().out, list(csv.DictReader((tmp_path / "out.csv").read_text().splitlines()))
+    assert "[red]a[/]" in printed
+    assert "\x1b" not in printed
+    assert [row["name"] for row in rows] == ["'@cmd|x", "[red]a[/]", "b [2J", "'+1"]
+    assert {(row["output"], row["version"]) for row in rows} == {("8x16", "1")}
+
+
+def test_doctor_says_how_to_get_what_is_absent(tmp_path):
+    script = (
+        "import sys; sys.modules.update(torch=None, cupy=None, cuda=None, ziglang=None);"
+        "import tilewright.cli as cli; sys.argv[1:] = ['doctor']; cli.main()"
+    )
+    done = python("-c", script, cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert re.search(r"host arrays +works", done.stdout)
+    assert re.search(r"PyTorch models +absent.*tilewright\[torch\]", done.stdout)
+    assert re.search(r"compiling for NVIDIA +absent.*NVRTC", done.stdout)
+    assert re.search(r"compiling for AMD +absent.*tilewright\[amd\]", done.stdout)
+
+
+def test_doctor_fails_on_what_is_broken(tmp_path):
+    (tmp_path / "file").touch()
+    done = python("-m", "tilewright", "doctor", cwd=tmp_path, TILEWRIGHT_CACHE=str(tmp_path / "file"))
+    assert (done.returncode, done.stderr) == (1, "tilewright: these are broken: cache\n")
+    assert re.search(r"compiling for AMD +works", done.stdout)
+    assert re.search(r"cache +BROKEN.*set TILEWRIGHT_CACHE", done.stdout)
 
 
 @pytest.mark.gpu
-def test_bench_on_the_gpu(tmp_path):
-    arguments = "bench resnet_b1_56 square_1024 dcgan_256 --quick --no-tune --json b.json --chart b.png"
-    done = python("-m", "tilewright", *arguments.split(), cwd=tmp_path, gpu=True, PYTHONPATH=str(ROOT / "src"))
-    assert done.returncode == 0, done.stderr
-    saved = json.loads((tmp_path / "b.json").read_text())
-    assert (len(saved["results"]), list(saved["unsupported"])) == (3, [])
-    assert all(row["ours_us"] > row["floor_us"] for row in saved["results"])
+def test_tune_stores_winners_that_later_calls_find(tmp_path, empty_cache):
+    for expected in ("tuned", "stored already"):
+        done = command("tune conv2d n=4 c=64 k=64 size=24 taps=3", tmp_path, gpu=True)
+        assert done.returncode == 0, done.stderr
+        assert expected in done.stdout
+    assert tw.explain(tw.conv2d, *Place("gpu").layer(4, 64, 24, 24, 64, 3, 3)[:2])[0].measured_us
+
+
+@pytest.mark.gpu
+def test_doctor_on_the_gpu(tmp_path):
+    assert re.search(r"GPU +works", command("doctor", tmp_path, gpu=True).stdout)
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/models.md", "docs/targets.md"])

@@ -125,6 +125,10 @@ class Tensor:
         reaches = [(size - 1) * stride * self.itemsize for size, stride in axes]
         return range(sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + self.itemsize)
 
+    def lies_as(self, other: Tensor) -> bool:
+        """For tensors of one shape. A dimension of size one may have any stride."""
+        return all(size == 1 or own == stride for (size, own), stride in zip(self.axes, other.strides, strict=True))
+
     def unblocked(self) -> Tensor:
         """One block of channels, which repeats along a last batch axis."""
         if self.block is None:

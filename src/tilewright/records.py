@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
+import csv
+import os
 import threading
 from dataclasses import dataclass, field, replace
 
 from tilewright.problem import Ints
+
+FILE_VERSION = 1
+
+# A problem as the command takes it: its settings, by name.
+Settings = dict[str, object]
 
 
 @dataclass(unsafe_hash=True)
@@ -25,6 +32,8 @@ class Record:
     ran_on: str
     why: str
     count: int = field(default=0, compare=False)
+    # The problems behind these calls, which also differ in what the table leaves out: bias, precision and strides.
+    _problems: tuple[Settings, ...] = field(default=(), compare=False, repr=False)
 
     @property
     def window(self) -> str:
@@ -35,11 +44,21 @@ class Record:
         return ", ".join([*options, *[f"groups {self.groups}"] * (self.groups != 1)])
 
 
-def _sizes(sizes: Ints) -> str:
-    return "x".join(map(str, sizes))
+def _sizes(sizes: object) -> str:
+    return "x".join(map(str, sizes)) if isinstance(sizes, tuple) else str(sizes)
 
 
 class Report(list[Record]):
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the problems that our kernels can take to a new CSV file, for `tilewright tune` and its fellows."""
+        problems = [{**problem, "version": FILE_VERSION} for record in self for problem in record._problems]
+        if not problems:
+            raise ValueError("there is no problem to save: run the model after tilewright.enable()")
+        columns = list(dict.fromkeys(name for problem in problems for name in problem))
+        rows = dict.fromkeys(tuple(_sizes(problem.get(name, "")) for name in columns) for problem in problems)
+        with open(path, "x", newline="", encoding="utf-8") as file:
+            csv.writer(file).writerows([columns, *rows])
+
     def __repr__(self) -> str:
         from rich.console import Console
         from rich.table import Table
@@ -62,7 +81,9 @@ class Ledger:
     def enter(self, record: Record) -> Record:
         """The one record that counts calls like this one."""
         with self._lock:
-            return self._records.setdefault(record, record)
+            kept = self._records.setdefault(record, record)
+            kept._problems += tuple(each for each in record._problems if each not in kept._problems)
+            return kept
 
     def clear(self) -> None:
         with self._lock:

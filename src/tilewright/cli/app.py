@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import sys
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import tilewright
+from tilewright.cli import problems
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
 class Dtype(StrEnum):
@@ -26,6 +28,27 @@ class Dtype(StrEnum):
 class Layout(StrEnum):
     channels_last = "channels-last"
     channels_first = "channels-first"
+
+
+_PROBLEMS = (
+    "Each is a layer or a family of the suite, a short form such as conv2d c=64 k=64 size=56 taps=3, a quoted "
+    "MIOpenDriver or cutlass_profiler line, or a CSV file or a log. Any name=value after one changes it."
+)
+_TARGETS = "sm75, sm80, sm86, sm89, sm90, gfx908, gfx90a, gfx942, vortex8 or vortex32."
+
+Problems = Annotated[list[str], typer.Argument(metavar="PROBLEM...", help=_PROBLEMS, show_default=False)]
+DtypeFlag = Annotated[Dtype | None, typer.Option(help="Give every problem this type.")]
+LayoutFlag = Annotated[Layout | None, typer.Option(help="Give every convolution this layout.")]
+KernelFlag = Annotated[str | None, typer.Option(help="Force this kernel of ours.")]
+CsvFlag = Annotated[Path | None, typer.Option(help="Also write a row for each problem to this new file.")]
+
+
+def _read(arguments: list[str], dtype: Dtype | None, layout: Layout | None) -> list[problems.Case]:
+    return problems.read(arguments, partial(problems.type_and_layout, str(dtype or ""), str(layout or "")))
+
+
+def _forcing(kernel: str | None) -> AbstractContextManager[None]:
+    return nullcontext() if kernel is None else tilewright.force(kernel)
 
 
 def _print_version(wanted: bool) -> None:
@@ -60,15 +83,53 @@ def demo(
 
 
 @app.command()
+def doctor() -> None:
+    """Say what is installed, what will run, and how to mend what will not."""
+    from tilewright.cli.doctor import run_doctor
+
+    run_doctor()
+
+
+@app.command()
+def explain(
+    arguments: Problems,
+    target: Annotated[str | None, typer.Option(help=f"{_TARGETS} By default this machine's GPU, or an H100.")] = None,
+    dtype: DtypeFlag = None,
+    layout: LayoutFlag = None,
+    kernel: KernelFlag = None,
+    source: Annotated[bool, typer.Option("--source", help="Print only the kernels' source.")] = False,
+    draw: Annotated[
+        Path | None, typer.Option(help="Draw the tile, its lanes and a roofline in this new picture.")
+    ] = None,
+    csv: CsvFlag = None,
+) -> None:
+    """Show which kernel a problem gets, and why. Needs no GPU."""
+    from tilewright.cli.explain import run_explain
+
+    with _forcing(kernel):
+        run_explain(_read(arguments, dtype, layout), target, source, csv, draw)
+
+
+@app.command()
+def tune(arguments: Problems, dtype: DtypeFlag = None, layout: LayoutFlag = None) -> None:
+    """Time each problem's best candidates, and store the winners. Needs an NVIDIA GPU and PyTorch."""
+    from tilewright.cli.tune import run_tune
+
+    run_tune(_read(arguments, dtype, layout))
+
+
+@app.command()
 def bench(
-    names: Annotated[
-        list[str] | None, typer.Argument(help="Families or layers of the suite. By default, all.", show_default=False)
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[PROBLEM]...", help=f"{_PROBLEMS} By default, the suite.", show_default=False),
     ] = None,
     dtype: Annotated[
-        Dtype, typer.Option(help="fp32 takes PyTorch's default flags. int8 and fp8 give fp16, and race a peer in fp16.")
-    ] = Dtype.fp16,
-    layout: Annotated[Layout, typer.Option(help="1-D layers are always channels-first.")] = Layout.channels_last,
-    kernel: Annotated[str | None, typer.Option(help="Force this kernel of ours.")] = None,
+        Dtype | None,
+        typer.Option(help="fp32 takes PyTorch's default flags. int8 and fp8 give fp16, and race a peer in fp16."),
+    ] = None,
+    layout: Annotated[Layout | None, typer.Option(help="Of 2-D and 3-D layers. For 1-D ones, give layout=.")] = None,
+    kernel: KernelFlag = None,
     tune: Annotated[
         bool, typer.Option(help="Tune our side. Without it, a stored winner or the cost model chooses.")
     ] = True,
@@ -83,38 +144,39 @@ def bench(
     ] = None,
     fp16_sums: Annotated[bool, typer.Option("--fp16-sums", help="Let our depthwise kernel add in fp16.")] = False,
     training: Annotated[bool, typer.Option("--training", help="Time the forward pass and both gradients.")] = False,
-    models: Annotated[bool, typer.Option("--models", help="Time whole models, which NAMES then name.")] = False,
+    models: Annotated[bool, typer.Option("--models", help="Time whole models, which the arguments then name.")] = False,
     json: Annotated[Path | None, typer.Option(help="Also write the results to this new file.")] = None,
+    csv: CsvFlag = None,
     chart: Annotated[Path | None, typer.Option(help="Also draw the ratios in this new picture.")] = None,
 ) -> None:
-    """Race cuDNN and cuBLAS on layers of real models. Needs an NVIDIA GPU and PyTorch."""
+    """Race cuDNN and cuBLAS on your problems, or on layers of real models. Needs an NVIDIA GPU and PyTorch."""
     from tilewright.cli.bench import run_bench
     from tilewright.cli.results import Method
 
     accumulate = "fp16" if fp16_sums else "fp32"
     options = kernel, tune, eager, quick, residual, activation, accumulate, training, models
-    method = Method(dtype.value, layout.value, *options)
-    run_bench(names or [], method, json, chart)
+    with _forcing(kernel):
+        run_bench(arguments or [], Method(str(dtype or ""), str(layout or ""), *options), json, csv, chart)
 
 
 @app.command()
 def compile(
-    problem: Annotated[
-        list[str], typer.Argument(help="A layer of the suite, or such as: conv2d c=64 k=64 size=56 taps=3 padding=1")
-    ],
-    target: Annotated[str, typer.Option(help="sm75 to sm90, gfx908, gfx90a, gfx942, vortex8 or vortex32.")],
+    arguments: Problems,
+    target: Annotated[str, typer.Option(help=_TARGETS)],
     output: Annotated[Path, typer.Option("--output", "-o", help="A new or empty folder.")],
-    kernel: Annotated[str | None, typer.Option(help="Force this kernel.")] = None,
+    dtype: DtypeFlag = None,
+    layout: LayoutFlag = None,
+    kernel: KernelFlag = None,
 ) -> None:
     """Write a problem's kernels as source and binaries, with a JSON file that says how to launch them. Needs no GPU."""
     from tilewright.cli.export import run_compile
 
-    with tilewright.force(kernel) if kernel else nullcontext():
-        run_compile(" ".join(problem), target, output)
+    with _forcing(kernel):
+        run_compile(_read(arguments, dtype, layout), target, output)
 
 
 def main() -> None:
     try:
         app()
-    except (ValueError, TypeError, OSError, RuntimeError) as error:
-        sys.exit(f"tilewright: {error}")
+    except (ValueError, TypeError, OSError, RuntimeError, MemoryError, ImportError) as error:
+        sys.exit(f"tilewright: {str(error) or type(error).__name__}")

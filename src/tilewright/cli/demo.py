@@ -11,10 +11,8 @@ from typing import Any
 
 import numpy as np
 from matplotlib import cbook
-from matplotlib.figure import Figure
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
-from rich.console import Console
 from rich.table import Table
 
 import tilewright
@@ -67,7 +65,7 @@ def _run_layers(photo: NDArray[np.float16], library: str) -> tuple[NDArray[Any],
         exact = layer.exactly(image)
         # Against the input's size too, since a plain photo has next to no edges.
         error = np.linalg.norm(result - exact) / max(np.linalg.norm(exact), 1e-3 * exact.size**0.5)
-        if not error < TOLERANCES["fp16"]:
+        if not error < TOLERANCES["float16"]:
             raise RuntimeError(f"the layer {layer.name!r} is wrong: its error against float64 is {error:.1e}")
         kernel = tilewright.explain(tilewright.conv2d, x, weight, padding=layer.padding)[0].kernel
         times = _race(x, weight, layer.padding) if racing else []
@@ -78,16 +76,15 @@ def _run_layers(photo: NDArray[np.float16], library: str) -> tuple[NDArray[Any],
 
 
 def _save_picture(photo: NDArray[Any], edges: NDArray[Any], path: Path) -> None:
-    figure = Figure(figsize=(9, 5.4), layout="constrained")
     pictures = {
         "photo": photo.astype(np.float32),
         "edges, coloured by direction": edges / (np.quantile(edges, 0.98) + 1e-6),
     }
-    for axes, (title, picture) in zip(figure.subplots(1, 2), pictures.items(), strict=True):
-        axes.imshow(picture.clip(0, 1))
-        axes.set_title(title)
-        axes.set_axis_off()
-    figure.savefig(path, bbox_inches="tight")
+    with outputs.picture(path, 9, 5.4) as figure:
+        for axes, (title, picture) in zip(figure.subplots(1, 2), pictures.items(), strict=True):
+            axes.imshow(picture.clip(0, 1))
+            axes.set_title(title)
+            axes.set_axis_off()
 
 
 def _free_name() -> Path:
@@ -97,8 +94,8 @@ def _free_name() -> Path:
 
 def run_demo(image: Path | None, output: Path | None) -> None:
     output = output or _free_name()
-    outputs.check_new_picture(output)
-    console, no_gpu = Console(markup=False, highlight=False), why_no_gpu("torch", "cupy")
+    outputs.check_new(pictures=[output])
+    console, no_gpu = outputs.console(), why_no_gpu("torch", "cupy")
     photo = _read_photo(image, EMULATOR_PIXELS if no_gpu else GPU_PIXELS)
     size = f"{photo.shape[1]}x{photo.shape[0]}"
     if no_gpu:
@@ -110,7 +107,7 @@ def run_demo(image: Path | None, output: Path | None) -> None:
     with tilewright.emulate("sm90") if no_gpu else nullcontext() as run:
         edges, table = _run_layers(photo, library)
     console.print(table)
-    console.print(f"Every layer matches float64 to within {TOLERANCES['fp16']:g}.")
+    console.print(f"Every layer matches float64 to within {TOLERANCES['float16']:g}.")
     if run:
         products = sum(count for name, count in run.instructions.items() if name.startswith("wgmma.mma"))
         console.print(f"Warps ran {products:,} wgmma instructions, with no race, deadlock or stray access.")

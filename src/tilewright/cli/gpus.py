@@ -18,3 +18,8 @@ def why_no_gpu(*libraries: str) -> str | None:
     if not any(map(library_sees_gpu, libraries)):
         return f"no GPU was found through {' or '.join(libraries)}"
     return why_no_kernels(0)
+
+
+def require_nvidia_gpu(command: str) -> None:
+    if reason := why_no_gpu("torch") or (importlib.import_module("torch").version.hip and "this PyTorch is for ROCm"):
+        raise RuntimeError(f"{command} needs an NVIDIA GPU and PyTorch for CUDA, but {reason}. Run tilewright doctor")

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
-from tilewright.cli.contest import Call, Operands, contest_for
+from tilewright.cli.calls import Call, Operands
+from tilewright.cli.contest import contest_for
+from tilewright.cli.problems import Case
 from tilewright.cli.results import Method, Result
-from tilewright.cli.suite import Layer
 
 ROUNDS = 15
 ROTATION_BYTES = 150_000_000
@@ -73,8 +74,11 @@ def _several(results: Any) -> Operands:
     return results if isinstance(results, tuple) else [results]
 
 
-def measure(layer: Layer, method: Method) -> Result:
-    contest = contest_for(layer, method)
+def measure(case: Case, method: Method) -> tuple[Result, float]:
+    """With the most error that would be right."""
+    if case.precision:
+        torch.backends.cudnn.conv.fp32_precision = torch.backends.cuda.matmul.fp32_precision = case.precision
+    contest = contest_for(case, method)
     first = contest.operands()
     results = _several(contest.ours(*first))
     torch.backends.cudnn.benchmark = False
@@ -83,11 +87,12 @@ def measure(layer: Layer, method: Method) -> Result:
     error = float(torch.stack([(ours - exact).norm() / exact.norm() for ours, exact in pairs]).max())
     del pairs
 
-    flops, size_bytes = contest.work(first, results)
     count = min(ROTATION_BYTES // sum(each.nbytes for each in (*first, *results)) + 1, MAX_SETS - 1)
     sets = [first, *(contest.operands() for _ in range(count))]
     peer_sets = [contest.for_peers(each) for each in sets]
     ours_us, *peers_us = median_times_us(
         [(contest.ours, sets), *((peer, peer_sets) for peer in contest.peers())], method
     )
-    return Result(layer.family, layer.name, ours_us, min(peers_us), flops, size_bytes, error, first[0].itemsize)
+    work = contest.passes * case.flops, contest.passes * case.bytes
+    result = Result(case.family, case.name, ours_us, min(peers_us), *work, error, first[0].itemsize, case.text)
+    return result, contest.tolerance

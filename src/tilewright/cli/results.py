@@ -1,4 +1,4 @@
-"""A benchmark's results, and their three forms: a table, JSON and a chart."""
+"""A benchmark's results, and their forms: a table, JSON, CSV and a chart."""
 
 from __future__ import annotations
 
@@ -7,24 +7,25 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from matplotlib.figure import Figure
-from rich.table import Table
+from rich.table import Column, Table
+
+from tilewright.cli import outputs
+from tilewright.cli.floor import Floor
 
 FORMAT_VERSION = 1
 
-# Both measured on the H100: a large bf16 product on random data, and a device-to-device copy.
-PEAK_FLOPS_PER_US = 800e6
-PEAK_BYTES_PER_US = 3.0e6
+# The contract's bounds on relative error in norm, for each thing that rounds.
+TOLERANCES = {"float16": 1e-3, "bfloat16": 6e-3, "float32": 1e-5, "8 bits": 1e-3, "tf32": 2e-3, "fp16 sums": 1e-2}
 
-# The contract's bounds on relative error in norm. fp32 has TF32's, which PyTorch's default flags allow.
-TOLERANCES = {"fp16": 1e-3, "int8": 1e-3, "fp8": 1e-3, "bf16": 6e-3, "fp32": 2e-3}
-FP16_SUMS_TOLERANCE = 1e-2
+# A taller chart would pass matplotlib's limit on pixels.
+MOST_CHART_ROWS = 1000
 
 
 @dataclass(frozen=True)
 class Method:
-    dtype: str = "fp16"
-    layout: str = "channels-last"
+    # Empty where each problem keeps its own.
+    dtype: str = ""
+    layout: str = ""
     kernel: str | None = None
     tuned: bool = True
     eager: bool = False
@@ -35,10 +36,6 @@ class Method:
     accumulate: str = "fp32"
     training: bool = False
     models: bool = False
-
-    @property
-    def tolerance(self) -> float:
-        return max(TOLERANCES[self.dtype], FP16_SUMS_TOLERANCE * (self.accumulate == "fp16"))
 
     def __str__(self) -> str:
         if self.models:
@@ -62,8 +59,8 @@ class Result:
     flops: int
     bytes: int
     error: float
-    # 8-bit products run at twice the rate.
     operand_bytes: int = 2
+    problem: str = ""
 
     @property
     def ratio(self) -> float:
@@ -71,7 +68,7 @@ class Result:
 
     @property
     def floor_us(self) -> float:
-        return max(self.flops / PEAK_FLOPS_PER_US * min(self.operand_bytes / 2, 1), self.bytes / PEAK_BYTES_PER_US)
+        return Floor(self.flops, self.bytes, self.operand_bytes).us
 
 
 @dataclass
@@ -82,9 +79,10 @@ class Report:
     machine: dict[str, str]
     results: list[Result] = field(default_factory=list)
     wrong: dict[str, float] = field(default_factory=dict)
+    unsupported: dict[str, str] = field(default_factory=dict)
 
-    def add(self, result: Result, tolerance: float | None = None) -> None:
-        if result.error < (tolerance or self.method.tolerance):
+    def add(self, result: Result, tolerance: float) -> None:
+        if result.error < tolerance:
             self.results.append(result)
         else:
             self.wrong[result.name] = result.error
@@ -106,7 +104,7 @@ class Report:
         }
 
     def table(self) -> Table:
-        table = Table("layer", title=self.title, caption="ratio = peer / ours")
+        table = Table(Column("layer", overflow="fold"), title=self.title, caption="ratio = peer / ours")
         for heading in ("ours, us", "peer, us", "ratio", "floor, us", "error"):
             table.add_column(heading, justify="right")
         for (family, results), summary in zip(self.families().items(), self.summary().values(), strict=True):
@@ -118,29 +116,34 @@ class Report:
             table.add_section()
         return table
 
+    def rows(self) -> list[dict[str, Any]]:
+        return [asdict(each) | {"ratio": each.ratio, "floor_us": each.floor_us} for each in self.results]
+
     def as_json(self) -> dict[str, Any]:
         return {
             "version": FORMAT_VERSION,
             "machine": self.machine,
             "method": asdict(self.method),
-            "results": [asdict(each) | {"ratio": each.ratio, "floor_us": each.floor_us} for each in self.results],
+            "results": self.rows(),
             "families": self.summary(),
             "wrong": {name: str(error) for name, error in self.wrong.items()},
-            # Every layer runs, but readers of this version expect the key.
-            "unsupported": {},
+            "unsupported": self.unsupported,
         }
 
     def save_chart(self, path: Path) -> None:
-        figure = Figure(figsize=(8, 1.5 + 0.24 * len(self.results)), layout="constrained")
-        axes = figure.subplots()
-        for family, results in self.families().items():
-            names = [f"{each.name}, {family}" if self.method.models else each.name for each in results]
-            bars = axes.barh(names, [each.ratio for each in results], label=family)
-            axes.bar_label(bars, fmt="%.2f", padding=2, fontsize="small")
-        axes.axvline(1, color="black", linewidth=1)
-        axes.invert_yaxis()
-        axes.margins(x=0.08, y=0.01)
-        axes.set(xlabel="peer time / our time (past 1, ours is faster)", title=self.title)
-        if self.results:
-            figure.legend(loc="outside lower center", ncols=6)
-        figure.savefig(path, dpi=120)
+        with outputs.picture(path, 8, 1.5 + 0.24 * len(self.results)) as figure:
+            axes = figure.subplots()
+            legend: dict[str, Any] = {}
+            names: list[str] = []
+            for family, results in self.families().items():
+                bars = axes.barh(range(len(names), len(names) + len(results)), [each.ratio for each in results])
+                axes.bar_label(bars, fmt="%.2f", padding=2, fontsize="small")
+                legend[outputs.shortened(family)] = bars
+                names += [f"{each.name}, {family}" if self.method.models else each.name for each in results]
+            axes.set_yticks(range(len(names)), [*map(outputs.shortened, names)])
+            axes.axvline(1, color="black", linewidth=1)
+            axes.invert_yaxis()
+            axes.margins(x=0.08, y=0.01)
+            axes.set(xlabel="peer time / our time (past 1, ours is faster)", title=self.title)
+            if legend:
+                figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=6)

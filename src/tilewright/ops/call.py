@@ -59,11 +59,15 @@ def _tensors(names: Sequence[str], signatures: Sequence[Signature]) -> dict[str,
     return {name: kind.describe(name, signature) for name, signature in zip(names, signatures, strict=True)}
 
 
-def describe(structure: Structure, signatures: Sequence[Signature], precision: str | None) -> Described:
-    operation, names, numbers, *options = structure
+def describe_tensors(structure: Structure, tensors: dict[str, Tensor], precision: str | None) -> Described:
+    operation, _, numbers, *options = structure
     # A number alpha goes by another name than an array does.
     by_value = {"scale" if name == "alpha" else name: Tensor(name, dtype, (), ()) for name, dtype in numbers}
-    return operation.describe(_tensors(names, signatures) | by_value, *options, precision)
+    return operation.describe(tensors | by_value, *options, precision)
+
+
+def describe(structure: Structure, signatures: Sequence[Signature], precision: str | None) -> Described:
+    return describe_tensors(structure, _tensors(structure[1], signatures), precision)
 
 
 def _in_turn(pieces: Sequence[Problem], computes: Sequence[Compute]) -> Compute:

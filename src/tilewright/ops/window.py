@@ -100,3 +100,13 @@ def resolve_transposed(
         )
     checks.extents(f"the output for stride={stride!r}", output_size)
     return strides, pads, dilations, output_size
+
+
+def untransposed(output_size: Sequence[int], padding: Any, output_padding: Any) -> tuple[Pads, Ints]:
+    """The pads of the convolution whose input gradient is this transposed one, and the size of its input, which is
+    smaller than the output where `output_padding` puts some outputs past every tap."""
+    rank = len(output_size)
+    extras = integers("output_padding", output_padding, rank, least=0)
+    sides = list(zip(output_size, numeric_pads(padding, rank), extras, strict=True))
+    pads = tuple((before, max(after - extra, 0)) for _, (before, after), extra in sides)
+    return pads, tuple(size - max(extra - after, 0) for size, (_, after), extra in sides)

@@ -113,12 +113,8 @@ def _every_plan(problem: Problem, chip: Chip) -> list[Plan]:
 
 def _forced_plans(forced: Forced, problem: Problem, chip: Chip) -> list[Plan]:
     cannot = f"the forced kernel {forced.algorithm.name!r} cannot run this problem"
-    try:
-        plans = _plans(forced.algorithm, problem, chip)
-    except Unsuitable as refusal:
-        raise ValueError(f"{cannot}: {refusal}") from None
-    if not plans:
-        raise ValueError(f"{cannot}: none of its configs fits the chip")
+    if not (plans := _plans_of([forced.algorithm], problem, chip)):
+        raise ValueError(f"{cannot}: {why_unsuitable(forced.algorithm, problem, chip)}")
     for name, value in forced.config.items():
         if name not in plans[0].config:
             raise ValueError(f"{cannot} with {name}={value!r}: its settings are {', '.join(plans[0].config)}")
@@ -151,3 +147,14 @@ def candidates(problem: Problem, chip: Chip, forced: Forced | None = None) -> li
             if plan.algorithm is ALGORITHMS.get(winner.kernel) and plan.config == winner.config:
                 plans[index] = replace(plan, measured_us=winner.measured_us)
     return sorted(plans, key=lambda plan: (plan.measured_us is None, plan.sort_key))
+
+
+def why_unsuitable(algorithm: Algorithm, problem: Problem, chip: Chip) -> str | None:
+    try:
+        return (
+            None
+            if _plans(algorithm, rewrites.simplified(_for_chip(problem, chip)), chip)
+            else "none of its configs fits the chip"
+        )
+    except Unsuitable as refusal:
+        return str(refusal)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -25,9 +25,11 @@ def _packed_offsets(kernel: Kernel) -> Iterator[int]:
         end = round_up(end, alignment) + size
 
 
-def _argument(argument: Any, plan: Plan) -> dict[str, Any]:
+def _argument(argument: Any, plan: Plan, numbers: Mapping[str, float]) -> dict[str, Any]:
     if not hasattr(argument, "operand"):
         return {"value": int(argument)}
+    if argument.operand in numbers:
+        return {"value": numbers[argument.operand]}
     tensor = next(each for each in (*plan.problem.operands, *plan.workspace) if each.name == argument.operand)
     place = {"array": tensor.name, "array_offset_bytes": tensor.offset * tensor.itemsize}
     if isinstance(argument, Pointer):
@@ -37,12 +39,12 @@ def _argument(argument: Any, plan: Plan) -> dict[str, Any]:
     }
 
 
-def _arguments(launch: Launch, plan: Plan) -> list[dict[str, Any]]:
+def _arguments(launch: Launch, plan: Plan, numbers: Mapping[str, float]) -> list[dict[str, Any]]:
     kernel, problem = launch.kernel, plan.problem
     offsets = vortex.offsets(kernel) if plan.chip.vendor == "vortex" else _packed_offsets(kernel)
     found = [
         {"name": parameter.symbol.name, "type": parameter.symbol.type.name, "offset": offset}
-        | _argument(argument, plan)
+        | _argument(argument, plan, numbers)
         for parameter, offset, argument in zip(kernel.parameters, offsets, launch.arguments, strict=True)
     ]
     if plan.chip.vendor != "vortex":
@@ -52,7 +54,8 @@ def _arguments(launch: Launch, plan: Plan) -> list[dict[str, Any]]:
     return sorted(found, key=lambda argument: argument["offset"])
 
 
-def manifest(plans: Sequence[Plan], arrays: Sequence[Tensor]) -> dict[str, Any]:
+def manifest(plans: Sequence[Plan], arrays: Sequence[Tensor], numbers: Mapping[str, float]) -> dict[str, Any]:
+    """`numbers` has the values of the operands that are passed by value."""
     scratch = sorted((each.bytes, each.name) for plan in plans for each in plan.workspace)
     return {
         "version": VERSION,
@@ -67,7 +70,7 @@ def manifest(plans: Sequence[Plan], arrays: Sequence[Tensor]) -> dict[str, Any]:
                 "threads": launch.kernel.grid.threads,
                 "cluster": launch.kernel.grid.cluster,
                 "shared_bytes": launch.kernel.shared_bytes,
-                "arguments": _arguments(launch, plan),
+                "arguments": _arguments(launch, plan, numbers),
             }
             for plan in plans
             for launch in plan.launches

@@ -16,3 +16,5 @@ class Binary:
     code: bytes
     log: str
     spilled_bytes: int = 0
+    # A thread's, where the compiler chooses how many.
+    registers: int | None = None

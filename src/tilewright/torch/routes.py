@@ -14,8 +14,9 @@ from tilewright.ops.autograd.products import untransposed
 from tilewright.ops.autograd.recipe import Recipe
 from tilewright.ops.request import DEFAULTS, OPERATIONS
 from tilewright.problem import Tensor, channels_last, row_major
-from tilewright.records import Record, seen
+from tilewright.records import Record, Settings, seen
 from tilewright.runtime import emulation
+from tilewright.runtime.arrays import PyTorch
 from tilewright.runtime.engines import why_no_kernels
 
 
@@ -45,13 +46,16 @@ class Layer:
     def recipe(self) -> Recipe:
         return Recipe(OPERATIONS[self.name], DEFAULTS | self.window)
 
-    def why_not_ours(self, *others: Any) -> str | None:
+    def why_no_problem(self, *others: Any) -> str | None:
         input, tensors = self.input, [self.input, self.weight, *(each for each in others if each is not None)]
         if any((each.device, each.dtype) != (input.device, input.dtype) for each in tensors):
             return "its operands differ in device or type"
         if self.name not in OPERATIONS or input.dim() != self.weight.dim():
             return "it is not a batch in one to three dimensions"
-        return why_not_ours(*tensors)
+        return _why_not_these(tensors)
+
+    def why_not_ours(self, *others: Any) -> str | None:
+        return self.why_no_problem(*others) or _why_not_there(self.input)
 
     def is_channels_last(self, bias: Any = None) -> bool:
         """As PyTorch's results would be. That depends on which of its kernels it would choose, so it is asked."""
@@ -63,23 +67,57 @@ class Layer:
             input, weight = input.new_empty(1, 1, 1, 1), weight.unsqueeze(2)
         return torch._C._conv_determine_backend_memory_format(input, weight, backend) != torch.contiguous_format
 
-    def record(self, suffix: str, ran_on: str, why: str) -> Record:
+    def problem(self, suffix: str, bias: Any, **operands: Tensor) -> Settings:
+        """The operands go by their roles in this layer: input, weight or output."""
+        (n, c, *size), (outer, inner, *taps) = self.input.shape, self.weight.shape
+        sizes = {
+            "n": n,
+            "c": c,
+            "k": inner * self.groups if self.transposed else outer,
+            "size": (*size,),
+            "taps": (*taps,),
+        }
+        precision = PyTorch().default_precision(self.input.dtype, "conv") or "ieee"
+        types = {"dtype": checks.dtype_name(self.input.dtype), "precision": precision, "bias": int(bias is not None)}
+        window = {name: value for name, value in self.window.items() if self.transposed or name != "output_padding"}
+        return {"op": self.name + suffix} | sizes | window | types | _layouts(operands)
+
+    def record(self, suffix: str, ran_on: str, why: str, problems: Sequence[Settings] = ()) -> Record:
         input = self.input
         last = input.dim() > 1 and input.movedim(1, -1).is_contiguous()
         layout = "channels-first" if input.is_contiguous() else "channels-last" if last else "strided"
         operands = tuple(input.shape), tuple(self.weight.shape), checks.dtype_name(input.dtype), layout
-        return seen.enter(Record(self.name + suffix, *operands, **self.window, ran_on=ran_on, why=why))
+        return seen.enter(
+            Record(self.name + suffix, *operands, **self.window, ran_on=ran_on, why=why, _problems=tuple(problems))
+        )
+
+
+def _described(tensor: Any) -> Tensor:
+    return Tensor("operand", "uint8", tuple(tensor.shape), tensor.stride())
+
+
+def _layouts(operands: dict[str, Tensor]) -> Settings:
+    """One name if it gives all their strides."""
+    for name, last in (("channels-first", False), ("channels-last", True)):
+        if all(each.strides == _dense(each.shape, last).strides for each in operands.values()):
+            return {"layout": name}
+    return {f"{role}_layout": each.strides for role, each in operands.items()}
+
+
+def _why_not_these(tensors: Sequence[Any]) -> str | None:
+    if (dtype := checks.dtype_name(tensors[0].dtype)) not in checks.FLOATS:
+        return f"it is in {dtype}"
+    return "it is empty" if any(0 in each.shape for each in tensors) else None
+
+
+def _why_not_there(tensor: Any) -> str | None:
+    if tensor.is_cuda:
+        return why_no_kernels(tensor.device.index)
+    return None if tensor.is_cpu and emulation.current else f"it is on the {tensor.device.type.upper()}"
 
 
 def why_not_ours(*tensors: Any) -> str | None:
-    first = tensors[0]
-    if (dtype := checks.dtype_name(first.dtype)) not in checks.FLOATS:
-        return f"it is in {dtype}"
-    if any(0 in each.shape for each in tensors):
-        return "it is empty"
-    if first.is_cuda:
-        return why_no_kernels(first.device.index)
-    return None if first.is_cpu and emulation.current else f"it is on the {first.device.type.upper()}"
+    return _why_not_these(tensors) or _why_not_there(tensors[0])
 
 
 @dataclass(slots=True)
@@ -106,16 +144,17 @@ def _prepared(recipe: Recipe, tensors: Sequence[Any], last: bool, kernels: list[
     structure, _, arrays, _ = recipe.request([*tensors, None, None, None][:5])
     prepared = call.prepared(structure, arrays, wishes())
     kernels += [piece.plans[0].kernel for piece in prepared.pieces if not piece.will_tune] or ["the tuner's choice"]
-    ours, (shape, strides) = prepared.result, (prepared.result.shape, _dense(prepared.result.shape, last).strides)
+    ours, wanted = prepared.result, _dense(prepared.result.shape, last)
+    shape, strides = wanted.shape, wanted.strides
     if ours.strides == strides:
         return prepared.call
-    if all(own == wanted or size == 1 for size, own, wanted in zip(shape, ours.strides, strides, strict=True)):
+    if ours.lies_as(wanted):
         return lambda *arguments: prepared.call(*arguments).as_strided_(shape, strides)
     return lambda numbers, arrays: arrays[0].new_empty_strided(shape, strides).copy_(prepared.call(numbers, arrays))
 
 
 def _refusal(layer: Layer, bias: Any, gradient: Any = None) -> str | None:
-    if reason := layer.why_not_ours(bias, gradient):
+    if reason := layer.why_no_problem(bias, gradient):
         return reason
     try:
         layer.is_channels_last(bias)
@@ -132,9 +171,12 @@ def _why_ours(kernels: Sequence[str]) -> str:
 def forward_route(layer: Layer, bias: Any) -> Route:
     if reason := _refusal(layer, bias):
         return Route(layer.record("", "PyTorch", reason))
+    problems = [layer.problem("", bias, input=_described(layer.input), weight=_described(layer.weight))]
+    if reason := _why_not_there(layer.input):
+        return Route(layer.record("", "PyTorch", reason, problems))
     kernels: list[str] = []
     run = _prepared(layer.recipe, [layer.input, layer.weight, bias], layer.is_channels_last(bias), kernels)
-    return Route(layer.record("", "tilewright", _why_ours(kernels)), run)
+    return Route(layer.record("", "tilewright", _why_ours(kernels), problems), run)
 
 
 def backward_route(layer: Layer, gradient: Any, wanted: Sequence[bool]) -> Route:
@@ -145,6 +187,11 @@ def backward_route(layer: Layer, gradient: Any, wanted: Sequence[bool]) -> Route
     dense, others = _dense(gradient.shape, last), [0, *range(2, rank + 2)]
     # As in PyTorch, a gradient that lies otherwise is copied: it may be one broadcast value.
     is_dense = (gradient.movedim(1, -1) if last else gradient).is_contiguous()
+    output = _described(gradient) if is_dense else dense
+    problems = [layer.problem("_input", None, weight=_described(layer.weight), output=output)] * wanted[0]
+    problems += [layer.problem("_weight", None, input=_described(layer.input), output=output)] * wanted[1]
+    if reason := _why_not_there(layer.input):
+        return Route(layer.record("_backward", "PyTorch", reason, problems))
     recipe, reached = untransposed(recipe, gradient.shape) if layer.transposed else (recipe, None)
 
     def operands(gradient: Any, input: Any, weight: Any) -> list[list[Any]]:
@@ -166,4 +213,4 @@ def backward_route(layer: Layer, gradient: Any, wanted: Sequence[bool]) -> Route
         results = [each(numbers, pair) if each else None for each, pair in zip(calls, operands(*arrays), strict=True)]
         return *results, arrays[0].sum(others, dtype=arrays[0].dtype) if wanted[2] else None
 
-    return Route(layer.record("_backward", "tilewright", _why_ours(kernels or ["a sum"])), run)
+    return Route(layer.record("_backward", "tilewright", _why_ours(kernels or ["a sum"]), problems), run)

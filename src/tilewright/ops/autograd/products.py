@@ -38,14 +38,10 @@ def _of_weight_gradient(recipe: Recipe, grad_output: Any, input: Any, gradient: 
 
 
 def untransposed(recipe: Recipe, output_shape: Sequence[int]) -> tuple[Recipe, tuple[Any, ...]]:
-    """The convolution whose input gradient is this transposed one, and the index of the outputs that it reaches:
-    `output_padding` may put some past every tap."""
-    rank, options = recipe.operation.rank, recipe.options
-    extras = window.integers("output_padding", options["output_padding"], rank, least=0)
-    sides = list(zip(output_shape[-rank:], window.numeric_pads(options["padding"], rank), extras, strict=True))
-    padding = tuple((before, max(after - extra, 0)) for _, (before, after), extra in sides)
-    reached = (slice(size - max(extra - after, 0)) for size, (_, after), extra in sides)
-    return recipe.with_options(padding=padding), (..., *reached)
+    """The convolution whose input gradient is this transposed one, and the index of the outputs that it reaches."""
+    size, options = output_shape[-recipe.operation.rank :], recipe.options
+    padding, reached = window.untransposed(size, options["padding"], options["output_padding"])
+    return recipe.with_options(padding=padding), (..., *(slice(each) for each in reached))
 
 
 def _of_transposed(recipe: Recipe, input: Any, weight: Any, gradient: Any) -> Gradients:

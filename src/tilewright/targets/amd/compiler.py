@@ -20,4 +20,8 @@ def identity(target: str) -> tuple[object, ...]:
 
 def compile_source(source: str, target: str) -> Binary:
     code, assembly = clang.build(source, "amd", [*_MACHINE, f"-mcpu={target}"], _OPTIONS, ["-shared"])
-    return Binary(code, assembly, sum(map(int, re.findall(r"\.private_segment_fixed_size:\s*(\d+)", assembly))))
+    spilled_bytes, registers = (
+        sum(map(int, re.findall(rf"\.{name}:\s*(\d+)", assembly)))
+        for name in ("private_segment_fixed_size", "vgpr_count")
+    )
+    return Binary(code, assembly, spilled_bytes, registers)

@@ -1,0 +1,88 @@
+"""Problems as the commands take them: layers of the suite, lines and files, each with any settings to change."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from tilewright.cli.problems import files, lines, settings
+from tilewright.cli.problems.case import Case, case_of
+from tilewright.cli.problems.files import Entry
+from tilewright.cli.problems.settings import Given
+from tilewright.cli.problems.values import quoted
+
+__all__ = ["SUITE", "Case", "read", "type_and_layout"]
+
+SUITE = Path(__file__).parent.parent / "suite.csv"
+MOST_PROBLEMS = 10_000
+
+# The settings that a command's flags lay over a problem.
+Flags = Callable[[Given], Given]
+
+
+def type_and_layout(dtype: str, layout: str, given: Given) -> Given:
+    """What --dtype and --layout change in a problem. Matrices have no channels."""
+    kind = settings.kind_named(given.get("op", ""))
+    return {name: text for name, text in (("dtype", dtype), ("layout", layout if kind and kind.rank else "")) if text}
+
+
+def _is_setting(word: str) -> bool:
+    return "=" in word and not os.path.exists(word)
+
+
+def _sources(arguments: Sequence[str]) -> list[tuple[str, list[str]]]:
+    """Each with the settings that follow it."""
+    sources: list[tuple[str, list[str]]] = []
+    for argument in arguments:
+        for word in [argument] if os.path.exists(argument) or lines.is_command(argument) else argument.split() or [""]:
+            if sources and not lines.is_command(word) and _is_setting(word):
+                sources[-1][1].append(word)
+            else:
+                sources.append((word, []))
+    return sources
+
+
+def _entries(source: str) -> Iterable[Entry]:
+    if settings.kind_named(source):
+        return [("", {"op": source})]
+    suite = [given for _, given in files.entries(SUITE)]
+    if chosen := [(given["name"], given) for given in suite if source in (given["name"], given["family"])]:
+        return chosen
+    if os.path.exists(source):
+        return files.entries(Path(source))
+    if lines.is_command(source):
+        return [("", given) for given in lines.problems(source)]
+    families = ", ".join(dict.fromkeys(given["family"] for given in suite))
+    raise ValueError(f"{quoted(source)} is no file, no operation such as conv2d, and no layer or family ({families})")
+
+
+def _named_apart(cases: Iterable[Case]) -> Iterable[Case]:
+    counts: Counter[str] = Counter()
+    for case in cases:
+        counts[case.name] += 1
+        yield case if counts[case.name] == 1 else replace(case, name=f"{case.name} ({counts[case.name]})")
+
+
+def read(arguments: Sequence[str], flags: Flags = lambda given: {}) -> list[Case]:
+    """The distinct problems, in order."""
+    distinct: dict[tuple[tuple[str, str], ...], Entry] = {}
+    for source, words in _sources(arguments):
+        changes = settings.from_words(words)
+        for place, given in _entries(source):
+            flagged = flags(given := settings.overlaid(given, changes))
+            for name in flagged.keys() & changes.keys():
+                if flagged[name] != changes[name]:
+                    raise ValueError(f"{name}={changes[name]} contradicts the flag that makes it {flagged[name]}")
+            given = settings.overlaid(given, flagged)
+            distinct.setdefault(tuple(given.items()), (place, given))
+            if len(distinct) > MOST_PROBLEMS:
+                raise ValueError(f"there are more problems than the limit of {MOST_PROBLEMS}")
+    cases: dict[tuple[str, ...], Case] = {}
+    for place, given in distinct.values():
+        with files.at(place):
+            case = case_of(given)
+        cases.setdefault((case.family, case.name, case.text), case)
+    return list(_named_apart(cases.values()))

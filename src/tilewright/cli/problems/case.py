@@ -1,0 +1,172 @@
+"""A problem's settings as one call of ours, whose arrays are only described."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from tilewright.cli.problems import settings
+from tilewright.cli.problems.settings import Given, Kind
+from tilewright.cli.problems.values import TYPES
+from tilewright.ops import call, checks
+from tilewright.ops.request import DEFAULTS, OPERATIONS, Described, Operation, request
+from tilewright.ops.window import OPTIONS, resolve, untransposed
+from tilewright.planning import preferences
+from tilewright.planning.candidates import candidates
+from tilewright.planning.plan import Plan
+from tilewright.problem import Ints, Problem, Tensor, channels_last, row_major, sum_dtype
+from tilewright.targets import Chip
+
+MOST_TAPS, MOST_PHASES, MOST_ARRAY_BYTES = 2**16, 512, 2**40
+
+_ORDERS = {"channels-last": channels_last, "channels-first": row_major, "row-major": row_major}
+_ORDERS["column-major"] = lambda rank: (0, 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """`arrays` has the two operands, and then any bias, residual and out. `text` is the problem's short form."""
+
+    operation: Operation
+    arrays: dict[str, Tensor]
+    options: dict[str, Any]
+    activation: Any = None
+    alpha: float = 1
+    beta: float = 0
+    precision: str | None = None
+    text: str = ""
+    name: str = ""
+    family: str = ""
+
+    @cached_property
+    def _described(self) -> Described:
+        (first, second, *_), given = self.arrays.values(), self.arrays.get
+        epilogue = given("bias"), self.alpha, given("residual"), self.beta, self.activation, given("out")
+        options = tuple(self.options[name] for name in self.operation.options)
+        structure = request(self.operation, [first, second], *epilogue, options, self.precision)[0]
+        return call.describe_tensors(structure, self.arrays, self.precision)
+
+    @property
+    def problem(self) -> Problem:
+        return self._described[0]
+
+    @property
+    def result(self) -> Tensor:
+        return self._described[1]
+
+    @cached_property
+    def pieces(self) -> list[Problem]:
+        """What kernels take, in order."""
+        return list(self.operation.pieces(self.problem))
+
+    def plans(self, chip: Chip) -> list[list[Plan]]:
+        """For each piece, the best first."""
+        return [candidates(piece, chip, preferences.current.forced_for(piece)) for piece in self.pieces]
+
+    @property
+    def layout(self) -> str:
+        return "channels-last" if self.operands[0].strides[1] == 1 else "channels-first"
+
+    @property
+    def operands(self) -> list[Tensor]:
+        return [tensor for name, tensor in self.arrays.items() if name != "out"]
+
+    @property
+    def flops(self) -> int:
+        problem, name = self.problem, self.operation.name
+        spread = "transpose" in name or name.endswith("_input")
+        return (
+            2 * problem.samples * math.prod(problem.input_size if spread else problem.output_size) * problem.weight.size
+        )
+
+    @property
+    def bytes(self) -> int:
+        return sum(tensor.bytes for tensor in (*self.operands, self.result))
+
+
+def _array(name: str, dtype: str, shape: Ints, layout: str | Ints) -> Tensor:
+    if isinstance(layout, str):
+        tensor = Tensor.dense(name, dtype, shape, _ORDERS[layout](len(shape)))
+    elif len((tensor := Tensor(name, dtype, shape, layout)).strides) != len(shape):
+        raise ValueError(f"{name}_layout must have {len(shape)} strides, not {len(layout)}")
+    if (size_bytes := max(tensor.bytes, len(tensor.span_bytes) if tensor.bytes < 2**62 else 0)) > MOST_ARRAY_BYTES:
+        raise ValueError(f"{name}, of shape {shape}, would take {size_bytes:.3g} bytes, and the limit is 2^40")
+    return tensor
+
+
+def _product(found: dict[str, Any], dtype: str) -> Case:
+    m, n, k = (found[name] for name in "mnk")
+    arrays = {"a": _array("a", dtype, (m, k), found["a"]), "b": _array("b", dtype, (k, n), found["b"])}
+    return Case(OPERATIONS["matmul"], arrays, DEFAULTS)
+
+
+def _convolution(kind: Kind, found: dict[str, Any], dtype: str) -> Case:
+    c, k, groups, taps = (found[name] for name in ("c", "k", "groups", "taps"))
+    if c % groups or k % groups:
+        raise ValueError(f"groups={groups} must divide c={c} and k={k}")
+    if math.prod(taps) > MOST_TAPS:
+        raise ValueError(f"a filter of {math.prod(taps)} taps is past the limit of {MOST_TAPS}")
+    if (kind.is_transposed or kind.gradient) and math.prod(map(min, taps, found["stride"])) > MOST_PHASES:
+        raise ValueError(f"stride {found['stride']} cuts taps {taps} into more phases than the limit of {MOST_PHASES}")
+    if kind.is_transposed and isinstance(found["padding"], str):
+        raise ValueError(f"a transposed convolution takes padding in numbers, not {found['padding']!r}")
+    outer, inner = (c, k) if kind.is_transposed else (k, c)
+    shapes = {"input": (found["n"], c, *found["size"]), "weight": (outer, inner // groups, *taps)}
+    arrays = {
+        name: _array(name, dtype, shape, found[f"{name}_layout"] or found["layout"]) for name, shape in shapes.items()
+    }
+    options = DEFAULTS | {name: found[name] for name in (*OPTIONS, "output_padding") if name in found}
+    if isinstance(options["padding"], str):
+        window = found["stride"], found["padding"], found["dilation"], "zeros"
+        options["padding"] = resolve(shapes["input"], shapes["weight"], *window)[1]
+    return Case(OPERATIONS[kind.layer], arrays, options)
+
+
+def _with_epilogue(bare: Case, found: dict[str, Any]) -> Case:
+    options = bare.options | {"out_dtype": TYPES.get(found["out_dtype"]), "accumulate": found["accumulate"]}
+    case = replace(bare, options=options, activation=found["activation"], alpha=found["alpha"], beta=found["beta"])
+    arrays, result, dtype = dict(case.arrays), replace(bare, options=options).result, case.operands[0].dtype
+    output = _array("output", result.dtype, result.shape, found["output_layout"] or result.strides)
+    if found["bias"]:
+        wide = next((each for each in (dtype, result.dtype) if each in checks.FLOATS), sum_dtype(dtype))
+        arrays["bias"] = Tensor.dense("bias", wide, (result.shape[1],), (0,))
+    if case.beta:
+        arrays["residual"] = replace(output, name="residual")
+    if not output.lies_as(result):
+        arrays["out"] = replace(output, name="out")
+    return replace(case, arrays=arrays)
+
+
+def _gradient(layer: Case, kind: Kind, found: dict[str, Any]) -> Case:
+    """A transposed convolution is the input gradient of a plain one, whose input and output have changed places."""
+    (input, weight), options = layer.operands, layer.options
+    output = _array("output", input.dtype, layer.result.shape, found["output_layout"] or found["layout"])
+    suffix, operands = ("_input", (output, weight)) if kind.gradient == "input" else ("_weight", (output, input))
+    if kind.is_transposed:
+        padding, reached = untransposed(output.shape[2:], options["padding"], options["output_padding"])
+        output, options = replace(output, shape=(*output.shape[:2], *reached)), options | {"padding": padding}
+        suffix, operands = ("", (output, weight)) if kind.gradient == "input" else ("_weight", (input, output))
+    wanted, operation = layer.arrays[str(kind.gradient)], OPERATIONS[f"conv{kind.rank}d{suffix}"]
+    arrays = {name: replace(tensor, name=name) for name, tensor in zip(operation.names, operands, strict=True)}
+    case = Case(operation, arrays, options | ({"size": wanted.shape} if suffix else {}))
+    if found[f"{kind.gradient}_layout"] and not case.result.lies_as(wanted):
+        raise ValueError(f"a gradient is laid out like its operands, so {kind} cannot take this {kind.gradient}_layout")
+    return case
+
+
+def case_of(given: Given) -> Case:
+    """Raises ValueError or TypeError if the settings are no problem that we can run."""
+    kind, found = settings.read(given)
+    dtype, text = TYPES[found["dtype"]], settings.short_form(kind, found)
+    case = _convolution(kind, found, dtype) if kind.rank else _product(found, dtype)
+    case = _gradient(case, kind, found) if kind.gradient else _with_epilogue(case, found)
+    # Control characters would steer the terminal.
+    name, family = (
+        "".join(each if each.isprintable() else " " for each in given.get(key, "")) for key in settings.LABELS
+    )
+    precision = found["precision"] if dtype == "float32" else None
+    case = replace(case, precision=precision, text=text, name=name or text, family=family or "problems")
+    _array("output", case.result.dtype, case.result.shape, "row-major")
+    return case

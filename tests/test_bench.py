@@ -1,0 +1,108 @@
+"""What `bench` compares, and how it reports. Only the timing itself needs a GPU."""
+
+import csv
+import json
+
+import pytest
+import torch
+from support import command
+
+from tilewright.cli import bench, race
+from tilewright.cli.contest import contest_for
+from tilewright.cli.results import Method, Report, Result
+
+SMALL = "conv2d n=2 c=16 k=8 size=7 taps=3 padding=1"
+
+
+def test_a_report_counts_only_right_answers(tmp_path):
+    report = Report(Method(), {"gpu": "a card"})
+    for name, peer_us, error in [("a", 40, 2e-4), ("b", 10, 2e-4), ("wrong", 99, 2e-3), ("nan", 99, float("nan"))]:
+        report.add(Result("dense", name, 10, peer_us, flops=4 * 10**9, bytes=3 * 10**6, error=error), tolerance=1e-3)
+    saved = json.loads(json.dumps(report.as_json(), allow_nan=False))
+    assert saved["version"] == 1
+    assert saved["families"] == {"dense": {"geomean": pytest.approx(2), "worst": 1}}
+    assert [(row["name"], row["floor_us"]) for row in saved["results"]] == [("a", 5), ("b", 5)]
+    assert list(saved["wrong"]) == ["wrong", "nan"]
+    assert report.table().row_count == 4
+    report.save_chart(tmp_path / "chart.svg")
+    assert "4.00" in (tmp_path / "chart.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("problem", "method"),
+    [
+        (SMALL, Method()),
+        (SMALL, Method("int8")),
+        (SMALL, Method("fp8")),
+        (SMALL, Method(residual=True)),
+        (SMALL, Method("fp32", "channels-first", activation="gelu")),
+        (f"{SMALL} alpha=0.5 beta=2 activation=leaky_relu:0.2 output_layout=nchw", Method()),
+        (f"{SMALL} padding_mode=reflect bias=yes", Method("bf16")),
+        ("conv1d c=4 k=4 groups=4 size=9 taps=4 padding=3+0 activation=silu", Method()),
+        ("conv2d c=4 k=4 size=8 taps=3 stride=2 padding=1+0", Method()),
+        ("conv2d_input c=4 k=6 size=8 taps=3 stride=2 padding=0+1", Method()),
+        ("conv2d_weight c=4 k=6 size=8 taps=3 stride=2 padding=same", Method()),
+        ("conv_transpose2d c=4 k=6 groups=2 size=5 taps=3 stride=2 padding=1 output_padding=1 bias=yes", Method()),
+        ("conv_transpose2d_input c=4 k=6 size=5 taps=3 stride=2 output_padding=1", Method()),
+        ("conv_transpose2d_weight c=4 k=6 size=5 taps=3 stride=2 padding=1", Method()),
+        ("matmul m=5 n=6 k=7 b=column-major bias=yes activation=gelu_tanh", Method()),
+    ],
+    ids=str,
+)
+def test_a_contest_sets_both_sides_the_same_task(problem, method):
+    torch.manual_seed(0)
+    (case,) = bench.cases_for([problem], method)
+    contest = contest_for(case, method, "cpu")
+    operands = contest.operands()
+    exact, ours = contest.exact(*operands), contest.ours(*operands)
+    assert ours.shape == exact.shape == case.result.shape
+    assert (ours - exact).norm() < contest.tolerance * exact.norm()
+    if not method.activation:
+        assert (contest.peers()[0](*contest.for_peers(operands)) - exact).norm() < 3 * contest.tolerance * exact.norm()
+
+
+@pytest.mark.parametrize(
+    ("problem", "pixels"), [(SMALL, 2 * 7 * 7), ("dcgan_256 n=2 c=16 k=8", 2 * 16 * 16), ("matmul m=2 n=8 k=16", 2)]
+)
+def test_training_contests_compare_all_three_results(problem, pixels):
+    torch.manual_seed(0)
+    (case,) = bench.cases_for([problem], Method(training=True))
+    contest = contest_for(case, Method(training=True), "cpu")
+    operands = contest.operands()
+    results = contest.ours(*operands)
+    assert [each.shape for each in results] == [operands[index].shape for index in (2, 0, 1)]
+    for ours, peer, exact in zip(results, contest.peers()[0](*operands), contest.exact(*operands), strict=True):
+        assert (ours - exact).norm() < 1e-3 * exact.norm() > (peer - exact).norm() / 3
+    assert contest.passes * case.flops == 3 * 2 * pixels * operands[1].numel()
+
+
+def test_bench_writes_its_files_and_keeps_names_as_text(tmp_path, monkeypatch, capsys):
+    """On the host, with a stand-in for the timer."""
+    monkeypatch.setattr(bench, "require_nvidia_gpu", lambda command: None)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a card")
+    monkeypatch.setattr(race, "contest_for", lambda case, method: contest_for(case, method, "cpu"))
+    monkeypatch.setattr(race, "median_times_us", lambda contenders, method: [2.0, 3.0])
+    names = ["=SUM(A1)", "[bold]b[/i] :smile:", r"$\frac$", "_hidden"]
+    rows = "".join(f"{name},{name},conv1d,2,2,9,3,1\n" for name in names) + "uneven,,conv_transpose1d,2,2,9,3,1+0"
+    (tmp_path / "in.csv").write_text("name,family,op,c,k,size,taps,padding\n" + rows)
+    with pytest.raises(RuntimeError, match="uneven could not run: PyTorch has no transposed"):
+        bench.run_bench(
+            [str(tmp_path / "in.csv")], Method(), *(tmp_path / f"b.{end}" for end in ("json", "csv", "svg"))
+        )
+    printed, chart = capsys.readouterr().out, (tmp_path / "b.svg").read_text()
+    assert all(name in printed and chart.count(f"<!-- {name} -->") == 2 for name in names)
+    saved = json.loads((tmp_path / "b.json").read_text())
+    assert [(row["name"], row["ratio"]) for row in saved["results"]] == [(name, 1.5) for name in names]
+    assert [row["name"] for row in csv.DictReader((tmp_path / "b.csv").read_text().splitlines())] == [
+        "'=SUM(A1)",
+        *names[1:],
+    ]
+
+
+@pytest.mark.gpu
+def test_bench_on_the_gpu(tmp_path):
+    done = command("bench resnet_b1_56 square_1024 dcgan_256 --quick --no-tune --json b.json", tmp_path, gpu=True)
+    assert done.returncode == 0, done.stderr
+    saved = json.loads((tmp_path / "b.json").read_text())
+    assert (len(saved["results"]), list(saved["unsupported"])) == (3, [])
+    assert all(row["ours_us"] > row["floor_us"] for row in saved["results"])
