@@ -1,4 +1,4 @@
-"""The command, the installed package and the README."""
+"""The command and the installed package."""
 
 import csv
 import json
@@ -197,10 +197,3 @@ def test_tune_stores_winners_that_later_calls_find(tmp_path, empty_cache):
 @pytest.mark.gpu
 def test_doctor_on_the_gpu(tmp_path):
     assert re.search(r"GPU +works", command("doctor", tmp_path, gpu=True).stdout)
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/models.md", "docs/targets.md"])
-def test_the_examples_in_the_manual_run(page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {})

@@ -13,7 +13,6 @@ import tilewright as tw
 from tilewright import lang
 from tilewright.kernels import ALGORITHMS
 from tilewright.lang import f16, f32, i32, i64
-from tilewright.runtime.launch import launch
 from tilewright.targets.nvidia import mbarrier, threads, tma, wgmma
 from tilewright.targets.nvidia.tensor_map import TENSOR_MAP, TensorMap
 from tilewright.tiles.ring import Ring
@@ -25,7 +24,7 @@ STEPS, TILE_BYTES = 3, 64 * 16 * 2
 def pipeline(fault):
     """A producer warp feeds one stage, and a warpgroup sums tile @ tile.T. It sends the sums out by TMA."""
 
-    def planted():
+    def planted(chip):
         lang.grid(lambda _: 1, 160)
         source = lang.parameter("source", lambda _: TensorMap("x", 2, (16, 64 * STEPS), (32,), (16, 64)), TENSOR_MAP)
         result = lang.parameter("result", lambda _: TensorMap("y", 4, (8, 128), (32,), (8, 128)), TENSOR_MAP)
@@ -74,7 +73,7 @@ def pipeline(fault):
 
     y = np.zeros((128, 8), np.float32)
     with tw.emulate("sm90"):
-        launch(planted, x=np.ones((64 * STEPS, 16), np.float16), y=y)
+        tw.launch(planted, x=np.ones((64 * STEPS, 16), np.float16), y=y)
     return y
 
 
@@ -109,12 +108,12 @@ def test_a_planted_fault_is_reported_with_its_lines(fault, kind, phrases):
 
 
 def run(body, threads=64, cluster=1):
-    def planted():
+    def planted(chip):
         lang.grid(lambda _: cluster, threads, cluster)
         body(lang.shared("buffer", 256), lang.pointer("x"), lang.thread_index())
 
     with tw.emulate("sm90") as emulated:
-        launch(planted, x=np.zeros(64, np.int32))
+        tw.launch(planted, x=np.zeros(64, np.int32))
     return emulated.launches[0]
 
 

@@ -6,9 +6,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import tilewright as tw
 from tilewright import lang
 from tilewright.lang import bf16, f16, f32, i32, i64, u32, u64
-from tilewright.runtime.launch import launch
+from tilewright.targets import H100
 from tilewright.targets.nvidia import compiler
 from tilewright.targets.nvidia.dialect import cuda_source
 from tilewright.tiles.divide import magic_numbers
@@ -71,7 +72,7 @@ PROGRAMS = [
 ]
 
 
-def programs():
+def programs(chip):
     lang.grid(lambda _: 1, 64)
     thread, result = lang.thread_index(), lang.pointer("result")
     for row, (traced, _) in enumerate(PROGRAMS):
@@ -80,13 +81,13 @@ def programs():
 
 def test_programs_compute_what_python_does(kernels):
     result = torch.zeros(len(PROGRAMS), 64, dtype=torch.int32, device=kernels.device)
-    launch(programs, result=result)
+    tw.launch(programs, result=result)
     assert result.tolist() == [[expected(t) for t in range(64)] for _, expected in PROGRAMS]
 
 
 @pytest.mark.nvrtc
 def test_programs_compile():
-    assert compiler.compile_source(cuda_source(lang.trace(programs)), "sm90").code.startswith(b"\x7fELF")
+    assert compiler.compile_source(cuda_source(lang.trace(programs, H100)), "sm90").code.startswith(b"\x7fELF")
 
 
 def test_a_python_bool_in_arithmetic_is_printed_as_a_number():

@@ -7,7 +7,6 @@ from support import ROOT
 
 import tilewright as tw
 from tilewright.runtime import engines
-from tilewright.runtime.launch import launch
 from tilewright.targets.nvidia.dialect import cuda_source
 
 
@@ -24,7 +23,7 @@ def test_the_emulator_gives_the_recorded_result(name):
     arrays, expected = recorded(name)
     assert (arrays["result"] != expected).any()
     with tw.emulate("sm90"):
-        launch(PROBES[name][0], **arrays)
+        tw.launch(PROBES[name][0], **arrays)
     if name.startswith("rounding"):
         # Tensor cores truncate as they add, where the emulator rounds.
         np.testing.assert_allclose(arrays["result"], expected, rtol=0, atol=2**-21 * abs(expected).max())

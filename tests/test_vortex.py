@@ -14,7 +14,6 @@ import tilewright as tw
 from tilewright import lang
 from tilewright.cli import problems
 from tilewright.cli.export import run_compile
-from tilewright.runtime.launch import launch
 from tilewright.targets.vortex.dialect import Vortex
 
 ORIGINAL = {"filters": 32, "pixels": 32, "depth": 8, "warp_filters": 8, "warp_pixels": 16}
@@ -108,7 +107,7 @@ def test_the_series_for_functions_that_the_chip_lacks(monkeypatch):
     x = np.float32([*np.linspace(-40, 40, 55), 0.5, 1.5, 1e-30, 0, 100, -200, np.inf, -np.inf, np.nan])
     y = np.empty((len(functions), len(x)), np.float32)
 
-    def series():
+    def series(chip):
         lang.grid(lambda _: 1, len(x))
         at = (lang.thread_index() * 4).to(lang.i64)
         value = lang.load(lang.f32, lang.pointer("x") + at)
@@ -117,11 +116,11 @@ def test_the_series_for_functions_that_the_chip_lacks(monkeypatch):
 
     as_binaries(monkeypatch)
     with tw.emulate("vortex8"), np.errstate(all="ignore"):
-        launch(series, x=x, y=y)
+        tw.launch(series, x=x, y=y)
         np.testing.assert_allclose(y, [function(x) for function in functions], rtol=1e-6, atol=5e-7)
 
 
-def unguarded():
+def unguarded(chip):
     lang.grid(lambda _: 1, 8)
     with lang.when(lang.thread_index() < 3):
         lang.sync_warp()
@@ -131,17 +130,17 @@ def test_a_branch_that_no_split_guards_fails_the_run(monkeypatch):
     as_binaries(monkeypatch)
     monkeypatch.setattr(Vortex, "condition", lambda self, text: text)
     with tw.emulate("vortex8"), pytest.raises(Divergence):
-        launch(unguarded, x=np.zeros(1))
+        tw.launch(unguarded, x=np.zeros(1))
 
 
 def test_a_loop_whose_lanes_disagree_is_a_fault():
-    def uneven():
+    def uneven(chip):
         lang.grid(lambda _: 1, 8)
         for _ in lang.loop(0, lang.thread_index()):
             pass
 
     with tw.emulate("vortex8"), pytest.raises(tw.KernelFault, match="equally often"):
-        launch(uneven, x=np.zeros(1))
+        tw.launch(uneven, x=np.zeros(1))
 
 
 @pytest.mark.parametrize("depth", [8, 16])

@@ -1,6 +1,6 @@
 """Convolution and GEMM kernels for matrix engines, written in Python."""
 
-from tilewright import grad
+from tilewright import grad, lang, tiles
 from tilewright.emulator import KernelFault
 from tilewright.models import disable, enable, report, warmup
 from tilewright.ops.conv import conv1d, conv2d, conv3d
@@ -10,6 +10,7 @@ from tilewright.ops.matmul import matmul
 from tilewright.ops.public import explain
 from tilewright.planning.preferences import force, tuning
 from tilewright.runtime.emulation import emulate
+from tilewright.runtime.launch import launch
 
 __version__ = "0.1.0"
 
@@ -28,8 +29,11 @@ __all__ = [
     "force",
     "from_layout",
     "grad",
+    "lang",
+    "launch",
     "matmul",
     "report",
+    "tiles",
     "to_layout",
     "tuning",
     "warmup",

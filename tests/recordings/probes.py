@@ -9,9 +9,9 @@ from functools import partial
 import ml_dtypes
 import numpy as np
 
+import tilewright as tw
 from tilewright import lang
 from tilewright.lang import bf16, e4m3, e5m2, f16, f32, i8, i64, u32
-from tilewright.runtime.launch import launch
 from tilewright.targets.nvidia import mbarrier, mma, stmatrix, threads, tma, wgmma
 from tilewright.targets.nvidia.tensor_map import TENSOR_MAP, Im2colMap, TensorMap
 
@@ -41,7 +41,7 @@ def dump(tile, size_bytes):
 
 
 def tma_load(map, at, taps=None, skip_bytes=0, blocks=1):
-    def load_probe():
+    def load_probe(chip):
         lang.grid(lambda _: blocks, THREADS, blocks)
         handle, barrier = lang.parameter("map", lambda _: map, TENSOR_MAP), lang.shared("barrier", 8)
         tile = tile_from("result", TILE_BYTES)
@@ -68,7 +68,7 @@ def tma_load(map, at, taps=None, skip_bytes=0, blocks=1):
 
 
 def tma_store(box, at):
-    def store_probe():
+    def store_probe(chip):
         lang.grid(lambda _: 1, THREADS)
         handle = lang.parameter("map", lambda _: TensorMap("result", 2, IMAGE, IMAGE_STRIDES, box), TENSOR_MAP)
         tile = tile_from("source", TILE_BYTES)
@@ -82,7 +82,7 @@ def tma_store(box, at):
 
 
 def product(shape, a_fields, b_fields, b_skip_bytes=0, whole_numbers=True):
-    def wgmma_probe():
+    def wgmma_probe(chip):
         lang.grid(lambda _: 1, THREADS)
         a, b = tile_from("a", TILE_BYTES), tile_from("b", TILE_BYTES)
         sums = lang.Registers("sums", mma.sum_type(shape.a_type), shape.registers)
@@ -111,7 +111,7 @@ def operands(types, size_bytes, registers, whole_numbers, random):
 
 
 def pack_and_store(type):
-    def stmatrix_probe():
+    def stmatrix_probe(chip):
         lang.grid(lambda _: 1, THREADS)
         tile, thread = lang.shared("tile", THREADS * 16), lang.thread_index()
         source = lang.pointer("source") + (thread * 32).to(i64)
@@ -145,7 +145,7 @@ def awkward_for_tf32(random, count):
 
 
 def convert_to_tf32():
-    def cvt_probe():
+    def cvt_probe(chip):
         lang.grid(lambda _: 1, THREADS)
         offset = (lang.thread_index() * 4).to(i64)
         lang.store(lang.pointer("result") + offset, mma.round_to_tf32(lang.load(f32, lang.pointer("source") + offset)))
@@ -159,7 +159,7 @@ def convert_to_tf32():
 def warp_product(type, generation):
     """ldmatrix from scattered rows, and then mma.sync."""
 
-    def mma_probe():
+    def mma_probe(chip):
         lang.grid(lambda _: 1, THREADS)
         instruction, thread = mma.mma_sync(type, type, generation), lang.thread_index()
         a, b = (instruction.fetch(tile_from(name, THREADS * 16) + thread * 37 % THREADS * 16) for name in "ab")
@@ -173,7 +173,7 @@ def warp_product(type, generation):
 
 
 def transposed_load():
-    def ldmatrix_probe():
+    def ldmatrix_probe(chip):
         lang.grid(lambda _: 1, THREADS)
         rows = tile_from("source", THREADS * 16) + lang.thread_index() * 37 % THREADS * 16
         dump_registers(lang.unpack(stmatrix.load_transposed(rows), u32))
@@ -185,7 +185,7 @@ def transposed_load():
 def round_trip(type):
     """Every 8-bit value widened, and every value, tie and near tie narrowed, with those out of range."""
 
-    def cvt_probe():
+    def cvt_probe(chip):
         lang.grid(lambda _: 8, THREADS)
         index = (lang.block_index() * THREADS + lang.thread_index()).to(i64)
         narrowed = lang.load(f32, lang.pointer("source") + index * 4).to(type)
@@ -253,7 +253,7 @@ def run_on_gpu(kernel, arrays):
     import torch
 
     on_gpu = {name: torch.from_numpy(array.copy()).cuda() for name, array in arrays.items()}
-    launch(kernel, **on_gpu)
+    tw.launch(kernel, **on_gpu)
     return on_gpu["result"].cpu().numpy()
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import linecache
 
 from tilewright.lang.machine import FaultKind
@@ -21,5 +22,7 @@ class KernelFault(RuntimeError):
 
 def located(what: str, site: Site) -> str:
     """`what`, followed by the Python lines that did it, the kernel function's first."""
-    lines = (f'\n    File "{file}", line {line}: {linecache.getline(file, line).strip()}' for file, line in site[::-1])
+    # Before Python 3.12 a comprehension has a frame of its own, on the same line.
+    places = (place for place, _ in itertools.groupby(site[::-1]))
+    lines = (f'\n    File "{file}", line {line}: {linecache.getline(file, line).strip()}' for file, line in places)
     return f"\n  {what}" + "".join(lines)

@@ -29,12 +29,13 @@ from tilewright.problem import Problem
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel
 from tilewright.tiles.form import Form
+from tilewright.tiles.layouts import chunk_address
 from tilewright.tiles.operands import Filters, Image
 from tilewright.tiles.pixel_loaders import GradientLoader, SeenLoader
 from tilewright.tiles.pixels import Runs
 from tilewright.tiles.schedule import Schedule
 from tilewright.tiles.staged_loader import ChunkLoader, DirectLoader, loader_for
-from tilewright.tiles.warp_gemm import LaggingWarpGemm, WarpGemm
+from tilewright.tiles.warp_gemm import Chunks, LaggingWarpGemm, WarpGemm
 from tilewright.tiles.warp_writer import WarpBuffer, WarpWriter
 
 
@@ -57,6 +58,10 @@ class Block:
     def pixels_in(self, buffer: Value) -> Value:
         """The filters come first."""
         return buffer + self._config.filters * self._row_bytes
+
+    def tiles_in(self, buffer: Value) -> tuple[Chunks, Chunks]:
+        filters, pixels = (partial(chunk_address, tile, self._row_bytes) for tile in (buffer, self.pixels_in(buffer)))
+        return filters, pixels
 
     def loaders(self) -> list[ChunkLoader]:
         """Of the filters and of the pixels, for the block's first `config.warps` warps."""
@@ -103,7 +108,7 @@ def portable(form: Form, config: Config, chip: Chip) -> None:
         finish_loading()
         for step in gemm.steps(block.tile.steps):
             current, following = block.buffer(step & 1), block.buffer(step & 1 ^ 1)
-            gemm.accumulate(current, block.pixels_in(current), meanwhile=starts(following))
+            gemm.accumulate(*block.tiles_in(current), meanwhile=starts(following))
             finish_loading()
 
 
@@ -131,6 +136,5 @@ def specialised(form: Form, config: Config, chip: Chip) -> None:
         with writer.storing(gemm.fragments, block.tile):
             for step in gemm.steps(block.tile.steps):
                 sync_block()
-                buffer = block.buffer(step & 1)
-                gemm.accumulate(buffer, block.pixels_in(buffer), meanwhile=())
+                gemm.accumulate(*block.tiles_in(block.buffer(step & 1)), meanwhile=())
             sync_block()

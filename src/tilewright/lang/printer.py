@@ -26,11 +26,19 @@ from tilewright.lang.tree import (
     Statement,
     Symbol,
     When,
+    c_name,
     walk,
 )
 from tilewright.lang.types import SCALARS, STORAGE_ONLY, WORDS, Type, boolean, f32, i64, u32, u64
 
 INDENT = "    "
+
+# The words of C++ and of the dialects that someone might well give a value.
+_RESERVED = {each.name for each in (*SCALARS, *WORDS, boolean)} | set(
+    "and asm auto break case char class const continue default delete do double else false float for if int long "  # noqa: SIM905
+    "max maximum min minimum new not operator or register return short signed sizeof static switch template this true "
+    "unsigned void while xor".split()
+)
 
 
 class Dialect(ABC):
@@ -105,13 +113,13 @@ class _Printer:
         self.uses = _count_uses(kernel)
         self.helpers: dict[str, None] = {}
         self.names: dict[Symbol, str] = {}
-        self.taken: set[str] = set()
+        self.taken = set(_RESERVED)
         self.temporaries = itertools.count()
         self.deferred: dict[Symbol, tuple[str, bool]] = {}
 
     def name(self, symbol: Symbol) -> str:
         if symbol not in self.names:
-            stem = symbol.name or f"t{next(self.temporaries)}"
+            stem = c_name(symbol.name or "") or f"t{next(self.temporaries)}"
             options = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
             self.names[symbol] = next(option for option in options if option not in self.taken)
             self.taken.add(self.names[symbol])

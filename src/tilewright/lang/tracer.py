@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from tilewright.lang.tree import Grid, Kernel, Operand, Parameter, Site, Statement, Symbol
+from tilewright.lang.tree import Grid, Kernel, Operand, Parameter, Site, Statement, Symbol, c_name
 
 _current: ContextVar[Tracer] = ContextVar("tracer")
 
@@ -81,7 +81,8 @@ def trace(function: Callable[..., None], *arguments: Any, **keywords: Any) -> Ke
         _current.reset(token)
     if len(recorder.blocks) != 1:
         raise TraceError(_LEFT_EARLY)
+    # A partial function has no name of its own.
+    name = getattr(function, "func", function).__name__
     if recorder.grid is None:
-        raise TraceError(f"{function.__name__} never calls grid(), so its launch has no size")
-    name = f"tw_{function.__name__}"
-    return Kernel(name, recorder.grid, recorder.parameters, recorder.shared_bytes, recorder.blocks[0])
+        raise TraceError(f"{name} never calls grid(), so its launch has no size")
+    return Kernel(c_name(f"tw_{name}"), recorder.grid, recorder.parameters, recorder.shared_bytes, recorder.blocks[0])

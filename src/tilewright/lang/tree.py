@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,6 +12,10 @@ from tilewright.lang.types import Type
 
 # The (file, line) pairs that made a statement, from the innermost call out to the kernel function.
 Site = tuple[tuple[str, int], ...]
+
+
+def c_name(name: str) -> str:
+    return re.sub(r"\W|^(?=\d)", "_", name, flags=re.ASCII)
 
 
 @dataclass(eq=False)

@@ -50,8 +50,13 @@ class Kind(ABC):
         """A function that gives the handle of the caller's current stream."""
         return lambda: 0
 
-    def announce_write(self, out: Any) -> None:  # noqa: B027
+    def is_read_only(self, array: Any) -> bool:
+        return False
+
+    def announce_write(self, out: Any) -> None:
         """Comes before each write to an array of the caller's."""
+        if self.is_read_only(out):
+            raise ValueError("out is read-only")
 
     def default_precision(self, dtype: Any, flag: str) -> str | None:
         """Gives "tf32" if the library's own settings allow that for this type, in its "conv" or its "matmul"."""
@@ -84,9 +89,8 @@ class NumPy(Kind):
     def allocator(self, tensor: Tensor, device: Any) -> Callable[[], Any]:
         return _dense_allocator(np.empty, tensor)
 
-    def announce_write(self, out: Any) -> None:
-        if not getattr(out.flags, "writeable", True):
-            raise ValueError("out is read-only")
+    def is_read_only(self, array: Any) -> bool:
+        return not getattr(array.flags, "writeable", True)
 
 
 def _dense_allocator(empty: Callable[..., Any], tensor: Tensor) -> Callable[[], Any]:

@@ -9,16 +9,18 @@ from tilewright.lang import trace
 from tilewright.runtime import emulation
 from tilewright.runtime.arrays import kind_of
 from tilewright.runtime.engines import engine_for
+from tilewright.targets import Chip
 
 
-def launch(function: Callable[[], None], **arrays: Any) -> None:
-    """Traces `function` and runs it on these arrays: on their GPU, or inside `emulate` on the host.
+def launch(function: Callable[[Chip], None], /, **arrays: Any) -> None:
+    """Traces `function(chip)` and runs it on these arrays: on their GPU, or inside `emulate` on the host.
 
     Its arguments' host functions are given a dict of the arrays' descriptions, by the same names.
     """
     kinds = {kind_of(type(array)) for array in arrays.values()}
     if len(kinds) != 1 or (kind := kinds.pop()) is None:
-        raise TypeError(f"launch needs arrays that are all PyTorch, all CuPy or all NumPy, not {list(arrays)}")
+        given = {name: type(array).__name__ for name, array in arrays.items()}
+        raise TypeError(f"launch needs arrays that are all PyTorch, all CuPy or all NumPy, not {given}")
     signatures = {name: kind.signature(array) for name, array in arrays.items()}
     devices = {signature[1] for signature in signatures.values()}
     if len(devices) > 1:
@@ -26,6 +28,13 @@ def launch(function: Callable[[], None], **arrays: Any) -> None:
     device = devices.pop()
     if (engine := engine_for(kind.gpu(device), emulation.current)) is None:
         raise ValueError("a kernel runs on host arrays only inside tilewright.emulate()")
+
     tensors = {name: kind.describe(name, signature) for name, signature in signatures.items()}
-    start = engine.starter([trace(function).bind(tensors)], [], list(tensors.values()))
-    start([kind.address(array) for array in arrays.values()], kind.stream_getter(device)())
+    bound = trace(function, engine.chip).bind(tensors)
+    if missing := {each.operand for each in bound.arguments if hasattr(each, "operand")} - arrays.keys():
+        raise TypeError(f"the kernel points to {', '.join(sorted(missing))}, but was given only {', '.join(arrays)}")
+    inputs = [tensor for name, tensor in tensors.items() if kind.is_read_only(arrays[name])]
+    outputs = [tensor for tensor in tensors.values() if tensor not in inputs]
+    if bound.blocks:
+        start = engine.starter([bound], inputs, outputs)
+        start([kind.address(arrays[tensor.name]) for tensor in (*inputs, *outputs)], kind.stream_getter(device)())

@@ -9,8 +9,10 @@ from tilewright.lang import Int, Registers, Value, Variable, constant, f32, loop
 from tilewright.problem import VECTOR_BYTES
 from tilewright.targets.warp_instruction import Map, WarpInstruction
 from tilewright.tiles.fragment import Fragment
-from tilewright.tiles.layouts import chunk_address
 from tilewright.tiles.promotion import clear, promoted_steps
+
+# A tile in shared memory: from a row and a chunk, to that chunk's address in the row so many below.
+Chunks = Callable[[Value, Int], Callable[[int], Value]]
 
 # What a lane has fetched of the pixels and of the filters, by row.
 Operands = Sequence[Mapping[int, Value]]
@@ -44,16 +46,18 @@ class WarpGemm:
                 registers[row + down, column + across] = totals, index
         self.fragments = [Fragment(size, origin, instruction.lane_origin(lane), registers)]
 
+    def clear(self) -> None:
+        clear(list(self._sums.values()))
+
     def steps(self, count: Int) -> Iterator[Value]:
-        sums = list(self._sums.values())
         if self._period:
-            return promoted_steps(count, self._period, sums, list(self._totals.values()), lambda: clear(sums))
-        clear(sums)
+            return promoted_steps(count, self._period, [*self._sums.values()], [*self._totals.values()], self.clear)
+        self.clear()
         return loop(0, count, name="step")
 
-    def _fetch(self, tile: Value, first_row: Value, source: Map, rows: range, chunk: int) -> dict[int, Value]:
+    def _fetch(self, tile: Chunks, first_row: Value, source: Map, rows: range, chunk: int) -> dict[int, Value]:
         lane_row, lane_chunk = source(self._lane)
-        address = chunk_address(tile, self._row_bytes, first_row + lane_row, lane_chunk + chunk)
+        address = tile(first_row + lane_row, lane_chunk + chunk)
         return {row: self._instruction.fetch(address(row)) for row in rows}
 
     def _multiply(
@@ -67,14 +71,14 @@ class WarpGemm:
             if pending:
                 pending.pop(0)()
 
-    def _operands(self, filters: Value, pixels: Value) -> Iterator[Operands]:
+    def _operands(self, filters: Chunks, pixels: Chunks) -> Iterator[Operands]:
         instruction = self._instruction
         for chunk in range(0, self._row_bytes // VECTOR_BYTES, instruction.chunks):
             a = self._fetch(pixels, self._origin[0], instruction.a_source, self._rows, chunk)
             yield a, self._fetch(filters, self._origin[1], instruction.b_source, self._columns, chunk)
 
-    def accumulate(self, filters: Value, pixels: Value, meanwhile: Sequence[Callable[[], None]]) -> None:
-        """Takes the shared addresses of the two tiles. The calls of `meanwhile` go between the first products."""
+    def accumulate(self, filters: Chunks, pixels: Chunks, meanwhile: Sequence[Callable[[], None]]) -> None:
+        """The calls of `meanwhile` go between the first products."""
         pending = list(meanwhile)
         for operands in self._operands(filters, pixels):
             self._multiply(self._sums, operands, pending)
@@ -94,7 +98,7 @@ class LaggingWarpGemm(WarpGemm):
         yield from super().steps(count)
         self._multiply(self._totals, self._held, [])
 
-    def _operands(self, filters: Value, pixels: Value) -> Iterator[Operands]:
+    def _operands(self, filters: Chunks, pixels: Chunks) -> Iterator[Operands]:
         earlier: Operands = self._held
         for fetched in super()._operands(filters, pixels):
             yield earlier
