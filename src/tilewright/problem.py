@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
+from typing import TypeVar
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
@@ -21,6 +22,19 @@ Ints = tuple[int, ...]
 Axis = tuple[int, int]
 
 VECTOR_BYTES = 16
+
+Record = TypeVar("Record")
+
+
+def hashed_once(record: type[Record]) -> type[Record]:
+    """For a large frozen record that planning looks up thousands of times."""
+    of_fields = record.__hash__
+
+    def remembered(self: Record) -> int:
+        return self.__dict__.get("_hash") or self.__dict__.setdefault("_hash", of_fields(self))
+
+    record.__hash__ = remembered  # type: ignore[method-assign, assignment]
+    return record
 
 
 def ceil_div(dividend: int, divisor: int) -> int:
@@ -69,6 +83,7 @@ def collapsed(axes: Iterable[Axis]) -> tuple[Axis, ...]:
     return tuple(fewer)
 
 
+@hashed_once
 @dataclass(frozen=True)
 class Tensor:
     """An array without its values. Strides count elements. It repeats along each `batch` axis, the fastest first.
@@ -164,6 +179,7 @@ class Tensor:
         return self.with_axes(rows, self.axes[1]) if rows else None
 
 
+@hashed_once
 @dataclass(frozen=True)
 class Problem:
     """A convolution of `input` (N, C, ...) with `weight` (K, C / groups, ...) into `output` (N, K, ...).
@@ -269,6 +285,7 @@ class Problem:
         return sum(operand.bytes for operand in self.operands)
 
 
+@hashed_once
 @dataclass(frozen=True)
 class WeightGradient(Problem):
     """The gradient of a `layer`'s weight, given its input and, in place of its output, that output's gradient.

@@ -60,6 +60,7 @@ class Config(BoxTiling):
     lead: int
 
 
+@boxed.remembered
 class Geometry:
     """What follows from a config."""
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any
 
 from tilewright.kernels.algorithm import BoxWork, Unsuitable
@@ -22,6 +23,9 @@ MAX_SIDE = 4096
 
 # Each of a thread's copies is unrolled.
 MAX_COPIES = 128
+
+# A geometry holds no size, so every new shape of a layer asks for the same thousand again.
+remembered = lru_cache(maxsize=4096)
 
 
 def check_extents(problem: Problem) -> None:

@@ -49,6 +49,7 @@ class Config(BoxTiling):
     samples: int
 
 
+@boxed.remembered
 class Geometry:
     """What follows from a config."""
 

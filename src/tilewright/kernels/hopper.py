@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, Literal
 
 from tilewright.kernels.algorithm import Unsuitable
@@ -70,6 +71,7 @@ def check_tma_reads_input(problem: Problem) -> None:
         )
 
 
+@lru_cache(maxsize=64)
 def tma_reads(tensor: Tensor, dtype: str) -> bool:
     """Whether TMA can load a tensor for wgmma as it lies. A 16-bit one may also be transposed, though that is not worth
     it for filters with taps that would leave a panel part empty."""

@@ -62,6 +62,7 @@ class Config(BoxTiling):
     merged: int
 
 
+@boxed.remembered
 class Geometry:
     """What follows from a config."""
 

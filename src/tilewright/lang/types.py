@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import ml_dtypes
@@ -17,7 +18,7 @@ class Type:
     c_type: str
     numpy: type[Any]
 
-    @property
+    @cached_property
     def bytes(self) -> int:
         return np.dtype(self.numpy).itemsize
 

@@ -9,7 +9,7 @@ from typing import Literal
 
 from tilewright.activations import Activation
 from tilewright.lang import FP8, VECTORS, Type, element_type, i32, i64
-from tilewright.problem import VECTOR_BYTES, Ints, Problem, Tensor, WeightGradient, layer_of
+from tilewright.problem import VECTOR_BYTES, Ints, Problem, Tensor, WeightGradient, hashed_once, layer_of
 from tilewright.targets.nvidia import wgmma
 from tilewright.targets.nvidia.mma import sum_type, tf32
 from tilewright.tiles.tensor_maps import can_describe
@@ -72,6 +72,7 @@ class Access:
         return self.type if size_bytes == self.type.bytes else VECTORS[size_bytes]
 
 
+@hashed_once
 @dataclass(frozen=True)
 class Form:
     input: Access

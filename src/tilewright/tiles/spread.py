@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from tilewright.lang import Value
 from tilewright.problem import Ints, ceil_div
@@ -46,16 +46,16 @@ class Spread:
     width: int
     threads: int
 
-    @property
+    @cached_property
     def _order(self) -> list[int]:
         """Channels are axis 0. Unless runs lie along them, they come last."""
         return [*range(self.along, len(self.sizes)), *range(self.along)]
 
-    @property
+    @cached_property
     def _widths(self) -> list[int]:
         return [self.width if axis == self.along else 1 for axis in range(len(self.sizes))]
 
-    @property
+    @cached_property
     def _sides(self) -> Ints:
         counts = tuple(self.sizes[axis] // self._widths[axis] for axis in self._order)
         return _thread_box(counts, self.threads, _COALESCED)[1]
@@ -64,13 +64,13 @@ class Spread:
     def busy_threads(self) -> int:
         return math.prod(self._sides)
 
-    @property
+    @cached_property
     def strides(self) -> list[int]:
         """In elements, from one of a thread's items to its next along each axis."""
         sides = self._sides
         return [sides[self._order.index(axis)] * width for axis, width in enumerate(self._widths)]
 
-    @property
+    @cached_property
     def steps(self) -> int:
         return math.prod(map(ceil_div, self.sizes, self.strides))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import lru_cache
 
 from tilewright.lang import Value, parameter, thread_index, when
 from tilewright.problem import Ints, Problem, Tensor, channels_last
@@ -27,6 +28,7 @@ def box_map(tensor: Tensor, *box: int, rounds_to_tf32: bool = False) -> TensorMa
     return TensorMap(*geometry(tensor), (*box, *thin), rounds_to_tf32=rounds_to_tf32)
 
 
+@lru_cache(maxsize=64)
 def can_describe(tensor: Tensor) -> bool:
     """Whether the channels are adjacent, and every row of them starts on a 16-byte boundary."""
     _, _, shape, strides = geometry(tensor)

@@ -55,6 +55,7 @@ def _sums(form: Form, warp_channels: int, warp_filters: int) -> int:
     return 4 * math.prod(form.taps[:-1]) * columns * warp_filters // SQUARE
 
 
+@boxed.remembered
 class Geometry:
     """What follows from a config."""
 
