@@ -16,6 +16,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--draws", type=int, default=1, help="Draw so many times as many random problems.")
+    parser.addoption("--hard", action="store_true", help="Take the hard test's counts, and any kind of GPU.")
 
 
 def pytest_configure(config):
@@ -37,13 +38,18 @@ def why_no_nvrtc():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and (
-        reason := why_no_gpu("torch") or (gpu(0).chip.target != "sm90" and "the GPU is not a Hopper")
-    ):
-        pytest.skip(reason)
+    if item.get_closest_marker("gpu"):
+        hard = item.config.getoption("hard")
+        if reason := why_no_gpu("torch") or (not hard and gpu(0).chip.target != "sm90" and "the GPU is not a Hopper"):
+            (pytest.fail if hard else pytest.skip)(reason)
     if item.get_closest_marker("nvrtc") and (reason := why_no_nvrtc()):
         # CI installs the compiler, so its absence there is a failure.
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture
+def hard(pytestconfig):
+    return pytestconfig.getoption("hard")
 
 
 @pytest.fixture

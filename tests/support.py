@@ -191,12 +191,16 @@ def one_of_each_kind(plans):
     return [alike[5 * index % len(alike)] for index, alike in enumerate(by_kind(plans))]
 
 
-def forcing_one(plans, choice):
+def one_plan(plans, choice):
     """Gives each kernel, and then each kind of its configs, the same chance."""
     kernels = sorted({plan.kernel for plan in plans})
     kinds = by_kind(plan for plan in plans if plan.kernel == kernels[choice % len(kernels)])
     alike = kinds[choice // len(kernels) % len(kinds)]
-    plan = alike[choice % len(alike)]
+    return alike[choice % len(alike)]
+
+
+def forcing_one(plans, choice):
+    plan = one_plan(plans, choice)
     return tw.force(plan.kernel, **plan.config)
 
 

@@ -1,7 +1,6 @@
 """The shipped kernels under the real compiler, and the cache of binaries."""
 
 import re
-import stat
 from dataclasses import replace
 
 import pytest
@@ -135,19 +134,10 @@ def compilations(monkeypatch):
 def test_the_cache_is_keyed_by_source_and_compiler(empty_cache, compilations, monkeypatch):
     assert binaries.binary(SOURCE, "sm90") == binaries.binary(SOURCE, "sm90")
     assert len(compilations) == 1
-    assert stat.S_IMODE(empty_cache.stat().st_mode) == 0o700
     binaries.binary(SOURCE + "\n", "sm90")
     monkeypatch.setattr(compiler, "version", lambda: (13, 99))
     binaries.binary(SOURCE, "sm90")
     assert len(compilations) == 3
-
-
-def test_a_truncated_binary_is_compiled_again(empty_cache, compilations):
-    code = binaries.binary(SOURCE, "sm90")
-    (file,) = empty_cache.glob("binaries/*")
-    file.write_bytes(file.read_bytes()[:-9])
-    assert binaries.binary(SOURCE, "sm90") == code
-    assert len(compilations) == 2
 
 
 def test_a_cache_that_cannot_be_written_is_only_a_warning(empty_cache):

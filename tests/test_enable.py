@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import tilewright as tw
+from tilewright import records
 
 
 def with_gradients(function, *tensors):
@@ -187,3 +188,12 @@ def test_cudnns_flag_turns_tuning_on(empty_cache, monkeypatch):
     with enabled():
         assert_close(F.conv2d(x, w), F.conv2d(x.double(), w.double()))
     assert len(list(empty_cache.glob("tuning/*/*.json"))) == 1
+
+
+def test_the_report_does_not_grow_for_ever(monkeypatch):
+    monkeypatch.setattr(records, "MOST_RECORDS", 3)
+    with enabled():
+        for length in (1, 2, 3, 4, 5, 5, 1):
+            torch.conv1d(torch.ones(1, 1, length), torch.ones(1, 1, 1))
+    assert ([each.count for each in tw.report()], tw.report().unlisted) == ([2, 1, 1], 3)
+    assert str(tw.report()).endswith("and 3 calls with other shapes")

@@ -1,7 +1,6 @@
-"""What only a GPU can show: streams, graphs, threads, CuPy and tuning."""
+"""What only a GPU can show: streams, graphs, CuPy and tuning."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -64,19 +63,6 @@ def test_a_first_call_can_be_captured_and_is_not_tuned(gpu, empty_cache):
         w.neg_()
         graph.replay()
         assert_close(y, F.conv2d(x.double(), w.double(), bias.double()))
-
-
-def test_threads_on_their_own_streams(gpu):
-    problems = [gpu.layer(2, 64, 18, 18, 72, 3, 3) for _ in range(8)]
-    expected = [check_conv(*operands) for operands in problems]
-    torch.cuda.synchronize()
-
-    def repeat(operands, expected):
-        with torch.cuda.stream(torch.cuda.Stream()):
-            return all(torch.equal(y, expected) for y in [tw.conv2d(*operands) for _ in range(200)])
-
-    with ThreadPoolExecutor(8) as pool:
-        assert all(pool.map(repeat, problems, expected))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

@@ -1,6 +1,6 @@
 """Drawn shapes, groups, views, types, epilogues and plans. Operands lie among NaNs, and outputs between guard bytes.
 
-`--draws 10` takes ten times as many.
+A draw settles what is compiled in, and then runs at several sizes. `--draws 10` takes ten times as many draws.
 """
 
 import random
@@ -10,12 +10,14 @@ from functools import partial
 import pytest
 import torch
 from fusion import ACTIVATIONS, check_fused
-from support import Place, among_nans, check_gradients, exact_conv, forcing_one
+from support import Place, among_nans, check_gradients, exact_conv, one_plan
 
+import tilewright as tw
 from tilewright.targets import H100
 from tilewright.targets.capabilities import array_types
 
-# How many problems of each kind a place gets.
+# How many draws of each kind a place gets, and with `--hard` the sizes of each.
+HARD_DRAWS, HARD_SIZES = 64, 8
 DRAWS = {"host": 24, "gpu": 24, "emulator": 8, "sm75": 3, "sm80": 3}
 DRAWS |= dict.fromkeys(("gfx908", "gfx90a", "gfx942", "vortex8", "vortex32", "vortex8 binary", "vortex32 binary"), 2)
 LAYOUTS = ["NHWC", *(f"NC{block}HW{block}" for block in (4, 8, 16, 32, 64))]
@@ -48,20 +50,25 @@ OUTPUTS = [
 
 
 class Draw(random.Random):
-    def __init__(self, place, seed):
+    """Its own numbers are the same at every size. Those of `sizes` are not."""
+
+    def __init__(self, place, seed, turn, forced):
         super().__init__(seed)
+        self.sizes, self._forced = random.Random(f"{seed} {turn}"), forced
         self.place, self.aligned, chip = place, self.random() < 0.5, place.run.chip if place.run else H100
         self._offered = {getattr(torch, name) for name in array_types(chip)}
         # Vortex's tiles are small, and each takes the emulator as long as a large one.
         self._most = 2 if chip.vendor == "vortex" else 6
+        # Only a GPU has time for sizes at which blocks take several tiles.
+        self.growth = self.sizes.choice([1, 1, 3, 8]) if place.name == "gpu" else 1
 
     def types(self, choices):
         return self.choice([each for each in choices if self._offered.issuperset(each[:2])])
 
     def count(self):
         if self.aligned:
-            return self.choice([8, 16]) * self.randint(1, self._most)
-        return self.choice([1, 2, 3, 4, self.randint(5, 12 * self._most)])
+            return self.choice([8, 16]) * (self.sizes.randint(2, self._most) if self.random() < 0.8 else 1)
+        return self.choice([1, 2, 3, 4, self.randint(1, 8) + 8 * self.sizes.randrange(self._most * 3 // 2)])
 
     def channels(self):
         """The groups, and each one's channels and filters."""
@@ -83,17 +90,27 @@ class Draw(random.Random):
 
     def window(self):
         rank = self.randint(1, 3)
-        size = [self.randint(1, {1: 10, 2: 2, 3: 1}[rank] * self._most) for _ in range(rank)]
+        size = [self.sizes.randint(1, {1: 10, 2: 2, 3: 1}[rank] * self._most * self.growth) for _ in range(rank)]
         taps = [self.randint(1, 3) for _ in size] if self.random() < 0.8 else [1] * rank
         mode = self.choice(["zeros"] * 4 + ["reflect", "replicate", "circular"])
         most = [self.choice([0, 1, 3]) if mode == "zeros" else min(3, extent - 1) for extent in size]
-        padding = [(self.randint(0, each), self.randint(0, each)) for each in most]
+        padding = [(self.sizes.randint(0, each), self.sizes.randint(0, each)) for each in most]
         stride, dilation = [self.choice([1, 1, 1, 2, 3]) for _ in size], [self.choice([1, 1, 2]) for _ in size]
         size = [max(s, (t - 1) * d + 1 - sum(p)) for s, t, d, p in zip(size, taps, dilation, padding, strict=True)]
         return size, taps, {"stride": stride, "padding": padding, "dilation": dilation, "padding_mode": mode}
 
     def force(self):
-        return partial(forcing_one, choice=self.randrange(10_000))
+        """The config of an earlier size if this one offers it, so that the same binary runs."""
+        choice = self.randrange(10_000)
+
+        def force(plans):
+            offered = [(plan.kernel, plan.config) for plan in plans]
+            if not (earlier := [each for each in self._forced if each in offered]):
+                plan = one_plan(plans, choice)
+                self._forced += (earlier := [(plan.kernel, plan.config)])
+            return tw.force(earlier[0][0], **earlier[0][1])
+
+        return force
 
     def epilogue(self, dtype, layouts):
         """The keywords of `check_fused`. A third of the draws have at most a bias."""
@@ -113,61 +130,40 @@ class Draw(random.Random):
         }
 
 
-def pytest_generate_tests(metafunc):
-    cases = [
-        pytest.param(f"{where}/{number}", marks=[pytest.mark.gpu] * (where == "gpu"))
-        for where, count in DRAWS.items()
-        for number in range(count * metafunc.config.getoption("draws"))
-    ]
-    metafunc.parametrize("draw", cases, indirect=True)
-
-
-@pytest.fixture
-def draw(request, monkeypatch):
-    where, *as_binary = request.param.partition("/")[0].split()
-    if as_binary:
-        from vortex_model import as_binaries
-
-        as_binaries(monkeypatch)
-    with Place(where) as place:
-        yield Draw(place, seed=f"{request.function.__name__} {request.param}")
-
-
-def test_convolutions(draw):
-    (size, taps, window), (groups, c, k), (dtype, weight_dtype, precision) = (
-        draw.window(),
-        draw.channels(),
-        draw.types(TYPES),
-    )
-    x = draw.image(draw.randint(1, 3), groups * c, *size, dtype=dtype)
+def convolution(draw):
+    (size, taps, window), (groups, c, k) = draw.window(), draw.channels()
+    dtype, weight_dtype, precision = draw.types(TYPES)
+    x = draw.image(draw.sizes.randint(1, 3), groups * c, *size, dtype=dtype)
     w = draw.image(groups * k, c, *taps, dtype=weight_dtype, scale=(c * len(taps)) ** -0.5)
     check_fused(draw.place, x, w, groups=groups, precision=precision, **window, **draw.epilogue(dtype, LAYOUTS))
 
 
-def test_gradients(draw):
+def gradients(draw):
     (size, taps, window), (groups, c, k), (dtype, _, precision) = draw.window(), draw.channels(), draw.types(FLOATS)
-    x, w = draw.image(draw.randint(1, 3), groups * c, *size, dtype=dtype), draw.image(groups * k, c, *taps, dtype=dtype)
+    x = draw.image(draw.sizes.randint(1, 3), groups * c, *size, dtype=dtype)
+    w = draw.image(groups * k, c, *taps, dtype=dtype)
     gradient = draw.image(*exact_conv(x, w, groups=groups, **window).shape, dtype=dtype)
     check = partial(check_gradients, x, w, gradient, precision=precision, groups=groups, **window)
     check(["input"])
     check(["weight"], draw.force())
 
 
-def test_transposed_convolutions(draw):
+def transposed_convolution(draw):
     rank, (groups, c, k), (dtype, weight_dtype, precision) = draw.randint(1, 3), draw.channels(), draw.types(TYPES)
-    size, taps, stride, dilation = ([draw.randint(1, most) for _ in range(rank)] for most in (9 // rank, 4, 3, 2))
+    size = [draw.sizes.randint(1, 9 // rank * draw.growth) for _ in range(rank)]
+    taps, stride, dilation = ([draw.randint(1, most) for _ in range(rank)] for most in (4, 3, 2))
     window = {"stride": stride, "dilation": dilation, "groups": groups, "transposed": True}
     window["padding"] = [(draw.randint(0, each // 2), draw.randint(0, (each - 1) // 2)) for each in taps]
     window["output_padding"] = [draw.randrange(each) for each in stride]
-    x = draw.image(draw.randint(1, 2), groups * c, *size, dtype=dtype)
+    x = draw.image(draw.sizes.randint(1, 2), groups * c, *size, dtype=dtype)
     w = draw.image(groups * c, k, *taps, dtype=weight_dtype, scale=c**-0.5)
     # One config need not suit every phase.
     epilogue = draw.epilogue(dtype, LAYOUTS) | {"force": lambda plans: nullcontext()}
     check_fused(draw.place, x, w, precision=precision, **window, **epilogue)
 
 
-def test_products(draw):
-    m, n, k = draw.count(), draw.count(), draw.count() * draw.choice([1, 1, 12])
+def product(draw):
+    m, n, k = draw.count() * draw.growth**2, draw.count(), draw.count() * draw.choice([1, 1, 12])
     batch, (*dtypes, precision) = [draw.randint(1, 3) for _ in range(draw.randint(0, 2))], draw.types(TYPES)
 
     def matrix(rows, columns, dtype):
@@ -179,3 +175,26 @@ def test_products(draw):
 
     a, b = matrix(m, k, dtypes[0]), matrix(k, n, dtypes[1])
     check_fused(draw.place, a, b, product=True, precision=precision, **draw.epilogue(a.dtype, ["COL32", "COL64"]))
+
+
+def pytest_generate_tests(metafunc):
+    counts = {"gpu": HARD_DRAWS, "emulator": HARD_DRAWS} if metafunc.config.getoption("hard") else DRAWS
+    cases = [
+        pytest.param(where, number, marks=[pytest.mark.gpu] * (where == "gpu"))
+        for where, count in counts.items()
+        for number in range(count * metafunc.config.getoption("draws"))
+    ]
+    metafunc.parametrize(("where", "number"), cases)
+
+
+@pytest.mark.parametrize("check", [convolution, gradients, transposed_convolution, product])
+def test_a_draw(check, where, number, monkeypatch, hard):
+    name, *as_binary = where.split()
+    if as_binary:
+        from vortex_model import as_binaries
+
+        as_binaries(monkeypatch)
+    forced = []
+    for turn in range(HARD_SIZES if hard else 2 if where == "gpu" else 1):
+        with Place(name) as place:
+            check(Draw(place, f"{check.__name__} {where} {number}", turn, forced))

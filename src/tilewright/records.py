@@ -11,6 +11,9 @@ from tilewright.problem import Ints
 
 FILE_VERSION = 1
 
+# A server may see new shapes for ever.
+MOST_RECORDS, MOST_PROBLEMS_EACH = 4096, 8
+
 # A problem as the command takes it: its settings, by name.
 Settings = dict[str, object]
 
@@ -49,6 +52,9 @@ def _sizes(sizes: object) -> str:
 
 
 class Report(list[Record]):
+    # The calls that came once the list was full.
+    unlisted = 0
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the problems that our kernels can take to a new CSV file, for `tilewright tune` and its fellows."""
         problems = [{**problem, "version": FILE_VERSION} for record in self for problem in record._problems]
@@ -70,28 +76,36 @@ class Report(list[Record]):
         console = Console(width=400, color_system=None, markup=False, force_jupyter=False)
         with console.capture() as captured:
             console.print(table)
-        return "\n".join(line.rstrip() for line in captured.get().splitlines())
+        lines = [line.rstrip() for line in captured.get().splitlines()]
+        return "\n".join(lines + [f"and {self.unlisted} calls with other shapes"] * bool(self.unlisted))
 
 
 class Ledger:
     def __init__(self) -> None:
         self._records: dict[Record, Record] = {}
+        self._unlisted: Record | None = None
         self._lock = threading.Lock()
 
     def enter(self, record: Record) -> Record:
         """The one record that counts calls like this one."""
         with self._lock:
+            if record not in self._records and len(self._records) >= MOST_RECORDS:
+                self._unlisted = self._unlisted or record
+                return self._unlisted
             kept = self._records.setdefault(record, record)
-            kept._problems += tuple(each for each in record._problems if each not in kept._problems)
+            new = (each for each in record._problems if each not in kept._problems)
+            kept._problems = (*kept._problems, *new)[:MOST_PROBLEMS_EACH]
             return kept
 
     def clear(self) -> None:
         with self._lock:
-            self._records.clear()
+            self._records, self._unlisted = {}, None
 
     def report(self) -> Report:
         with self._lock:
-            return Report(replace(record) for record in self._records if record.count)
+            report = Report(replace(record) for record in self._records if record.count)
+            report.unlisted = self._unlisted.count if self._unlisted else 0
+            return report
 
 
 seen = Ledger()

@@ -1,0 +1,168 @@
+"""Every config, every family, threads, graphs, many shapes and no memory. `scripts/hard-test` runs these in full."""
+
+import multiprocessing
+import random
+import resource
+import sys
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from support import Place, assert_close, check_conv, check_matmul, command, enabled, exact_conv, guarded_allocations
+
+import tilewright as tw
+from tilewright.cli import problems
+from tilewright.cli.contest import contest_for
+from tilewright.cli.results import Method
+from tilewright.kernels import ALGORITHMS
+from tilewright.runtime.engines import gpu
+from tilewright.targets import H100
+
+# Between them these offer every kernel, with splits, repacking, folds and each way out. No side is a whole tile.
+LAYERS = [
+    "conv2d n=2 c=72 k=136 size=13x17 taps=3 padding=1 bias=yes beta=1 activation=relu",
+    "conv2d n=2 c=70 k=42 size=11x18 taps=3 padding=1 layout=channels-first dtype=bf16",
+    "conv2d c=3 k=24 size=31x37 taps=5 stride=2 padding=2 padding_mode=reflect layout=channels-first",
+    "conv3d c=24 k=40 size=3x6x9 taps=2x3x3 padding=1 dtype=fp32 precision=tf32",
+    "conv2d c=48 k=72 size=9x11 taps=3 dtype=int8",
+    "conv_transpose2d c=32 k=24 size=7x9 taps=2 stride=2",
+    "conv2d n=3 c=48 k=48 groups=6 size=9x19 taps=3 padding=1",
+    "conv2d n=2 c=24 k=24 groups=24 size=13x19 taps=7 padding=3 activation=gelu",
+    "conv2d n=2 c=6 k=12 groups=6 size=20x26 taps=3x9 padding=same layout=channels-first",
+    "conv1d n=2 c=10 k=10 groups=10 size=300 taps=4 padding=3+0 activation=silu",
+    "matmul m=200 n=136 k=520",
+    "matmul m=136 n=72 k=272 b=column-major dtype=e4m3fn out_dtype=fp16",
+    "matmul m=70 n=50 k=530 a=column-major dtype=fp32",
+    "conv2d_weight n=3 c=32 k=40 size=15x18 taps=3 padding=1",
+    "conv2d_weight n=3 c=8 k=8 groups=8 size=15x18 taps=7 padding=3 layout=channels-first",
+]
+SHARES = 8
+
+
+def plans_of(case, place):
+    (plans,) = case.plans(place.run.chip if place.run else gpu(0).chip)
+    return plans
+
+
+def check_plans(case, plans, place):
+    contest = contest_for(case, Method(), place.device)
+    operands = contest.operands()
+    exact = contest.exact(*operands)
+    for plan in plans:
+        with tw.force(plan.kernel, **plan.config):
+            error = contest.ours(*operands) - exact
+        assert error.norm() <= contest.tolerance * exact.norm(), plan
+        assert error.abs().max() <= 4 * contest.tolerance * exact.abs().max(), plan
+
+
+def of_each_family(plans):
+    return {(plan.kernel, plan.splits > 1): plan for plan in reversed(plans)}.values()
+
+
+@pytest.mark.parametrize("share", range(SHARES))
+def test_every_candidate(kernels, share, hard):
+    for case in problems.read(LAYERS if hard else LAYERS[share::SHARES]):
+        plans = plans_of(case, kernels)
+        with guarded_allocations():
+            check_plans(case, plans[share::SHARES] if hard else [random.Random(share).choice(plans)], kernels)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_each_family(kernels, layer):
+    """This is what runs under compute-sanitizer, so no guard hides an array's end."""
+    (case,) = problems.read([layer])
+    check_plans(case, of_each_family(plans_of(case, kernels)), kernels)
+
+
+def test_the_layers_reach_every_family():
+    plans = [plan for case in problems.read(LAYERS) for plan in of_each_family(case.plans(H100)[0])]
+    launched = {launch.kernel.name.removeprefix("tw_") for plan in plans for launch in plan.launches}
+    assert launched == ALGORITHMS.keys() - {"specialised"} | {"repack", "sum_parts", "sum_many_parts"}
+
+
+def test_eight_threads_on_their_own_streams(kernels):
+    """They meet the problem at once, so they also plan, compile and launch its one plan together."""
+    layers = [kernels.layer(1, 24, 9, 10, 40, 3, 3) for _ in range(8)]
+    on_gpu = kernels.name == "gpu"
+
+    def repeat(x, w, bias):
+        if on_gpu:
+            torch.cuda.set_stream(stream := torch.cuda.Stream())
+            stream.wait_stream(torch.cuda.default_stream())
+        first, *others = (tw.conv2d(x, w.contiguous(), bias, padding=2) for _ in range(200 if on_gpu else 2))
+        assert_close(first, exact_conv(x, w, bias, padding=2))
+        return all(torch.equal(first, other) for other in others)
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(repeat, *zip(*layers, strict=True)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layer", LAYERS)
+def test_capture_and_replay(layer):
+    (case,) = problems.read([layer])
+    contest, graph = contest_for(case, Method()), torch.cuda.CUDAGraph()
+    operands = contest.operands()
+    with torch.cuda.graph(graph):
+        captured = contest.ours(*operands)
+    for _ in range(3):
+        for operand, fresh in zip(operands, contest.operands(), strict=True):
+            operand.copy_(fresh)
+        graph.replay()
+        assert torch.equal(captured, contest.ours(*operands))
+
+
+def peak_mebibytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> (20 if sys.platform == "darwin" else 10)
+
+
+def peaks_at_half_and_whole(where, count):
+    peaks = []
+    with Place(where) as place, enabled():
+        w = place.randn(8, 8, 3)
+        for number in range(count):
+            if number % 8:
+                x = place.randn(1, 8, number // 8 + 3).expand(number % 8, -1, -1)
+                assert_close(torch.conv1d(x, w, stride=64), exact_conv(x, w, stride=64))
+            else:
+                check_matmul(place.randn(number // 8 % 50 + 1, 8), place.randn(8, number // 400 + 1))
+            if place.run:
+                place.run.launches.clear()
+            if number + 1 in (count // 2, count):
+                peaks.append(peak_mebibytes())
+    return peaks
+
+
+@pytest.mark.parametrize("where", ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_host_memory_stays_bounded_over_many_shapes(where, hard):
+    """Every table is full by the 5,000th shape. A new process has a peak of its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        half, whole = pool.submit(peaks_at_half_and_whole, where, 10_000 if hard else 20).result()
+    print(f"{half} MiB after half the shapes, and {whole} after all")
+    assert whole - half < 48
+
+
+def test_no_memory_is_the_allocators_own_error(anywhere):
+    x, w, _ = anywhere.layer(1, 8, 1, 1, 8, 1, 1)
+    shape = 2**20, 8, 2**14, 2**14
+    if anywhere.name == "gpu":
+        huge, error = (x.expand(shape), w), torch.OutOfMemoryError
+    else:
+        huge, error = (np.broadcast_to(x.numpy(), shape), w.numpy()), MemoryError
+    with pytest.raises(error):
+        tw.conv2d(*huge)
+    check_conv(x, w)
+
+
+@pytest.mark.gpu
+def test_eight_processes_tune_into_one_cache(empty_cache, tmp_path):
+    def tune(rows):
+        return command(f"tune matmul m={rows} n=64 k=64 matmul m=99 n=64 k=64", tmp_path, gpu=True)
+
+    with ThreadPoolExecutor(8) as pool:
+        assert [done.stderr for done in pool.map(tune, range(1, 9)) if done.returncode] == []
+    for rows in (*range(1, 9), 99):
+        operands = Place("gpu").randn(rows, 64), Place("gpu").randn(64, 64)
+        assert tw.explain(tw.matmul, *operands)[0].measured_us
+        check_matmul(*operands)
