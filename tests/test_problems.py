@@ -214,6 +214,13 @@ def test_a_bad_file_gets_a_message_that_names_the_cause(tmp_path, text, message)
         problems.read([str(file_with(tmp_path, text))])
 
 
+def test_a_decimal_comma_counts_unless_it_could_part_thousands(tmp_path):
+    table = "op;m;n;k;alpha;beta\nmatmul;1;1;1;0,125;-2,5\n"
+    assert texts(file_with(tmp_path, table)) == ["matmul m=1 n=1 k=1 alpha=0.125 beta=-2.5"]
+    with pytest.raises(ValueError, match=r"line 2: alpha must be a number such as 0\.5, not '1,125'"):
+        texts(file_with(tmp_path, table.replace("0,125", "1,125")))
+
+
 def test_a_log(tmp_path):
     log = """epoch 1, loss 2.3, lr 0.1
 MIOpen(HIP): Command [LogCmdConvolution] ./bin/MIOpenDriver convfp16 -n 2 -c 4 -k 4 -H 8 -W 8 -F 1 -t 1

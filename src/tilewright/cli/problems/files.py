@@ -19,7 +19,10 @@ MOST_BYTES = 32 << 20
 MOST_LINES_ABOVE_HEADER = 100
 
 # Columns that say nothing about the problem.
-_REMARKS = {"count", "comment", "comments", "note", "notes", "version"}
+_REMARKS = {"count", "comment", "comments", "description", "note", "notes", "remark", "remarks", "version"}
+
+# In 1,250 the comma could also be a thousands separator.
+_DECIMAL_COMMA = re.compile(r"^(?!-?[1-9]\d{0,2},\d{3}$)(-?\d+),(\d+)$")
 
 # Where a problem was found, and its settings.
 Entry = tuple[str, Given]
@@ -77,6 +80,8 @@ def _row(names: list[str], cells: list[str]) -> Given:
         raise ValueError(f"{quoted(row[''])} is under no heading")
     if not re.fullmatch(rf"{FILE_VERSION}([.,]0+)?", row.get("version", str(FILE_VERSION))):
         raise ValueError(f"this release reads version {FILE_VERSION} of the format, not {quoted(row['version'])}")
+    for name in row.keys() & {"alpha", "beta"}:
+        row[name] = _DECIMAL_COMMA.sub(r"\1.\2", row[name])
     return {name: cell for name, cell in row.items() if name not in _REMARKS}
 
 
