@@ -23,6 +23,9 @@ Axis = tuple[int, int]
 
 VECTOR_BYTES = 16
 
+# NVIDIA's fp8, and AMD's.
+FP8_DTYPES, FNUZ_DTYPES = ("float8_e4m3fn", "float8_e5m2"), ("float8_e4m3fnuz", "float8_e5m2fnuz")
+
 Record = TypeVar("Record")
 
 

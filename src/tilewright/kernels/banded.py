@@ -39,15 +39,14 @@ from tilewright.lang import (
 from tilewright.problem import Problem, round_up
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel, warp_instruction
-from tilewright.tiles.box_loaders import column_run, load_patch, load_taps, patch_spread
+from tilewright.targets.nvidia.mma import SIDE, SQUARE
+from tilewright.tiles.box_loaders import column_run, input_lead, load_patch, load_taps, patch_spread
 from tilewright.tiles.box_memory import CHANNELS, COLUMNS, SharedBox, finish_copies
 from tilewright.tiles.box_writers import StagedWriter, staging
 from tilewright.tiles.boxes import BoxTiling, own_box
 from tilewright.tiles.form import Form, form_of
 from tilewright.tiles.promotion import clear
 
-# The instruction's side, and that of the squares which its operands' registers hold.
-SIDE, SQUARE = 16, 8
 LEAST_TAPS, MOST_SIDE_TAPS = 25, 64
 
 
@@ -68,8 +67,7 @@ class Geometry:
         (self.tap_rows, self.taps), self.threads = form.taps, config.filters * chip.lanes
         sizes = config.filters, config.patch_columns, config.rows + self.tap_rows - 1
         self.patch = SharedBox(form.input.type, sizes, COLUMNS, staggered=True)
-        self.repeats = form.group[1] if form.group else 1
-        self.spread = patch_spread(form, self.patch, column_run(form, config.columns), self.repeats, self.threads)
+        self.spread = patch_spread(form, self.patch, column_run(form, config.columns), form.multiplier, self.threads)
         self.buffer_bytes = max(self.patch.bytes, staging(form, config, COLUMNS).bytes)
 
         # A square's entries are the taps up to 7 either side of that on its diagonal.
@@ -89,7 +87,7 @@ class Geometry:
 
 def _patch_columns(problem: Problem, form: Form, columns: int) -> tuple[int, int]:
     before, width = problem.padding_before[-1], problem.input_size[-1]
-    lead = -before % column_run(form, columns)
+    lead = input_lead(problem, columns)
     general = round_up(lead + columns + form.taps[-1] - 1, SIDE), lead
     spans = columns >= problem.output_size[-1] and form.dilation[-1] == 1 and form.padding_mode == "zeros"
     return min(general, (round_up(width, SIDE), -before)) if spans else general
@@ -107,7 +105,7 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
     for filters, columns, rows, samples in itertools.product((4, 8, 16), *sides, (1, 2, 4)):
         config = Config(filters, columns, rows, samples, *_patch_columns(problem, form, columns))
         geometry = Geometry(form, config, chip)
-        if samples <= problem.samples and boxed.fits(problem, config, geometry.resident, geometry.spread):
+        if samples <= problem.samples and boxed.fits(problem, config, geometry):
             yield config
 
 
@@ -117,10 +115,8 @@ def work(problem: Problem, config: Config, chip: Chip) -> BoxWork:
     return boxed.work(
         problem,
         config,
-        geometry.patch,
-        geometry.spread,
+        geometry,
         chip,
-        resident=geometry.resident,
         direct_stores=None,
         arithmetic=geometry.tap_rows * (len(geometry.diagonals) + 6),
         shared_accesses=geometry.tap_rows * fetches,
@@ -150,7 +146,7 @@ def _matrix_blocks(geometry: Geometry, config: Config, taps_at: Value) -> dict[t
 def banded(form: Form, config: Config, chip: Chip) -> None:
     geometry, instruction = Geometry(form, config, chip), warp_instruction(chip, form.product_types)
     patch, table, threads = geometry.patch, geometry.table, geometry.threads
-    boxed.launch(config, threads, geometry.resident, config.samples)
+    boxed.launch(config, geometry, config.samples)
     buffer, taps, first_box = shared("patch", geometry.buffer_bytes), shared("taps", table.bytes), own_box(form, config)
     writer, samples = StagedWriter(form, config, COLUMNS, buffer, threads), parameter("samples", lambda p: p.samples)
 
@@ -165,7 +161,7 @@ def banded(form: Form, config: Config, chip: Chip) -> None:
     first_sample = first_box.sample * config.samples
     for sample in loop(first_sample, minimum(first_sample + config.samples, samples), name="sample"):
         box = first_box.in_sample(sample)
-        load_patch(form, patch, buffer, geometry.spread, box, chip, box.first[CHANNELS], geometry.repeats, config.lead)
+        load_patch(form, patch, buffer, geometry.spread, box, chip, box.first[CHANNELS], form.multiplier, config.lead)
         finish_copies(chip)
 
         corners = itertools.product(range(0, config.columns, SIDE), range(0, config.rows, SIDE))

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 from tilewright.kernels.algorithm import BoxWork, Unsuitable
 from tilewright.lang import grid
-from tilewright.problem import VECTOR_BYTES, Problem, ceil_div
+from tilewright.problem import VECTOR_BYTES, Problem, Tensor, ceil_div
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import warp_instructions
 from tilewright.tiles.box_memory import CHANNELS, COLUMNS, SharedBox, copies_directly
@@ -26,6 +26,25 @@ MAX_COPIES = 128
 
 # A geometry holds no size, so every new shape of a layer asks for the same thousand again.
 remembered = lru_cache(maxsize=4096)
+
+
+class Geometry(Protocol):
+    """What every such kernel works out from its config."""
+
+    patch: SharedBox
+    spread: Spread
+    # How many blocks fit on an SM.
+    resident: int
+
+
+class Traffic(NamedTuple):
+    """Of one patch, in the units of `BoxWork`."""
+
+    copies: float
+    loads: float
+    transposing_accesses: float
+    requested_bytes: float
+    stretches: float
 
 
 def check_extents(problem: Problem) -> None:
@@ -65,8 +84,8 @@ def extents(problem: Problem) -> list[int]:
     ]
 
 
-def fits(problem: Problem, tiling: BoxTiling, resident: int, spread: Spread) -> bool:
-    return resident > 0 and spread.steps <= MAX_COPIES and block_count(problem, tiling) < NARROW_LIMIT
+def fits(problem: Problem, tiling: BoxTiling, geometry: Geometry) -> bool:
+    return geometry.resident > 0 and geometry.spread.steps <= MAX_COPIES and block_count(problem, tiling) < NARROW_LIMIT
 
 
 def no_packing(problem: Problem, config: Any, chip: Chip) -> None:
@@ -89,60 +108,59 @@ def block_count(problem: Problem, tiling: BoxTiling, samples: int = 1) -> int:
     return math.prod(box_grid(problem, tiling)) * ceil_div(problem.samples, samples)
 
 
-def launch(tiling: BoxTiling, threads: int, resident: int, samples: int = 1) -> None:
-    grid(lambda problem: block_count(problem, tiling, samples), threads, resident=resident)
+def launch(tiling: BoxTiling, geometry: Geometry, samples: int) -> None:
+    grid(lambda problem: block_count(problem, tiling, samples), geometry.spread.threads, resident=geometry.resident)
 
 
-def stretches(box: list[int], along: int, extents: tuple[int, ...]) -> float:
+def _stretches(box: Sequence[int], along: int, extents: Sequence[int]) -> float:
     """In memory. A box that spans the tensor along its fastest axis is one stretch along the next one too."""
     return math.prod(box) / box[along] / (box[along + 1] if box[along] >= extents[along] and box[along + 1 :] else 1)
+
+
+def traffic(patch: SharedBox, spread: Spread, input: Tensor, channels: int, chip: Chip) -> Traffic:
+    """`channels` counts those that there are to load, with their repeats."""
+    direct, sizes = copies_directly(patch, patch.type, spread, chip), input.shape[:1:-1]
+    real = list(map(min, patch.sizes, (channels, *sizes)))
+    return Traffic(
+        spread.steps * direct,
+        spread.steps * (not direct),
+        (spread.along != patch.along) * spread.steps * spread.width ** (1 + (patch.along == CHANNELS)),
+        math.prod(real) * patch.type.bytes,
+        _stretches(real, spread.along, (input.shape[1], *sizes)),
+    )
 
 
 def work(
     problem: Problem,
     tiling: BoxTiling,
-    patch: SharedBox,
-    spread: Spread,
+    geometry: Geometry,
     chip: Chip,
     *,
-    resident: int,
+    samples: int,
     direct_stores: int | None,
     arithmetic: float,
     shared_accesses: float,
     other_loads: float,
     products: float = 0,
     scattered: bool = False,
-    samples: int = 1,
 ) -> BoxWork:
     """Adds the patch's and the way out's share to a kernel's own counts. With no `direct_stores`, sums are staged."""
-    form, sizes = form_of(problem), tiling.sizes(form_of(problem))
-    direct = copies_directly(patch, form.input.type, spread, chip)
-    outputs = math.prod(sizes) / spread.threads
-    real = [
-        min(size, extent)
-        for size, extent in zip(patch.sizes, (problem.filters, *problem.input_size[::-1]), strict=True)
-    ]
-
+    form, threads = form_of(problem), geometry.spread.threads
+    patch, sizes = traffic(geometry.patch, geometry.spread, problem.input, problem.filters, chip), tiling.sizes(form)
+    outputs, along = math.prod(sizes) / threads, COLUMNS if form.output.along == "rows" else CHANNELS
     return BoxWork(
         tiles=block_count(problem, tiling, samples),
         boxes_per_block=min(samples, problem.samples),
-        warps=spread.threads // chip.lanes,
-        resident=resident,
+        warps=threads // chip.lanes,
+        resident=geometry.resident,
         arithmetic=arithmetic + outputs,
         shared_accesses=shared_accesses + (0 if direct_stores else outputs),
-        copies=spread.steps * direct,
-        loads=spread.steps * (not direct) + other_loads,
-        stores=direct_stores or staged_spread(form, tiling, spread.threads).steps,
+        copies=patch.copies,
+        loads=patch.loads + other_loads,
+        stores=direct_stores or staged_spread(form, tiling, threads).steps,
         products=products,
-        transposing_accesses=0
-        if spread.along == patch.along
-        else spread.steps * spread.width ** (1 + (patch.along == CHANNELS)),
+        transposing_accesses=patch.transposing_accesses,
         scattered_stores=(direct_stores or 0) * scattered,
-        requested_bytes=math.prod(real) * form.itemsize + math.prod(sizes) * form.output.type.bytes,
-        stretches=stretches(real, spread.along, (problem.input.shape[1], *problem.input_size[::-1]))
-        + stretches(
-            list(sizes),
-            COLUMNS if form.output.along == "rows" else CHANNELS,
-            (problem.filters, *problem.output_size[::-1]),
-        ),
+        requested_bytes=patch.requested_bytes + math.prod(sizes) * form.output.type.bytes,
+        stretches=patch.stretches + _stretches(sizes, along, (problem.filters, *problem.output_size[::-1])),
     )

@@ -92,7 +92,7 @@ def _multiply(form: Form, geometry: Geometry, config: Config, inputs_at: Value, 
 def depthwise(form: Form, config: Config, chip: Chip) -> None:
     geometry = Geometry(form, config, chip)
     patch, table, threads, along = geometry.patch, geometry.table, geometry.threads, geometry.along
-    boxed.launch(config, threads, geometry.resident, config.samples)
+    boxed.launch(config, geometry, config.samples)
     first = own_box(form, config)
 
     # The threads that round the last warp off repeat the work of the last one before them.
@@ -103,7 +103,7 @@ def depthwise(form: Form, config: Config, chip: Chip) -> None:
     follow_previous_kernel(chip)
 
     def copy(buffer: Value, box: Box) -> None:
-        load_patch(form, patch, buffer, geometry.spread, box, chip, box.first[CHANNELS], geometry.repeats, config.lead)
+        load_patch(form, patch, buffer, geometry.spread, box, chip, box.first[CHANNELS], form.multiplier, config.lead)
 
     patches = Patches(first, config.samples, geometry.buffer_bytes, copy, chip)
     taps = shared("taps", table.bytes)

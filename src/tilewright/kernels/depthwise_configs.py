@@ -12,10 +12,10 @@ from tilewright.kernels.algorithm import BoxWork, Unsuitable
 from tilewright.lang import f16, f32
 from tilewright.problem import VECTOR_BYTES, Ints, Problem, ceil_div, round_up
 from tilewright.targets import Chip
-from tilewright.tiles.box_loaders import column_run, patch_spread
+from tilewright.tiles.box_loaders import column_run, input_lead, patch_spread
 from tilewright.tiles.box_memory import CHANNELS, COLUMNS, SharedBox
 from tilewright.tiles.box_writers import staging, vector_width
-from tilewright.tiles.boxes import BoxTiling, Sweep, sweeps
+from tilewright.tiles.boxes import BoxTiling, three_sweeps
 from tilewright.tiles.form import IEEE_PROMOTION_TERMS, Form, form_of
 from tilewright.tiles.patches import buffers_bytes
 from tilewright.tiles.spread import Spread
@@ -58,7 +58,7 @@ class Geometry:
         self.tile = (config.thread_filters, config.thread_columns, config.thread_rows, 1)[: form.rank + 1]
         self.workers = tuple(map(ceil_div, config.sizes(form), self.tile))
         self.threads = round_up(math.prod(self.workers), chip.lanes)
-        self.sweeps = [*sweeps(form), Sweep(1, 1, 1), Sweep(1, 1, 1)][:3]
+        self.sweeps = three_sweeps(form)
         across, down, _ = self.sweeps
         self.tap_rows = down.taps if across.taps * down.taps <= MAX_UNROLLED_TAPS[chip.vendor] else 1
         self.input_rows = (config.thread_rows - 1) * down.spacing + self.tap_rows
@@ -73,8 +73,7 @@ class Geometry:
         spans = round_up(config.lead + across.span(config.columns), whole), down.span(config.rows), self.sweeps[2].taps
         self.patch = SharedBox(form.input.type, (config.filters, *spans[: form.rank]), self.along)
         self.table = SharedBox(f16 if form.fp16_sums else f32, (config.filters, *form.taps[::-1]), CHANNELS, True)
-        self.repeats = form.group[1] if form.group else 1
-        self.spread: Spread = patch_spread(form, self.patch, run, self.repeats, self.threads)
+        self.spread: Spread = patch_spread(form, self.patch, run, form.multiplier, self.threads)
         self.buffer_bytes = max(self.patch.bytes, staging(form, config, self.along).bytes if config.staged else 0)
 
         live_rows = min(self.tap_rows, config.thread_rows * down.spacing)
@@ -129,7 +128,7 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
 
 def _fittings(problem: Problem, form: Form, sizes: Ints, chip: Chip) -> Iterator[Config]:
     filters, columns, rows, *tile = sizes
-    along, lead = _vector_axis(form), -problem.padding_before[-1] % column_run(form, columns)
+    along, lead = _vector_axis(form), input_lead(problem, columns)
     crosswise = (form.output.along == "rows") != (along == COLUMNS)
     narrow = along == COLUMNS and vector_width(form, form.output, COLUMNS, tile[1]) < tile[1]
     ways_out = (True,) if crosswise else (False, True) if narrow else (False,)
@@ -139,7 +138,7 @@ def _fittings(problem: Problem, form: Form, sizes: Ints, chip: Chip) -> Iterator
         if (
             geometry.products <= MAX_UNROLLED_PRODUCTS[chip.vendor]
             and math.prod(geometry.table.sizes) <= boxed.MAX_COPIES * geometry.threads
-            and boxed.fits(problem, config, geometry.resident, geometry.spread)
+            and boxed.fits(problem, config, geometry)
         ):
             yield config
 
@@ -154,10 +153,8 @@ def work(problem: Problem, config: Config, chip: Chip) -> BoxWork:
     return boxed.work(
         problem,
         config,
-        geometry.patch,
-        geometry.spread,
+        geometry,
         chip,
-        resident=geometry.resident,
         direct_stores=None if config.staged else outputs // width,
         scattered=width < run,
         arithmetic=products / 2 + 2 * products / form.taps[-1] if form.fp16_sums else products + inputs,

@@ -41,10 +41,8 @@ class Config(HopperTiling):
 
 
 def _fittings(problem: Problem, form: Form, tiling: HopperTiling, chip: Chip) -> Iterator[Config]:
-    patch, stage_bytes = (
-        patch_layout(form, tiling.pixels, tiling.depth),
-        hopper.stage_bytes(form, tiling, tiling.filters),
-    )
+    patch = patch_layout(form, tiling.pixels, tiling.depth)
+    stage_bytes = hopper.stage_bytes(form, tiling, tiling.filters)
     if max(patch.pitch, patch.rows // patch.pitch) > MAX_BOX:
         return
     # Light steps go through a patch before the next can arrive, unless there are more than two.

@@ -36,7 +36,8 @@ from tilewright.lang import (
 from tilewright.problem import Problem, ceil_div, round_up
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel, warp_instruction
-from tilewright.tiles.box_loaders import column_run, load_patch, patch_spread
+from tilewright.targets.nvidia.mma import SIDE, SQUARE
+from tilewright.tiles.box_loaders import column_run, input_lead, load_patch, patch_spread
 from tilewright.tiles.box_memory import CHANNELS, SharedBox
 from tilewright.tiles.box_writers import Runs, RunWriter, StagedWriter, staging
 from tilewright.tiles.boxes import Box, BoxTiling, own_box, sweeps
@@ -45,8 +46,6 @@ from tilewright.tiles.patches import Patches, buffers_bytes
 from tilewright.tiles.promotion import clear
 from tilewright.tiles.strided import Strided
 
-# The instruction's side, and that of the squares which its operands' registers hold.
-SIDE, SQUARE = 16, 8
 MOST_CHANNELS, MOST_FILTER_REGISTERS = 32, 100
 
 # The adjacent filters that each lane ends up with.
@@ -111,13 +110,11 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
         boxed.least_wasteful((1, 2, 3, 4, 8), ceil_div(problem.groups, merged)),
         boxed.least_wasteful((2, 4, 7, 8), boxed.extents(problem)[1]),
     )
-    lead = -problem.padding_before[-1] % column_run(form, SIDE)
+    lead = input_lead(problem, SIDE)
     for groups, rows, samples in itertools.product(*sizes, boxed.sample_counts(problem, chip)):
         config = Config(groups * filters, SIDE, rows, lead, samples, merged)
         geometry = Geometry(form, config, chip)
-        if geometry.filter_registers <= MOST_FILTER_REGISTERS and boxed.fits(
-            problem, config, geometry.resident, geometry.spread
-        ):
+        if geometry.filter_registers <= MOST_FILTER_REGISTERS and boxed.fits(problem, config, geometry):
             yield config
 
 
@@ -130,10 +127,8 @@ def work(problem: Problem, config: Config, chip: Chip) -> BoxWork:
     return boxed.work(
         problem,
         config,
-        geometry.patch,
-        geometry.spread,
+        geometry,
         chip,
-        resident=geometry.resident,
         direct_stores=None if geometry.staged else 2 * config.rows,
         arithmetic=0,
         shared_accesses=4 * geometry.patch.sizes[-1] * problem.taps[-1] * ceil_div(geometry.channels, SIDE),
@@ -148,11 +143,9 @@ def _load_filters(
 ) -> dict[tuple[int, int, int], Value]:
     """A lane's share of 16 filters, by (channel, column, row). They are shuffled so that its sums will be adjacent."""
     assert form.group is not None
-    weight, (group_channels, group_filters), filters = (
-        Strided.weight(form.weight, form.taps, form.flipped),
-        form.group,
-        {},
-    )
+    weight = Strided.weight(form.weight, form.taps, form.flipped)
+    group_channels, group_filters = form.group
+    filters = {}
     own = [lane_row // 2 * RUN + 2 * half + lane_row % 2 for half in range(2)]
     # Where each filter's own channels begin, as this lane counts them.
     leads = [(first + each) % geometry.filters // group_filters * group_channels - lane_column for each in own]
@@ -201,17 +194,13 @@ def _multiply(
 def narrow(form: Form, config: Config, chip: Chip) -> None:
     geometry, first = Geometry(form, config, chip), own_box(form, config)
     patch, threads = geometry.patch, geometry.threads
-    boxed.launch(config, threads, geometry.resident, config.samples)
+    boxed.launch(config, geometry, config.samples)
 
     warp, lane = warp_index().named("warp"), thread_index() % chip.lanes
-    (lane_row, lane_column), group = (
-        warp_instruction(chip, form.product_types).lane_origin(lane),
-        warp // geometry.group_warps,
-    )
-    first_filter, filter_stop = (
-        group * geometry.filters + warp % geometry.group_warps * SIDE,
-        (group + 1) * geometry.filters,
-    )
+    lane_row, lane_column = warp_instruction(chip, form.product_types).lane_origin(lane)
+    group = warp // geometry.group_warps
+    first_filter = group * geometry.filters + warp % geometry.group_warps * SIDE
+    filter_stop = (group + 1) * geometry.filters
     remaining = minimum(filter_stop, parameter("filters", lambda p: p.filters) - first.first[CHANNELS]) - first_filter
     first_channel = first.first[CHANNELS] // geometry.filters * geometry.channels
     follow_previous_kernel(chip)

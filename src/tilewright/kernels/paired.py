@@ -72,8 +72,7 @@ class Geometry:
         columns = (config.columns - QUAD) * across.spacing + self.input_quads * QUAD
         self.patch = SharedBox(form.input.type, (config.filters, columns, down.span(config.rows)), CHANNELS, True)
         self.table = SharedBox(form.input.type, (config.filters, across.taps, down.taps), CHANNELS, True)
-        self.repeats = form.group[1] if form.group else 1
-        self.spread = patch_spread(form, self.patch, 1, self.repeats, self.threads)
+        self.spread = patch_spread(form, self.patch, 1, form.multiplier, self.threads)
         self.buffer_bytes = max(self.patch.bytes, staging(form, config, CHANNELS).bytes)
         live_rows = min(config.thread_rows * down.spacing, down.taps)
         held = PAIRS * (4 * config.thread_rows + (live_rows + 3) * self.input_quads)
@@ -99,7 +98,7 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
             config = Config(filters, columns, rows, thread_rows, samples)
             geometry = Geometry(form, config, chip)
             covers = ceil_div(height, rows) * rows <= 1.25 * height or thread_rows * warps_down == 1
-            if covers and geometry.threads <= 512 and boxed.fits(problem, config, geometry.resident, geometry.spread):
+            if covers and geometry.threads <= 512 and boxed.fits(problem, config, geometry):
                 yield config
 
 
@@ -108,10 +107,8 @@ def work(problem: Problem, config: Config, chip: Chip) -> BoxWork:
     return boxed.work(
         problem,
         config,
-        geometry.patch,
-        geometry.spread,
+        geometry,
         chip,
-        resident=geometry.resident,
         direct_stores=None,
         arithmetic=PAIRS * geometry.input_quads * tap_rows,
         shared_accesses=geometry.input_quads * (8 * geometry.input_rows + 2 * tap_rows),
@@ -164,7 +161,7 @@ def _multiply(form: Form, config: Config, chip: Chip, inputs_at: Value, entries:
 def paired(form: Form, config: Config, chip: Chip) -> None:
     geometry, (across, down) = Geometry(form, config, chip), sweeps(form)
     patch, table, threads = geometry.patch, geometry.table, geometry.threads
-    boxed.launch(config, threads, geometry.resident, config.samples)
+    boxed.launch(config, geometry, config.samples)
     first = own_box(form, config)
 
     warp, lane, warps_across = warp_index().named("warp"), thread_index() % chip.lanes, config.filters // WARP_FILTERS
@@ -175,7 +172,7 @@ def paired(form: Form, config: Config, chip: Chip) -> None:
     follow_previous_kernel(chip)
 
     def copy(buffer: Value, box: Box) -> None:
-        load_patch(form, patch, buffer, geometry.spread, box, chip, box.first[CHANNELS], geometry.repeats)
+        load_patch(form, patch, buffer, geometry.spread, box, chip, box.first[CHANNELS], form.multiplier)
 
     patches = Patches(first, config.samples, geometry.buffer_bytes, copy, chip)
     taps = shared("taps", table.bytes)

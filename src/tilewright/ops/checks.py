@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.problem import Tensor
+from tilewright.problem import FNUZ_DTYPES, FP8_DTYPES, Tensor
 
 LIMIT = 2**31
 
 FLOATS = ("float16", "bfloat16", "float32")
-FP8, FNUZ = ("float8_e4m3fn", "float8_e5m2"), ("float8_e4m3fnuz", "float8_e5m2fnuz")
-DTYPES = (*FLOATS, "int8", *FP8, *FNUZ)
+DTYPES = (*FLOATS, "int8", *FP8_DTYPES, *FNUZ_DTYPES)
 
 
 def integer(name: str, value: Any, least: int, whole: Any = None) -> int:
@@ -65,7 +64,11 @@ def operands(first: Tensor, second: Tensor) -> None:
         extents(tensor.name, tensor.shape)
         dtype(tensor.name, tensor.dtype, DTYPES)
     pair = first.dtype, second.dtype
-    if first.dtype != second.dtype and pair != ("float32", "float16") and set(pair) not in (set(FP8), set(FNUZ)):
+    if (
+        first.dtype != second.dtype
+        and pair != ("float32", "float16")
+        and set(pair) not in (set(FP8_DTYPES), set(FNUZ_DTYPES))
+    ):
         raise TypeError(f"{second.name} is {second.dtype}, but {first.name} is {first.dtype}")
 
 

@@ -35,10 +35,8 @@ class KernelCall:
 
     def __init__(self, problem: Problem, kind: Kind, device: Any, engine: Engine, wishes: Preferences) -> None:
         self._kind, self._device, self.engine, self._wishes = kind, device, engine, wishes
-        self.plans, self._stream = (
-            candidates(problem, engine.chip, wishes.forced_for(problem)),
-            kind.stream_getter(device),
-        )
+        self.plans = candidates(problem, engine.chip, wishes.forced_for(problem))
+        self._stream = kind.stream_getter(device)
         self._start: Start | None = None
 
     @property

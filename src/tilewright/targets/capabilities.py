@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 from tilewright.lang import Type, f32
+from tilewright.problem import FNUZ_DTYPES, FP8_DTYPES
 from tilewright.targets.amd import mfma
 from tilewright.targets.chip import Chip
 from tilewright.targets.nvidia import mma, threads
 from tilewright.targets.vortex.wmma import wmma
 from tilewright.targets.warp_instruction import WarpInstruction, plain_fma
 
-_NVIDIA_FP8, _AMD_FP8 = ("float8_e4m3fn", "float8_e5m2"), ("float8_e4m3fnuz", "float8_e5m2fnuz")
-
 
 def array_types(chip: Chip) -> tuple[str, ...]:
     if chip.vendor == "vortex":
         return ("float32",)
-    fp8 = _NVIDIA_FP8 if chip.vendor == "nvidia" else _AMD_FP8 if chip.target == "gfx942" else ()
+    fp8 = FP8_DTYPES if chip.vendor == "nvidia" else FNUZ_DTYPES if chip.target == "gfx942" else ()
     return "float32", "float16", "bfloat16", "int32", "int8", *fp8
 
 

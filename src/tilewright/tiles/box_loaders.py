@@ -6,10 +6,11 @@ import math
 from collections.abc import Sequence
 
 from tilewright.lang import Int, Value, constant, i64, parameter, u32
+from tilewright.problem import Problem
 from tilewright.targets import Chip
 from tilewright.tiles.box_memory import CHANNELS, COLUMNS, Locate, SharedBox, copy_in
 from tilewright.tiles.boxes import Box, Sweep, sweeps
-from tilewright.tiles.form import Form
+from tilewright.tiles.form import Form, form_of
 from tilewright.tiles.spread import Spread
 from tilewright.tiles.strided import Strided
 from tilewright.tiles.window import Window
@@ -21,6 +22,11 @@ def column_run(form: Form, columns: int) -> int:
     if form.input.along != "rows" or form.padding_mode != "zeros" or not sweep.is_dense:
         return 1
     return math.gcd(form.input.row_run_bytes // form.itemsize, columns * sweep.stride)
+
+
+def input_lead(problem: Problem, columns: int) -> int:
+    """The unused columns that bring the start of a patch of the input to a whole vector."""
+    return -problem.padding_before[-1] % column_run(form_of(problem), columns)
 
 
 def patch_spread(form: Form, patch: SharedBox, run: int, repeats: int, threads: int) -> Spread:

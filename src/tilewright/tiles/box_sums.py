@@ -33,7 +33,7 @@ from tilewright.tiles.box_loaders import column_run, load_patch, patch_spread
 from tilewright.tiles.box_memory import SharedBox, finish_copies
 from tilewright.tiles.boxes import BoxTiling, box_grid, box_in_loop, sweeps
 from tilewright.tiles.divide import Divisor
-from tilewright.tiles.form import Form, form_of
+from tilewright.tiles.form import Form
 from tilewright.tiles.spread import Spread
 from tilewright.tiles.strided import Strided
 
@@ -60,17 +60,10 @@ class Factor:
     ) -> Factor:
         """`sizes` are the patch's channels, and the box's extents."""
         channels, *extents = sizes[: form.rank + 1]
-        run, (columns, *rest) = (
-            column_run(form, extents[0]),
-            (s.span(n) for s, n in zip(sweeps(form), extents, strict=True)),
-        )
+        run = column_run(form, extents[0])
+        columns, *rest = (s.span(n) for s, n in zip(sweeps(form), extents, strict=True))
         patch = SharedBox(form.input.type, (channels, round_up(lead + columns, run), *rest), along, staggered=True)
         return cls(form, view, patch, patch_spread(form, patch, run, repeats, threads), lead, repeats)
-
-
-def input_lead(layer: Problem, columns: int) -> int:
-    """The unused columns that bring the start of a patch of the input to a whole vector."""
-    return -layer.padding_before[-1] % column_run(form_of(layer), columns)
 
 
 def gradient_view(problem: Problem) -> Problem:

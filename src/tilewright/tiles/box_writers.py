@@ -14,7 +14,7 @@ from functools import cache
 from tilewright.lang import Int, Value, f32, i64, load, minimum, pack, store, sync_block, unpack, when
 from tilewright.problem import Ints
 from tilewright.tiles.box_memory import CHANNELS, COLUMNS, SharedBox, run_type
-from tilewright.tiles.boxes import Box, BoxTiling, output_extents, sweeps
+from tilewright.tiles.boxes import Box, BoxTiling, gaps, output_extents, sweeps
 from tilewright.tiles.epilogue import Epilogue, Terms
 from tilewright.tiles.form import Access, Form
 from tilewright.tiles.spread import Spread
@@ -40,7 +40,7 @@ class RunWriter:
     def __init__(self, form: Form, tiling: BoxTiling, along: int) -> None:
         self._form, self._sizes, self._along, self._epilogue = form, tiling.sizes(form), along, Epilogue(form)
         self._output, self._residual = Strided.output(form), Strided.residual(form) if form.residual else None
-        self._extents, self._gaps = output_extents(form), [1, *(sweep.gap for sweep in sweeps(form))]
+        self._extents, self._gaps = output_extents(form), gaps(form)
 
     def store(self, box: Box, origin: Sequence[Value], runs: Runs, filter_stop: Int | None = None) -> None:
         """Sums from the box's filter `filter_stop` on are dropped."""
@@ -89,10 +89,8 @@ class RunWriter:
         def residuals(offset: Ints) -> Sequence[Value | None]:
             if self._residual is None:
                 return [None] * length
-            type, width = (
-                self._residual.access.type,
-                vector_width(self._form, self._residual.access, self._along, length),
-            )
+            type = self._residual.access.type
+            width = vector_width(self._form, self._residual.access, self._along, length)
             places, wanted = (moved(offset, at) for at in range(0, length, width)), self._epilogue.adds_residual
             runs = [load(run_type(type, width), address(self._residual, at), exists(at) & wanted) for at in places]
             return [value for run in runs for value in unpack(run, type)]

@@ -74,13 +74,22 @@ def sweeps(form: Form) -> list[Sweep]:
     return _sweeps(form.taps, form.stride, form.dilation)
 
 
+def three_sweeps(form: Form) -> list[Sweep]:
+    """The axes that a problem lacks have one tap."""
+    return [*sweeps(form), Sweep(1, 1, 1), Sweep(1, 1, 1)][:3]
+
+
+def gaps(form: Form) -> list[int]:
+    return [1, *(sweep.gap for sweep in sweeps(form))]
+
+
 def box_grid(problem: Problem, tiling: BoxTiling) -> list[int]:
     """How many boxes there are along each axis of one sample."""
     form = form_of(problem)
-    gaps, extents = [1, *(sweep.gap for sweep in sweeps(form))], (problem.output.shape[1], *problem.output_size[::-1])
+    extents = problem.output.shape[1], *problem.output_size[::-1]
     return [
         min(gap, extent) * ceil_div(extent, gap * size)
-        for gap, extent, size in zip(gaps, extents, tiling.sizes(form), strict=True)
+        for gap, extent, size in zip(gaps(form), extents, tiling.sizes(form), strict=True)
     ]
 
 
@@ -105,7 +114,7 @@ def _corner(form: Form, tiling: BoxTiling, number: Value, axes: range) -> tuple[
         return Divisor.declare("boxes", lambda problem: box_grid(problem, tiling)[axis])
 
     def start(axis: int, number: Value) -> Value:
-        size, gap = tiling.sizes(form)[axis], [1, *(sweep.gap for sweep in sweeps(form))][axis]
+        size, gap = tiling.sizes(form)[axis], gaps(form)[axis]
         if gap == 1:
             return number * size
         turn, phase = Divisor.declare("phases", lambda problem: min(gap, problem.output_size[-axis])).divmod(number)

@@ -115,6 +115,11 @@ class Form:
         return self.input.type.bytes
 
     @property
+    def multiplier(self) -> int:
+        """Of a depthwise layer: the filters for each channel."""
+        return self.group[1] if self.group else 1
+
+    @property
     def sum_type(self) -> Type:
         return sum_type(self.input.type)
 

@@ -74,10 +74,8 @@ class StagedLoader(ChunkLoader):
         tensor, type = self._operand.tensor, self._operand.type
         remaining = self._operand.channels - self._cursor.digits[0] * chunk_channels(type)
         self._aim(tile)
-        channel, most = (
-            self._operand.channel(self._tile, self._cursor),
-            None if tensor.access.along == "vectors" else remaining,
-        )
+        channel = self._operand.channel(self._tile, self._cursor)
+        most = None if tensor.access.along == "vectors" else remaining
         self._loaded = {
             below: load_chunks(tensor, type, address, channel, 1, wanted, most)[0]
             for below, address, wanted in self._next_chunks()

@@ -15,7 +15,8 @@ from tilewright.planning import preferences
 from tilewright.records import seen
 from tilewright.runtime import emulation
 from tilewright.runtime.arrays import PyTorch
-from tilewright.torch.routes import Layer, Route, backward_route, forward_route
+from tilewright.torch.layer import Layer
+from tilewright.torch.routes import Route, backward_route, forward_route
 
 MOST_ROUTES = 4096
 

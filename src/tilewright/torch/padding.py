@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensor
 
 from tilewright.ops import conv, window
-from tilewright.torch.routes import why_not_ours
+from tilewright.torch.layer import why_not_ours
 
 _PADS = torch._C._nn.pad, F.pad
 _OURS = {torch.conv1d: conv.conv1d, torch.conv2d: conv.conv2d, torch.conv3d: conv.conv3d}

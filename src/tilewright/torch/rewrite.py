@@ -21,8 +21,8 @@ from tilewright.ops.request import DEFAULTS, OPERATIONS
 from tilewright.runtime import emulation
 from tilewright.runtime.engines import engine_for
 from tilewright.torch.chains import Chain, longest
+from tilewright.torch.layer import Layer, why_not_ours
 from tilewright.torch.nodes import hint, same, value
-from tilewright.torch.routes import Layer, why_not_ours
 
 _aten = torch.ops.aten
 _PADDED = {getattr(torch.ops.tilewright, name).default: OPERATIONS[name] for name in ("conv1d", "conv2d", "conv3d")}

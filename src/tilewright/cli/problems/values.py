@@ -9,13 +9,13 @@ from contextlib import suppress
 from typing import Any
 
 from tilewright.ops import checks
-from tilewright.problem import Ints
+from tilewright.problem import FNUZ_DTYPES, FP8_DTYPES, Ints
 
 # From a setting's name and its text in lower case, to its value.
 Reader = Callable[[str, str], Any]
 
 TYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "int8": "int8", "int32": "int32"}
-TYPES |= {name.removeprefix("float8_"): name for name in (*checks.FP8, *checks.FNUZ)}
+TYPES |= {name.removeprefix("float8_"): name for name in (*FP8_DTYPES, *FNUZ_DTYPES)}
 
 _TYPE_ALIASES = {long: short for short, long in TYPES.items()} | {"fp8": "e4m3fn"}
 _LAYOUT_ALIASES = dict.fromkeys(("channels_last", "nwc", "nhwc", "ndhwc"), "channels-last")

@@ -18,14 +18,12 @@ from functools import cache
 
 from tilewright.kernels import boxed
 from tilewright.kernels.algorithm import BoxWork, Unsuitable, algorithm
-from tilewright.kernels.banded import LEAST_TAPS, MOST_SIDE_TAPS, SIDE, SQUARE
+from tilewright.kernels.banded import LEAST_TAPS, MOST_SIDE_TAPS
 from tilewright.kernels.gradients import summed
 from tilewright.lang import (
     Registers,
     Value,
-    block_index,
     f32,
-    grid,
     load,
     loop,
     minimum,
@@ -33,14 +31,14 @@ from tilewright.lang import (
     thread_index,
     warp_index,
 )
-from tilewright.problem import Problem, ceil_div, layer_of, round_up
+from tilewright.problem import Problem, layer_of, round_up
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel, warp_instruction
+from tilewright.targets.nvidia.mma import SIDE, SQUARE
 from tilewright.tiles.box_loaders import column_run
 from tilewright.tiles.box_memory import COLUMNS
 from tilewright.tiles.box_sums import BoxSums, Factor, gradient_form
 from tilewright.tiles.boxes import BoxTiling
-from tilewright.tiles.divide import Divisor
 from tilewright.tiles.form import Form, form_of
 from tilewright.tiles.promotion import clear
 
@@ -67,9 +65,8 @@ class Geometry:
 
     def __init__(self, layer: Form, config: Config, chip: Chip) -> None:
         (tap_rows, taps), sizes, self.threads = layer.taps, config.sizes(layer), config.filters * chip.lanes
-        repeats = layer.group[1] if layer.group else 1
         self.factors = [
-            Factor.of(replace(layer, taps=(tap_rows, 1)), _inputs, sizes, COLUMNS, self.threads, repeats=repeats),
+            Factor.of(replace(layer, taps=(tap_rows, 1)), _inputs, sizes, COLUMNS, self.threads, 0, layer.multiplier),
             Factor.of(
                 replace(gradient_form(layer), taps=(1, taps)), _gradients, sizes, COLUMNS, self.threads, config.lead
             ),
@@ -98,10 +95,6 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
             yield config
 
 
-def _weight_tiles(problem: Problem, config: Config) -> int:
-    return ceil_div(layer_of(problem).filters, config.filters)
-
-
 def work(problem: Problem, config: Config, chip: Chip) -> BoxWork:
     geometry = Geometry(form_of(layer_of(problem)), config, chip)
     fetches, squares = len(geometry.rows) * config.columns // SIDE, (config.columns + geometry.columns.stop) // SQUARE
@@ -110,7 +103,7 @@ def work(problem: Problem, config: Config, chip: Chip) -> BoxWork:
         config,
         geometry.factors,
         chip,
-        weight_tiles=_weight_tiles(problem, config),
+        weight_tiles=summed.filter_tiles(problem, config),
         resident=geometry.resident,
         sums=geometry.sums,
         arithmetic=config.rows * (squares + 6),
@@ -124,8 +117,7 @@ def banded_gradient(form: Form, config: Config, chip: Chip) -> None:
     assert form.layer is not None
     geometry, instruction = Geometry(form.layer, config, chip), warp_instruction(chip, form.product_types)
     (tap_rows, taps), (patch, table) = form.layer.taps, (factor.patch for factor in geometry.factors)
-    grid(lambda problem: _weight_tiles(problem, config) * problem.splits, geometry.threads, resident=geometry.resident)
-    split, tile = Divisor.declare("weight_tiles", lambda problem: _weight_tiles(problem, config)).divmod(block_index())
+    split, tile = summed.launch_by_filters(config, geometry.threads, geometry.resident)
     summing = BoxSums(form, config, geometry.factors, split, summed.tensor_core_period(form), chip)
 
     filter, lane = warp_index().named("filter"), thread_index() % chip.lanes

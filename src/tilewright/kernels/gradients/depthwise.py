@@ -15,14 +15,14 @@ from dataclasses import dataclass
 from tilewright.kernels import boxed
 from tilewright.kernels.algorithm import BoxWork, Unsuitable, algorithm
 from tilewright.kernels.gradients import summed
-from tilewright.lang import Value, Variable, block_index, f32, grid, load, loop, minimum, multiply_add, thread_index
-from tilewright.problem import Problem, ceil_div, layer_of, round_up
+from tilewright.lang import Value, Variable, f32, load, loop, minimum, multiply_add, thread_index
+from tilewright.problem import Problem, layer_of, round_up
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel
+from tilewright.tiles.box_loaders import input_lead
 from tilewright.tiles.box_memory import CHANNELS, SharedBox
-from tilewright.tiles.box_sums import BoxSums, Factor, gradient_form, gradient_view, input_lead
+from tilewright.tiles.box_sums import BoxSums, Factor, gradient_form, gradient_view
 from tilewright.tiles.boxes import BoxTiling, sweeps
-from tilewright.tiles.divide import Divisor
 from tilewright.tiles.form import IEEE_PROMOTION_TERMS, Form, form_of
 from tilewright.tiles.spread import digits
 
@@ -42,9 +42,8 @@ class Geometry:
     def __init__(self, layer: Form, config: Config, chip: Chip) -> None:
         self.across, self.workers = sweeps(layer)[0], (config.filters, *layer.taps[-2::-1])
         self.threads, sizes = round_up(math.prod(self.workers), chip.lanes), config.sizes(layer)
-        repeats = layer.group[1] if layer.group else 1
         self.factors = [
-            Factor.of(layer, layer_of, sizes, CHANNELS, self.threads, config.lead, repeats),
+            Factor.of(layer, layer_of, sizes, CHANNELS, self.threads, config.lead, layer.multiplier),
             Factor.of(gradient_form(layer), gradient_view, sizes, CHANNELS, self.threads),
         ]
         self.resident = summed.resident_blocks(self.factors, self.across.taps + self.across.span(RUN) + 80, chip)
@@ -72,10 +71,6 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
             yield config
 
 
-def _weight_tiles(problem: Problem, config: Config) -> int:
-    return ceil_div(layer_of(problem).filters, config.filters)
-
-
 def work(problem: Problem, config: Config, chip: Chip) -> BoxWork:
     geometry, outputs = Geometry(form_of(layer_of(problem)), config, chip), config.columns * config.rows
     reads = outputs * (1 + geometry.across.span(RUN) / RUN)
@@ -84,7 +79,7 @@ def work(problem: Problem, config: Config, chip: Chip) -> BoxWork:
         config,
         geometry.factors,
         chip,
-        weight_tiles=_weight_tiles(problem, config),
+        weight_tiles=summed.filter_tiles(problem, config),
         resident=geometry.resident,
         sums=geometry.across.taps,
         arithmetic=outputs * geometry.across.taps + reads,
@@ -101,8 +96,7 @@ def depthwise_gradient(form: Form, config: Config, chip: Chip) -> None:
     assert form.layer is not None
     geometry = Geometry(form.layer, config, chip)
     across, (patch, box) = geometry.across, (factor.patch for factor in geometry.factors)
-    grid(lambda problem: _weight_tiles(problem, config) * problem.splits, geometry.threads, resident=geometry.resident)
-    split, tile = Divisor.declare("weight_tiles", lambda problem: _weight_tiles(problem, config)).divmod(block_index())
+    split, tile = summed.launch_by_filters(config, geometry.threads, geometry.resident)
     summing = BoxSums(form, config, geometry.factors, split, _period(form), chip)
 
     # The threads that round the last warp off repeat the work of the last one before them.

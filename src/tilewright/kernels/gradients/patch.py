@@ -21,7 +21,6 @@ from tilewright.kernels.algorithm import algorithm
 from tilewright.kernels.gradients import summed
 from tilewright.kernels.gradients.patch_configs import (
     DEPTH,
-    SQUARE,
     Config,
     Geometry,
     cell_of,
@@ -48,9 +47,10 @@ from tilewright.problem import layer_of
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel
 from tilewright.targets.nvidia import mma, stmatrix
+from tilewright.targets.nvidia.mma import SQUARE
 from tilewright.tiles.box_memory import CHANNELS
 from tilewright.tiles.box_sums import BoxSums
-from tilewright.tiles.boxes import Sweep, sweeps
+from tilewright.tiles.boxes import sweeps, three_sweeps
 from tilewright.tiles.divide import Divisor, unravel
 from tilewright.tiles.form import Form
 from tilewright.tiles.promotion import clear
@@ -62,7 +62,7 @@ class WarpSums:
 
     def __init__(self, layer: Form, config: Config, geometry: Geometry, chip: Chip) -> None:
         self._layer, self._config, self._geometry, self._chip = layer, config, geometry, chip
-        self._sweeps = across, down, deep = [*sweeps(layer), Sweep(1, 1, 1), Sweep(1, 1, 1)][:3]
+        self._sweeps = across, down, deep = three_sweeps(layer)
         # From a product's first 8 rows to its others, in channels and in tap columns.
         self._second = (0, 1) if config.warp_channels == SQUARE else (SQUARE, 0)
         self._operands = list(

@@ -12,13 +12,15 @@ from tilewright.kernels.algorithm import BoxWork
 from tilewright.kernels.gradients import summed
 from tilewright.problem import Problem, ceil_div, layer_of, round_up
 from tilewright.targets import Chip
+from tilewright.targets.nvidia.mma import SQUARE
+from tilewright.tiles.box_loaders import input_lead
 from tilewright.tiles.box_memory import CHANNELS, COLUMNS
-from tilewright.tiles.box_sums import Factor, gradient_form, gradient_view, input_lead
+from tilewright.tiles.box_sums import Factor, gradient_form, gradient_view
 from tilewright.tiles.boxes import BoxTiling, sweeps
 from tilewright.tiles.form import Form, form_of
 
-# The side of the squares which an operand's registers hold, and the pixels in one product.
-SQUARE, DEPTH = 8, 16
+# The pixels in one product.
+DEPTH = 16
 MOST_WARPS, MOST_SUMS = 16, 144
 
 # A warp's channels and filters. With 8 channels, each product takes two taps.

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from tilewright.kernels import boxed
 from tilewright.kernels.algorithm import BoxWork, Unsuitable
-from tilewright.problem import Problem, WeightGradient, ceil_div
+from tilewright.lang import Value, block_index, grid
+from tilewright.problem import Problem, WeightGradient, ceil_div, layer_of
 from tilewright.targets import Chip
-from tilewright.tiles.box_memory import CHANNELS, copies_directly
 from tilewright.tiles.box_sums import Factor, box_count
 from tilewright.tiles.boxes import BoxTiling
+from tilewright.tiles.divide import Divisor
 from tilewright.tiles.form import NARROW_LIMIT, PROMOTION_TERMS, Form, form_of
 
 
@@ -41,6 +41,16 @@ def resident_blocks(factors: Sequence[Factor], registers: int, chip: Chip) -> in
     return chip.resident_blocks(factors[0].spread.threads, registers, sum(factor.patch.bytes for factor in factors))
 
 
+def filter_tiles(problem: Problem, tiling: BoxTiling) -> int:
+    return ceil_div(layer_of(problem).filters, tiling.filters)
+
+
+def launch_by_filters(tiling: BoxTiling, threads: int, resident: int) -> tuple[Value, Value]:
+    """A block for each tile of filters in each part of the sums. Gives this block's part and tile."""
+    grid(lambda problem: filter_tiles(problem, tiling) * problem.splits, threads, resident=resident)
+    return Divisor.declare("weight_tiles", lambda problem: filter_tiles(problem, tiling)).divmod(block_index())
+
+
 def work(
     problem: Problem,
     tiling: BoxTiling,
@@ -56,15 +66,9 @@ def work(
 ) -> BoxWork:
     """Adds the patches' share to a kernel's own counts. Each thread stores so many `sums`, once for all its boxes."""
     boxes = ceil_div(box_count(factors[0].view(problem), tiling), problem.splits)
-    copies = loads = transposing = requested_bytes = stretches = 0.0
-    for factor in factors:
-        patch, spread, input = factor.patch, factor.spread, factor.view(problem).input
-        direct, extents = copies_directly(patch, patch.type, spread, chip), (input.shape[1], *input.shape[:1:-1])
-        real = list(map(min, patch.sizes, extents))
-        copies, loads = copies + spread.steps * direct, loads + spread.steps * (not direct)
-        transposing += (spread.along != patch.along) * spread.steps * spread.width ** (1 + (patch.along == CHANNELS))
-        requested_bytes += math.prod(real) * patch.type.bytes
-        stretches += boxed.stretches(real, spread.along, extents)
+    inputs = ((factor, factor.view(problem).input) for factor in factors)
+    each = (boxed.traffic(factor.patch, factor.spread, input, input.shape[1], chip) for factor, input in inputs)
+    patches = boxed.Traffic(*map(sum, zip(*each, strict=True)))
     return BoxWork(
         tiles=weight_tiles * problem.splits,
         boxes_per_block=boxes,
@@ -72,12 +76,8 @@ def work(
         resident=resident,
         arithmetic=arithmetic,
         shared_accesses=shared_accesses,
-        copies=copies,
-        loads=loads,
         stores=sums / boxes,
         products=products,
-        transposing_accesses=transposing,
         scattered_stores=0,
-        requested_bytes=requested_bytes,
-        stretches=stretches,
+        **patches._asdict(),
     )

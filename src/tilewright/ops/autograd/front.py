@@ -88,10 +88,8 @@ def _check_differentiable(name: str, tensor: Any) -> None:
 
 def perform(structure: Structure, numbers: Sequence[float], arrays: Tensors, precision: str | None) -> Any:
     operation, names, kinds, activation, *options = structure
-    given, scales = (
-        dict(zip(names, arrays, strict=True)),
-        {kind[0]: each for kind, each in zip(kinds, numbers, strict=True)},
-    )
+    given = dict(zip(names, arrays, strict=True))
+    scales = {kind[0]: each for kind, each in zip(kinds, numbers, strict=True)}
     recipe = Recipe(
         operation, dict(zip(operation.options, options, strict=True)), activation, precision=precision, **scales
     )

@@ -137,10 +137,8 @@ def instruction(mfma: Mfma, broadcast: Broadcast, first: int, target: str) -> Op
 
     def meaning(machine: Machine, sums: RegisterFile, a: Any, b: Any) -> None:
         whole_warp(machine, "MFMA")
-        left, right = (
-            matrices(a, mfma.a_type, broadcast.a_lane(lanes)),
-            matrices(b, mfma.b_type, broadcast.b_lane(lanes)),
-        )
+        left = matrices(a, mfma.a_type, broadcast.a_lane(lanes))
+        right = matrices(b, mfma.b_type, broadcast.b_lane(lanes))
         (row, column), (block, below) = mfma.lane_origin(lanes), mfma.register_place(registers)
         products = (left @ right.swapaxes(1, 2))[block, row + below, column]
         machine.own(sums)[first : first + mfma.registers] += products.astype(mfma.sum_type.numpy)

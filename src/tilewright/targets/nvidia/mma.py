@@ -19,6 +19,9 @@ from tilewright.targets.nvidia.ptx import InOut, Instruction, instruction
 from tilewright.targets.nvidia.threads import LANES
 from tilewright.targets.warp_instruction import WarpInstruction
 
+# The side of a warp's sums, and that of the squares which a 16-bit operand's registers hold.
+SIDE, SQUARE = 16, 8
+
 # An fp32 of which the tensor cores read only the upper 19 bits. It names an instruction's operands; values stay f32.
 tf32 = Type("tf32", "float", np.float32)
 _TF32_BITS = np.uint32(0xFFFFE000)

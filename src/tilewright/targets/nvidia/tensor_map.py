@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.lang import Type
+from tilewright.problem import Ints
 from tilewright.targets.nvidia.swizzle import SPANS_BYTES
 
 TENSOR_MAP = Type("TensorMap", "struct alignas(64) TensorMap { char opaque[128]; };", object)
@@ -28,7 +29,6 @@ MAX_STRIDE_BYTES = 2**40
 # The bits that hold an im2col corner (signed) or a tap's offset (unsigned), by the number of spatial dimensions.
 IM2COL_BITS = {1: 16, 2: 8, 3: 5}
 
-Ints = tuple[int, ...]
 Coordinates = NDArray[np.int64]
 
 

@@ -55,10 +55,8 @@ template <typename T> INLINE T& vx_argument(u32 offset) {{ return *(T*)({argumen
 
 def start_up(kernel: Kernel, chip: Chip) -> str:
     warps, pitch = kernel.grid.threads // chip.lanes, round_up(max(kernel.shared_bytes, 1), _SLOT_ALIGNMENT_BYTES)
-    most, places = (
-        min(chip.shared_bytes // pitch, BARRIERS),
-        zip(kernel.parameters, arguments.offsets(kernel), strict=True),
-    )
+    most = min(chip.shared_bytes // pitch, BARRIERS)
+    places = zip(kernel.parameters, arguments.offsets(kernel), strict=True)
     values = "".join(f",\n            vx_argument<{each.symbol.type}>({offset})" for each, offset in places)
     return f"""{_START}
 

@@ -67,10 +67,8 @@ def _meaning(machine: Machine, sums: RegisterFile, *operands: Any) -> None:
 
 def _instruction(accumulator: int) -> Callable[[Registers, Sequence[Value], Sequence[Value]], None]:
     """The asm names every register that it reads or writes, so the compiler may use them in between."""
-    inputs, sums = (
-        range(2 * DEPTH),
-        range(2 * DEPTH + accumulator * REGISTERS, 2 * DEPTH + (accumulator + 1) * REGISTERS),
-    )
+    inputs = range(2 * DEPTH)
+    sums = range(2 * DEPTH + accumulator * REGISTERS, 2 * DEPTH + (accumulator + 1) * REGISTERS)
     sources = [*((each, f"x{each}") for each in inputs), *((each, f"sums[{each - sums[0]}]") for each in sums)]
     lines = [f'register f32 f{each} asm("f{each}") = {source};' for each, source in sources]
     written, read = ", ".join(f'"+f"(f{each})' for each in sums), ", ".join(f'"f"(f{each})' for each in inputs)

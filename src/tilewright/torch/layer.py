@@ -1,0 +1,122 @@
+"""One of PyTorch's convolutions: whether we can take it, and how `report` describes it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tilewright.ops import checks
+from tilewright.ops.autograd.recipe import Recipe
+from tilewright.ops.request import DEFAULTS, OPERATIONS
+from tilewright.problem import Tensor, channels_last, row_major
+from tilewright.records import Record, Settings, seen
+from tilewright.runtime import emulation
+from tilewright.runtime.arrays import PyTorch
+from tilewright.runtime.engines import why_no_kernels
+
+
+@dataclass
+class Layer:
+    """The arguments that `aten::convolution` and its backward share."""
+
+    input: Any
+    weight: Any
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
+    transposed: bool
+    output_padding: Sequence[int]
+    groups: int
+
+    @property
+    def name(self) -> str:
+        return f"conv{'_transpose' * self.transposed}{self.weight.dim() - 2}d"
+
+    @property
+    def window(self) -> dict[str, Any]:
+        lists = {name: tuple(getattr(self, name)) for name in ("stride", "padding", "dilation", "output_padding")}
+        return lists | {"groups": self.groups}
+
+    @property
+    def recipe(self) -> Recipe:
+        return Recipe(OPERATIONS[self.name], DEFAULTS | self.window)
+
+    def why_no_problem(self, *others: Any) -> str | None:
+        input, tensors = self.input, [self.input, self.weight, *(each for each in others if each is not None)]
+        if any((each.device, each.dtype) != (input.device, input.dtype) for each in tensors):
+            return "its operands differ in device or type"
+        if self.name not in OPERATIONS or input.dim() != self.weight.dim():
+            return "it is not a batch in one to three dimensions"
+        return _why_not_these(tensors)
+
+    def why_not_ours(self, *others: Any) -> str | None:
+        return self.why_no_problem(*others) or why_not_there(self.input)
+
+    def is_channels_last(self, bias: Any = None) -> bool:
+        """As PyTorch's results would be. That depends on which of its kernels it would choose, so it is asked."""
+        backend = torch._C._select_conv_backend(
+            self.input, self.weight, bias, transposed=self.transposed, **self.window
+        )
+        input, weight = self.input, self.weight
+        if weight.dim() == 3:
+            input, weight = input.new_empty(1, 1, 1, 1), weight.unsqueeze(2)
+        return torch._C._conv_determine_backend_memory_format(input, weight, backend) != torch.contiguous_format
+
+    def problem(self, suffix: str, bias: Any, **operands: Tensor) -> Settings:
+        """The operands go by their roles in this layer: input, weight or output."""
+        (n, c, *size), (outer, inner, *taps) = self.input.shape, self.weight.shape
+        sizes = {
+            "n": n,
+            "c": c,
+            "k": inner * self.groups if self.transposed else outer,
+            "size": (*size,),
+            "taps": (*taps,),
+        }
+        precision = PyTorch().default_precision(self.input.dtype, "conv") or "ieee"
+        types = {"dtype": checks.dtype_name(self.input.dtype), "precision": precision, "bias": int(bias is not None)}
+        window = {name: value for name, value in self.window.items() if self.transposed or name != "output_padding"}
+        return {"op": self.name + suffix} | sizes | window | types | _layouts(operands)
+
+    def record(self, suffix: str, ran_on: str, why: str, problems: Sequence[Settings] = ()) -> Record:
+        input = self.input
+        last = input.dim() > 1 and input.movedim(1, -1).is_contiguous()
+        layout = "channels-first" if input.is_contiguous() else "channels-last" if last else "strided"
+        operands = tuple(input.shape), tuple(self.weight.shape), checks.dtype_name(input.dtype), layout
+        return seen.enter(
+            Record(self.name + suffix, *operands, **self.window, ran_on=ran_on, why=why, _problems=tuple(problems))
+        )
+
+
+def described(tensor: Any) -> Tensor:
+    return Tensor("operand", "uint8", tuple(tensor.shape), tensor.stride())
+
+
+def _layouts(operands: dict[str, Tensor]) -> Settings:
+    """One name if it gives all their strides."""
+    for name, last in (("channels-first", False), ("channels-last", True)):
+        if all(each.strides == dense_result(each.shape, last).strides for each in operands.values()):
+            return {"layout": name}
+    return {f"{role}_layout": each.strides for role, each in operands.items()}
+
+
+def _why_not_these(tensors: Sequence[Any]) -> str | None:
+    if (dtype := checks.dtype_name(tensors[0].dtype)) not in checks.FLOATS:
+        return f"it is in {dtype}"
+    return "it is empty" if any(0 in each.shape for each in tensors) else None
+
+
+def why_not_there(tensor: Any) -> str | None:
+    if tensor.is_cuda:
+        return why_no_kernels(tensor.device.index)
+    return None if tensor.is_cpu and emulation.current else f"it is on the {tensor.device.type.upper()}"
+
+
+def why_not_ours(*tensors: Any) -> str | None:
+    return _why_not_these(tensors) or why_not_there(tensors[0])
+
+
+def dense_result(shape: Sequence[int], last: bool) -> Tensor:
+    return Tensor.dense("result", "uint8", tuple(shape), (channels_last if last else row_major)(len(shape)))
