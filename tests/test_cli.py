@@ -12,9 +12,11 @@ from PIL import Image
 from support import ROOT, Place, command, python
 
 import tilewright as tw
-from tilewright.cli import explain, problems
+from tilewright.cli import calls, explain, problems, tune
 from tilewright.cli.explain import run_explain
 from tilewright.cli.export import run_compile
+from tilewright.ops.kernel_call import KernelCall
+from tilewright.planning import store
 from tilewright.targets.toolchains import toolchain
 
 
@@ -183,6 +185,34 @@ def test_doctor_fails_on_what_is_broken(tmp_path):
     assert (done.returncode, done.stderr) == (1, "tilewright: these are broken: cache\n")
     assert re.search(r"compiling for AMD +works", done.stdout)
     assert re.search(r"cache +BROKEN.*set TILEWRIGHT_CACHE", done.stdout)
+
+
+def test_tune_runs_the_very_problems_that_it_looks_up(monkeypatch, capsys, empty_cache):
+    """In the emulator, with a stand-in for the timing."""
+
+    def settle(self, inputs, stream):
+        store.save(self.plans[-1].problem, run.chip, store.Winner(self.plans[-1].kernel, self.plans[-1].config, 2.5))
+        return lambda operands, stream: None
+
+    random_operands, layer = calls.random_operands, "c=8 k=8 size=9 taps=3"
+    monkeypatch.setattr(calls, "random_operands", lambda case, device: random_operands(case, "cpu"))
+    monkeypatch.setattr(KernelCall, "_settle", settle)
+    monkeypatch.setattr(tune, "require_nvidia_gpu", lambda command: None)
+    monkeypatch.setattr(tune, "gpu", lambda index: run)
+    cases = problems.read(
+        [
+            f"conv2d {layer} padding=same bias=yes alpha=2 beta=1 activation=gelu output_layout=nchw",
+            f"conv1d {layer} dtype=int8 out_dtype=fp16 bias=yes",
+            f"conv2d_input {layer} stride=2 dtype=fp32",
+            f"conv_transpose2d_weight {layer} stride=2 output_padding=1 dtype=fp32 precision=tf32",
+            "matmul m=1 n=8 k=8 b=column-major",
+        ]
+    )
+    with tw.emulate("sm90") as run:
+        for outcome in ("tuned", "stored already"):
+            tune.run_tune(cases)
+            rows = re.findall(rf"([\d.]+) │ {outcome}", capsys.readouterr().out)
+            assert [float(each) for each in rows] == [2.5 * len(case.pieces) for case in cases]
 
 
 @pytest.mark.gpu

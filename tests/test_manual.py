@@ -1,0 +1,113 @@
+"""Runs every example in the manual. A page's blocks run in order, in a folder that has a copy of `examples`."""
+
+import contextlib
+import doctest
+import re
+import runpy
+import shlex
+import shutil
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+from support import ROOT, python
+
+import tilewright as tw
+
+PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
+
+
+def blocks(page):
+    """Each one's language, the words after that, and its text. A block with no language is a diagram."""
+    found = re.findall(r"^```(\w*) ?([^\n]*)\n(.*?)^```$", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+    return [each for each in found if each[0]]
+
+
+class Reader:
+    """Does what each kind of block says. Without a GPU, what needs one is emulated, or must fail only for its lack."""
+
+    def __init__(self, gpu):
+        self._gpu, self._names = gpu, {}
+
+    def _run(self, line):
+        program, *words = shlex.split(line, comments=True)
+        return python(*{"tilewright": ["-m", "tilewright"], "python": []}[program], *words, cwd=".", gpu=self._gpu)
+
+    def python(self, note, text):
+        if note.startswith("from "):
+            source = Path(note.removeprefix("from ")).read_text()
+            assert text in source or textwrap.indent(text, "    ") in source
+        elif note == "gpu" and not self._gpu:
+            with tw.emulate("sm90"):
+                exec(text.replace('"cuda"', '"cpu"'), self._names)
+        else:
+            exec(text, self._names)
+
+    def sh(self, note, text):
+        for line in text.splitlines():
+            # These two are what installs and runs the tests, and the demo has tests of its own.
+            if line.split()[:2] in (["make", "demo"], ["make", "test"]):
+                assert f"\n{line.split()[1]}:" in (ROOT / "Makefile").read_text()
+            elif note == "gpu" and not self._gpu:
+                assert "needs an NVIDIA GPU" in self._run(line).stderr
+            else:
+                done = self._run(line)
+                assert done.returncode == 0, done.stderr
+
+    def console(self, note, text):
+        """Afterwards, any edit is undone."""
+        line, expected = text.removeprefix("$ ").split("\n", 1)
+        printed = (done := self._run(line)).stdout + done.stderr
+        assert doctest.OutputChecker().check_output(expected, printed, doctest.ELLIPSIS), printed
+        shutil.copytree(ROOT / "examples", "examples", dirs_exist_ok=True)
+
+    def diff(self, path, text):
+        old, new = ("".join(line[1:] for line in text.splitlines(True) if line[0] == sign) for sign in "-+")
+        source = Path(path).read_text()
+        assert source.count(old) == 1
+        Path(path).write_text(source.replace(old, new))
+
+
+@pytest.mark.parametrize("gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)])
+def test_the_examples_run(page, gpu, tmp_path, monkeypatch, empty_cache):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    reader = Reader(gpu)
+    with contextlib.ExitStack() as undo:
+        undo.callback(tw.disable)
+        undo.callback(sys.modules.pop, "examples", None)
+        for language, note, text in blocks(page):
+            getattr(reader, language)(note, text)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", (ROOT / page).read_text()):
+        text = ((ROOT / page).parent / file if file else ROOT / page).read_text()
+        headings = [
+            re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in re.findall(r"^#+ (.*)", text.lower(), re.M)
+        ]
+        assert not anchor or anchor in headings, (file, anchor)
+
+
+def test_the_chart_has_the_current_figures(tmp_path):
+    runpy.run_path(str(ROOT / "scripts/chart.py"))["draw"](tmp_path / "new.svg")
+    new, kept = (
+        re.findall(r">([^<>]+)</text>", path.read_text()) for path in (tmp_path / "new.svg", ROOT / "docs/speed.svg")
+    )
+    assert new == kept
+    assert "large depthwise" in new
+
+
+@pytest.mark.gpu
+def test_the_resnet_example(tmp_path):
+    try:
+        pytest.importorskip("timm").create_model("resnet50.a1_in1k", pretrained=True)
+    except OSError as error:
+        pytest.skip(f"the weights cannot be had: {error}")
+    done = python(ROOT / "examples/resnet50.py", cwd=tmp_path, gpu=True)
+    assert "53 convolutions ran on tilewright" in done.stdout, done.stderr
+    assert "The top five are PyTorch's" in done.stdout
