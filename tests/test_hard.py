@@ -121,7 +121,8 @@ def peaks_at_half_and_whole(where, count):
     peaks = []
     with Place(where) as place, enabled():
         w = place.randn(8, 8, 3)
-        for number in range(count):
+        # Arrays that grew steadily would fragment the C heap by themselves.
+        for done, number in enumerate(random.Random(0).sample(range(count), count), 1):
             if number % 8:
                 x = place.randn(1, 8, number // 8 + 3).expand(number % 8, -1, -1)
                 assert_close(torch.conv1d(x, w, stride=64), exact_conv(x, w, stride=64))
@@ -129,7 +130,7 @@ def peaks_at_half_and_whole(where, count):
                 check_matmul(place.randn(number // 8 % 50 + 1, 8), place.randn(8, number // 400 + 1))
             if place.run:
                 place.run.launches.clear()
-            if number + 1 in (count // 2, count):
+            if done in (count // 2, count):
                 peaks.append(peak_mebibytes())
     return peaks
 

@@ -27,6 +27,7 @@ class Tracer:
         self.shared_bytes = 0
         self.grid: Grid | None = None
         self.subject: Callable[[Any], Any] = lambda problem: problem
+        self.sites: dict[Site, Site] = {}
         self._homes: dict[Symbol, list[Statement]] = {}
 
     def add(self, statement: Statement) -> None:
@@ -69,7 +70,8 @@ def site() -> Site:
         if not frame.f_globals.get("__name__", "").startswith(_PLUMBING):
             lines.append((frame.f_code.co_filename, frame.f_lineno))
         frame = frame.f_back
-    return tuple(lines)
+    # Unrolled statements share their site, which would otherwise be most of a kernel's memory.
+    return tracer().sites.setdefault(found := tuple(lines), found)
 
 
 def trace(function: Callable[..., None], *arguments: Any, **keywords: Any) -> Kernel:

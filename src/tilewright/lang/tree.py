@@ -18,7 +18,7 @@ def c_name(name: str) -> str:
     return re.sub(r"\W|^(?=\d)", "_", name, flags=re.ASCII)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Symbol:
     """Something a thread holds: one value, or `length` registers."""
 
@@ -27,7 +27,7 @@ class Symbol:
     length: int | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Constant:
     type: Type
     value: int | float
@@ -59,7 +59,7 @@ class Operation:
     pure: bool = False
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Do:
     result: Symbol | None
     operation: Operation
@@ -67,7 +67,7 @@ class Do:
     site: Site
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Declare:
     """Introduces a variable, or registers, which have no first value."""
 
@@ -76,7 +76,7 @@ class Declare:
     site: Site
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Assign:
     symbol: Symbol
     value: Operand

@@ -19,7 +19,7 @@ from tilewright.runtime.engines import Engine, Start, source_of
 from tilewright.targets import Chip
 from tilewright.tiles.form import form_of
 
-_traced = lru_cache(maxsize=512)(trace)
+_traced = lru_cache(maxsize=256)(trace)
 
 
 @dataclass(frozen=True, repr=False)

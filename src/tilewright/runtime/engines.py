@@ -22,7 +22,7 @@ from tilewright.targets.toolchains import toolchain
 Start = Callable[[Sequence[int], int], None]
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=256)
 def source_of(kernel: Kernel, target: str) -> str:
     return toolchain(target).source(kernel, target)
 
