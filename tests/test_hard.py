@@ -3,8 +3,8 @@
 import multiprocessing
 import random
 import resource
-import sys
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -38,6 +38,7 @@ LAYERS = [
     "conv2d_weight n=3 c=8 k=8 groups=8 size=15x18 taps=7 padding=3 layout=channels-first",
 ]
 SHARES = 8
+STATM = Path("/proc/self/statm")
 
 
 def plans_of(case, place):
@@ -113,12 +114,13 @@ def test_capture_and_replay(layer):
         assert torch.equal(captured, contest.ours(*operands))
 
 
-def peak_mebibytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> (20 if sys.platform == "darwin" else 10)
+def resident_mebibytes():
+    """Not getrusage's peak, which a process inherits from its parent."""
+    return int(STATM.read_text().split()[1]) * resource.getpagesize() >> 20
 
 
-def peaks_at_half_and_whole(where, count):
-    peaks = []
+def sizes_at_half_and_whole(where, count):
+    sizes = []
     with Place(where) as place, enabled():
         w = place.randn(8, 8, 3)
         # Arrays that grew steadily would fragment the C heap by themselves.
@@ -131,15 +133,16 @@ def peaks_at_half_and_whole(where, count):
             if place.run:
                 place.run.launches.clear()
             if done in (count // 2, count):
-                peaks.append(peak_mebibytes())
-    return peaks
+                sizes.append(resident_mebibytes())
+    return sizes
 
 
+@pytest.mark.skipif(not STATM.exists(), reason="it needs Linux")
 @pytest.mark.parametrize("where", ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_host_memory_stays_bounded_over_many_shapes(where, hard):
-    """Every table is full by the 5,000th shape. A new process has a peak of its own."""
+    """Every table is full by the 5,000th shape. A new process has no freed memory for a leak to hide in."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        half, whole = pool.submit(peaks_at_half_and_whole, where, 10_000 if hard else 20).result()
+        half, whole = pool.submit(sizes_at_half_and_whole, where, 10_000 if hard else 20).result()
     print(f"{half} MiB after half the shapes, and {whole} after all")
     assert whole - half < 48
 
