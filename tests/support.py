@@ -199,11 +199,6 @@ def one_plan(plans, choice):
     return alike[choice % len(alike)]
 
 
-def forcing_one(plans, choice):
-    plan = one_plan(plans, choice)
-    return tw.force(plan.kernel, **plan.config)
-
-
 @contextlib.contextmanager
 def enabled():
     """With fp32 kept to IEEE, so that results can be held to its bound."""

@@ -16,8 +16,10 @@ import tilewright as tw
 from tilewright.targets import H100
 from tilewright.targets.capabilities import array_types
 
-# How many draws of each kind a place gets, and with `--hard` the sizes of each.
+# With `--hard`: the draws of each kind, and the sizes of each draw.
 HARD_DRAWS, HARD_SIZES = 64, 8
+
+# How many draws of each kind a place gets otherwise.
 DRAWS = {"host": 24, "gpu": 24, "emulator": 8, "sm75": 3, "sm80": 3}
 DRAWS |= dict.fromkeys(("gfx908", "gfx90a", "gfx942", "vortex8", "vortex32", "vortex8 binary", "vortex32 binary"), 2)
 LAYOUTS = ["NHWC", *(f"NC{block}HW{block}" for block in (4, 8, 16, 32, 64))]

@@ -56,8 +56,7 @@ def _as_measured(method: Method, cases: Sequence[Case]) -> Method:
     def common(found: set[str], default: str) -> str:
         return "mixed" if len(found) > 1 else next(iter(found), default)
 
-    names = {long: short for short, long in values.TYPES.items()}
-    dtype = common({names[case.operands[0].dtype] for case in cases}, "fp16")
+    dtype = common({values.SHORT_TYPES[case.operands[0].dtype] for case in cases}, "fp16")
     layout = common({case.layout for case in cases if case.operation.rank > 1}, "channels-last")
     return replace(method, dtype=method.dtype or dtype, layout=method.layout or layout)
 

@@ -47,10 +47,6 @@ def _floor(case: Case) -> Floor:
     return Floor(case.flops, case.bytes, case.operands[0].itemsize)
 
 
-def _time_us(plan: Plan) -> float:
-    return plan.predicted_us if plan.measured_us is None else plan.measured_us
-
-
 def _waves(plan: Plan) -> float:
     return plan.work.tiles / (plan.chip.sms * plan.work.resident)
 
@@ -145,7 +141,7 @@ def _facts(case: Case, chip: Chip) -> Iterator[Fact]:
     memory = f"{floor.bytes / 1e6:.3g} MB at {PEAK_BYTES_PER_US / 1e6:.1f} TB/s take {floor.memory_us:.1f} us"
     yield "floor", f"{floor.us:.1f} us: {arithmetic}, and {memory}"
     if len(pieces) > 1:
-        total_us = sum(_time_us(plans[0]) for plans in pieces)
+        total_us = sum(plans[0].time_us for plans in pieces)
         yield "phases", f"{len(pieces)} run in turn, each for its own outputs, in {total_us:.1f} us together"
     for number, plans in enumerate(pieces[:MOST_PHASES_SHOWN], 1):
         yield "", ""
@@ -168,7 +164,7 @@ def _row(case: Case, chip: Chip) -> dict[str, Any]:
         "kernel": first.kernel,
         "config": _settings(first.config),
         "waves": round(_waves(first), 2),
-        "us": round(sum(map(_time_us, best)), 1),
+        "us": round(sum(plan.time_us for plan in best), 1),
         "floor_us": round(_floor(case).us, 1),
         "version": FORMAT_VERSION,
     }
@@ -206,4 +202,4 @@ def run_explain(
         from tilewright.cli.drawing import draw
 
         best = [plans[0] for plans in cases[0].plans(chip)]
-        draw(picture, cases[0].name, best[0], _floor(cases[0]), sum(map(_time_us, best)))
+        draw(picture, cases[0].name, best[0], _floor(cases[0]), sum(plan.time_us for plan in best))

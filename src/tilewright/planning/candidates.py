@@ -150,11 +150,8 @@ def candidates(problem: Problem, chip: Chip, forced: Forced | None = None) -> li
 
 
 def why_unsuitable(algorithm: Algorithm, problem: Problem, chip: Chip) -> str | None:
+    """`problem` is in the form that plans have it."""
     try:
-        return (
-            None
-            if _plans(algorithm, rewrites.simplified(_for_chip(problem, chip)), chip)
-            else "none of its configs fits the chip"
-        )
+        return None if _plans(algorithm, problem, chip) else "none of its configs fits the chip"
     except Unsuitable as refusal:
         return str(refusal)

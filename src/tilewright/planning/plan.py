@@ -63,10 +63,13 @@ class Plan:
         return cost.main_kernel_us(self.work, self.main_problem, self.chip) + passes
 
     @property
+    def time_us(self) -> float:
+        return self.predicted_us if self.measured_us is None else self.measured_us
+
+    @property
     def sort_key(self) -> tuple[float, float]:
         """Lower is better. Eager calls come no faster than the host makes them, so on tiny layers launches count."""
-        gpu_us = self.predicted_us if self.measured_us is None else self.measured_us
-        return max(gpu_us, cost.host_us(1 + len(self.workspace))), gpu_us
+        return max(self.time_us, cost.host_us(1 + len(self.workspace))), self.time_us
 
     @cached_property
     def workspace(self) -> tuple[Tensor, ...]:

@@ -16,8 +16,9 @@ Reader = Callable[[str, str], Any]
 
 TYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "int8": "int8", "int32": "int32"}
 TYPES |= {name.removeprefix("float8_"): name for name in (*FP8_DTYPES, *FNUZ_DTYPES)}
+SHORT_TYPES = {long: short for short, long in TYPES.items()}
 
-_TYPE_ALIASES = {long: short for short, long in TYPES.items()} | {"fp8": "e4m3fn"}
+_TYPE_ALIASES = SHORT_TYPES | {"fp8": "e4m3fn"}
 _LAYOUT_ALIASES = dict.fromkeys(("channels_last", "nwc", "nhwc", "ndhwc"), "channels-last")
 _LAYOUT_ALIASES |= dict.fromkeys(("channels_first", "ncw", "nchw", "ncdhw"), "channels-first")
 _TRUTHS = dict.fromkeys(("yes", "true", "1", "1.0"), True) | dict.fromkeys(("no", "false", "0", "0.0"), False)
