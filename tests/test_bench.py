@@ -56,9 +56,10 @@ def test_a_contest_sets_both_sides_the_same_task(problem, method):
     operands = contest.operands()
     exact, ours = contest.exact(*operands), contest.ours(*operands)
     assert ours.shape == exact.shape == case.result.shape
-    assert (ours - exact).norm() < contest.tolerance * exact.norm()
+    bound = 6e-3 if method.dtype == "bf16" else 1e-3
+    assert (ours - exact).norm() < bound * exact.norm()
     if not method.activation:
-        assert (contest.peers()[0](*contest.for_peers(operands)) - exact).norm() < 3 * contest.tolerance * exact.norm()
+        assert (contest.peers()[0](*contest.for_peers(operands)) - exact).norm() < 3 * bound * exact.norm()
 
 
 @pytest.mark.parametrize(
@@ -101,7 +102,8 @@ def test_bench_writes_its_files_and_keeps_names_as_text(tmp_path, monkeypatch, c
 
 @pytest.mark.gpu
 def test_bench_on_the_gpu(tmp_path):
-    done = command("bench resnet_b1_56 square_1024 dcgan_256 --quick --no-tune --json b.json", tmp_path, gpu=True)
+    line = "bench resnet_b1_56 square_1024 dcgan_256 --quick --no-tune --json b.json --chart b.png"
+    done = command(line, tmp_path, gpu=True)
     assert done.returncode == 0, done.stderr
     saved = json.loads((tmp_path / "b.json").read_text())
     assert (len(saved["results"]), list(saved["unsupported"])) == (3, [])
