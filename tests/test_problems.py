@@ -221,6 +221,12 @@ def test_a_decimal_comma_counts_unless_it_could_part_thousands(tmp_path):
         texts(file_with(tmp_path, table.replace("0,125", "1,125")))
 
 
+def test_every_problem_gets_a_name_of_its_own(tmp_path):
+    rows = "".join(f"{name},matmul,{m},1,1\n" for m, name in enumerate(["a", "a", "a (2)", "a"], 1))
+    cases = problems.read([str(file_with(tmp_path, "name,op,m,n,k\n" + rows))])
+    assert [case.name for case in cases] == ["a", "a (2)", "a (2) (2)", "a (3)"]
+
+
 def test_a_log(tmp_path):
     log = """epoch 1, loss 2.3, lr 0.1
 MIOpen(HIP): Command [LogCmdConvolution] ./bin/MIOpenDriver convfp16 -n 2 -c 4 -k 4 -H 8 -W 8 -F 1 -t 1

@@ -60,10 +60,15 @@ def _entries(source: str) -> Iterable[Entry]:
 
 
 def _named_apart(cases: Iterable[Case]) -> Iterable[Case]:
+    """Commands keep their rows by name, so a numbered name must not be taken either."""
     counts: Counter[str] = Counter()
     for case in cases:
-        counts[case.name] += 1
-        yield case if counts[case.name] == 1 else replace(case, name=f"{case.name} ({counts[case.name]})")
+        name = case.name
+        counts[name] += 1
+        while counts[name] > 1:
+            name = f"{name} ({counts[name]})"
+            counts[name] += 1
+        yield case if name == case.name else replace(case, name=name)
 
 
 def read(arguments: Sequence[str], flags: Flags = lambda given: {}) -> list[Case]:
