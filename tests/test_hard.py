@@ -161,6 +161,7 @@ def resident_mebibytes():
 
 
 def sizes_at_half_and_whole(where, count):
+    """The exact results come from the CPU, since cuDNN and cuBLAS keep plans for each shape too."""
     sizes = []
     with Place(where) as place, enabled():
         w = place.randn(8, 8, 3)
@@ -168,9 +169,10 @@ def sizes_at_half_and_whole(where, count):
         for done, number in enumerate(random.Random(0).sample(range(count), count), 1):
             if number % 8:
                 x = place.randn(1, 8, number // 8 + 3).expand(number % 8, -1, -1)
-                assert_close(torch.conv1d(x, w, stride=64), exact_conv(x, w, stride=64))
+                assert_close(torch.conv1d(x, w, stride=64).cpu(), exact_conv(x.cpu(), w.cpu(), stride=64))
             else:
-                check_matmul(place.randn(number // 8 % 50 + 1, 8), place.randn(8, number // 400 + 1))
+                a, b = place.randn(number // 8 % 50 + 1, 8), place.randn(8, number // 400 + 1)
+                assert_close(tw.matmul(a, b).cpu(), a.cpu().double() @ b.cpu().double())
             if place.run:
                 place.run.launches.clear()
             if done in (count // 2, count):

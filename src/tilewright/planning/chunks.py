@@ -124,5 +124,5 @@ class Chunks:
         filters, pitch = min(self.filters, layer.filters - first_filter), _padded_channels(layer)
         taps, channels = (math.prod(layer.taps), pitch), (layer.channels, 1)
         within = (taps, channels) if layer.weight.strides[1] == 1 else (channels, taps)
-        parts = replace(part.with_axes((filters, part.shape[1]), *within), batch=((count, part.size),))
-        return Summing(parts, layer.weight.sliced(0, first_filter, filters))
+        first = part.with_axes((filters, part.shape[1]), *within)
+        return Summing(count, part.size, first, layer.weight.sliced(0, first_filter, filters))

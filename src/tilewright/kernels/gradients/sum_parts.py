@@ -36,28 +36,30 @@ THREADS, LOADS_IN_FLIGHT = 256, 8
 
 @dataclass(frozen=True)
 class Summing:
-    """`parts` has a batch axis along them, and three dimensions that run through a part in the dense output's order."""
+    """So many parts lie `pitch` elements apart. The first's three dimensions run in the dense output's order."""
 
-    parts: Tensor
+    count: int
+    pitch: int
+    part: Tensor
     output: Tensor
 
     @classmethod
     def of(cls, count: int, output: Tensor) -> Summing:
         """Of parts that lie as the output does."""
-        return cls(Tensor(PARTS, "float32", (1, 1, output.size), (0, 0, 1), batch=((count, output.size),)), output)
+        return cls(count, output.size, Tensor(PARTS, "float32", (1, 1, output.size), (0, 0, 1)), output)
 
     def sharers(self, chip: Chip) -> int:
         """How many threads share each weight's parts: enough to fill the chip, if each still has a few."""
-        wanted = min(self.parts.batch[0][0] // LOADS_IN_FLIGHT, chip.sms * 8 * THREADS // self.output.size)
+        wanted = min(self.count // LOADS_IN_FLIGHT, chip.sms * 8 * THREADS // self.output.size)
         return max(count for count in (1, 4, 32) if count <= max(2 * wanted, 1))
 
 
 def _place_in_part(index: Value) -> Value:
     def size(axis: int) -> Divisor:
-        return Divisor.declare("extent", lambda summing: summing.parts.shape[axis])
+        return Divisor.declare("extent", lambda summing: summing.part.shape[axis])
 
     def stride(axis: int) -> Value:
-        return parameter("stride", lambda summing: summing.parts.strides[axis])
+        return parameter("stride", lambda summing: summing.part.strides[axis])
 
     inner, outer, filter = unravel(index, [size(2), size(1)])
     return filter * stride(0) + outer * stride(1) + inner * stride(2)
@@ -68,10 +70,7 @@ def sum_many_parts(type: Type, sharers: int, chip: Chip) -> None:
     run, thread = threads // sharers, thread_index()
     parts, output = pointer(PARTS), pointer("output", lambda summing: summing.output.name)
     output += parameter("output_offset_bytes", lambda summing: summing.output.offset * type.bytes, i64)
-    splits, pitch = (
-        parameter("splits", lambda s: s.parts.batch[0][0]),
-        parameter("pitch", lambda s: s.parts.batch[0][1]),
-    )
+    splits, pitch = parameter("splits", lambda each: each.count), parameter("pitch", lambda each: each.pitch)
     grid(lambda summing: ceil_div(summing.output.size, run), threads)
     index, total = block_index() * run + thread % run, Variable("total", 0.0)
     inside, place = index < parameter("size", lambda summing: summing.output.size), _place_in_part(index)

@@ -24,9 +24,10 @@ from tilewright.lang import (
     thread_index,
     u32x4,
 )
-from tilewright.problem import VECTOR_BYTES, Ints, Tensor, ceil_div
+from tilewright.problem import Ints, Tensor, ceil_div
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel
+from tilewright.tiles.box_memory import CHANNELS, SharedBox
 from tilewright.tiles.divide import Divisor, unravel
 from tilewright.tiles.form import Access
 from tilewright.tiles.strided import Strided, chunk_channels, finish_chunk, load_chunks
@@ -55,8 +56,7 @@ class Copy:
 def to_channels_last(access: Access, rank: int, channels: int, chip: Chip) -> None:
     type, own_channels = access.type, min(channels, MOST_THREAD_CHANNELS)
     pixels, width = THREADS * own_channels // channels, chunk_channels(type)
-    # An odd number of vectors spreads the pixels over the banks.
-    pitch = (channels // width | 1) * VECTOR_BYTES
+    box = SharedBox(type, (channels, pixels), CHANNELS, staggered=True)
     source, destination = Strided("input", access, rank), pointer("output", lambda copy: copy.output.name)
     grid(lambda copy: math.prod(map(ceil_div, (copy.pixels, copy.output.shape[1]), (pixels, channels))), THREADS)
 
@@ -68,7 +68,7 @@ def to_channels_last(access: Access, rank: int, channels: int, chip: Chip) -> No
     box_channels, channel_origin, input_channels = along(1)
     box_pixels = parameter("pixels", lambda copy: copy.pixels)
     channel_tile, pixel_tile = Divisor.declare("tiles", lambda c: ceil_div(c.pixels, pixels)).divmod(block_index())
-    tile, thread = shared("tile", pixels * pitch), thread_index()
+    tile, thread = shared("tile", box.bytes), thread_index()
     follow_previous_kernel(chip)
 
     pixel, channel = thread % pixels, thread // pixels * own_channels
@@ -79,12 +79,12 @@ def to_channels_last(access: Access, rank: int, channels: int, chip: Chip) -> No
     first, address = channel_origin + channel_tile * channels + channel, source.pixel((), index[-1], index[:-1])
     loaded = load_chunks(source, type, address, first, own_channels // width, wanted, input_channels - first)
     for number, chunk in enumerate(loaded):
-        store(tile + pixel * pitch + (channel + number * width) * type.bytes, finish_chunk(chunk, type, None))
+        store(tile + box.offset((channel + number * width, pixel)), finish_chunk(chunk, type, None))
     sync_block()
 
     for vector in (thread + each for each in range(0, pixels * channels // width, THREADS)):
         pixel, channel = vector // (channels // width), vector % (channels // width) * width
         row, column = pixel_tile * pixels + pixel, channel_tile * channels + channel
-        values = load(u32x4, tile + pixel * pitch + channel * type.bytes)
+        values = load(u32x4, tile + box.offset((channel, pixel)))
         inside = (row < box_pixels) & (column < box_channels.value)
         store(destination + (row * box_channels.value + column).to(i64) * type.bytes, values, inside)
