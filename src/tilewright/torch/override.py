@@ -14,6 +14,7 @@ import torch
 
 from tilewright.ops import kernel_call
 from tilewright.planning import preferences
+from tilewright.problem import VECTOR_BYTES
 from tilewright.records import seen
 from tilewright.runtime import emulation
 from tilewright.runtime.arrays import PyTorch
@@ -21,6 +22,7 @@ from tilewright.torch.layer import Layer
 from tilewright.torch.routes import Route, backward_route, forward_route
 
 MOST_ROUTES = 4096
+_FP32 = torch.float32
 
 _library: Any = None
 _routes: dict[Any, Route] = {}
@@ -29,18 +31,27 @@ _signature, _deferred = _kind.signature, kernel_call.deferred.get
 _is_cudnn_tuning, _is_cudnn_enabled = torch._C._get_cudnn_benchmark, torch._C._get_cudnn_enabled
 
 
-def _key(arrays: Sequence[Any], options: Sequence[Any]) -> tuple[Any, ...]:
-    """All that a route depends on. This is on the path of every call, so the options' lists go in as one."""
+def _key(input: Any, weight: Any, third: Any, options: Sequence[Any]) -> tuple[Any, ...]:
+    """All that a route depends on. It is on the path of every call, and a flat tuple is the quickest to look up."""
     stride, padding, dilation, transposed, extra, groups = options
-    dtype = arrays[1].dtype
     return (
-        *map(_signature, arrays),
+        input.shape,
+        input.stride(),
+        input.dtype,
+        input.get_device(),
+        input.data_ptr() % VECTOR_BYTES,
+        weight.shape,
+        weight.stride(),
+        dtype := weight.dtype,
+        weight.get_device(),
+        weight.data_ptr() % VECTOR_BYTES,
+        third is not None and _signature(third),
         (*stride, None, *padding, None, *dilation, None, *extra),
         transposed,
         groups,
         emulation.current,
         preferences.current,
-        dtype is torch.float32 and _kind.default_precision(dtype, "conv"),
+        dtype is _FP32 and _kind.default_precision(dtype, "conv"),
         _is_cudnn_tuning(),
         _is_cudnn_enabled(),
     )
@@ -56,7 +67,7 @@ def _remembered(key: Any, route: Route) -> Route:
 def _forward(original: Callable[..., Any]) -> Callable[..., Any]:
     def convolution(input: Any, weight: Any, bias: Any, *options: Any) -> Any:
         arrays = (input, weight) if bias is None else (input, weight, bias)
-        key = _key(arrays, options)
+        key = _key(input, weight, bias, options)
         record, run = _routes.get(key) or _remembered(key, forward_route(Layer(input, weight, *options), bias))
         record.count += _deferred() is None
         return run((), arrays) if run else original(input, weight, bias, *options)
@@ -65,14 +76,14 @@ def _forward(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _backward(original: Callable[..., Any]) -> Callable[..., Any]:
-    def convolution_backward(*arguments: Any) -> Any:
-        arrays, options, wanted = arguments[:3], arguments[4:-1], arguments[-1]
-        key = _key(arrays, options), *wanted
+    def convolution_backward(gradient: Any, input: Any, weight: Any, *others: Any) -> Any:
+        options, wanted = others[1:-1], others[-1]
+        key = _key(input, weight, gradient, options), *wanted
         record, run = _routes.get(key) or _remembered(
-            key, backward_route(Layer(*arrays[1:], *options), arrays[0], wanted)
+            key, backward_route(Layer(input, weight, *options), gradient, wanted)
         )
         record.count += _deferred() is None
-        return run((), arrays) if run else original(*arguments)
+        return run((), (gradient, input, weight)) if run else original(gradient, input, weight, *others)
 
     return convolution_backward
 

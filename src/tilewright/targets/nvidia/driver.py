@@ -155,32 +155,34 @@ def _launcher(
     # The addresses that the tensor maps hold. A weight's seldom changes.
     unknown: Sequence[int] = [-1] * len(operands)
     last_addresses = unknown
-    lock, context, last_stream = threading.Lock(), gpu.context, 0
-    push, pop, replace = cu.cuCtxPushCurrent, cu.cuCtxPopCurrent, cu.cuTensorMapReplaceAddress
+    lock, context, last_stream = threading.Lock(), int(gpu.context), 0
+    current, replace, launch_kernel = cu.cuCtxGetCurrent, cu.cuTensorMapReplaceAddress, cu.cuLaunchKernelEx
 
-    def start(addresses: Sequence[int], stream: int) -> None:
+    def launch_all(addresses: Sequence[int], stream: int) -> None:
         nonlocal last_stream, last_addresses
         # The driver copies the arguments during the launch; until then they are this thread's.
         with lock:
-            push(context)
-            try:
-                if not bound:
-                    bound.extend([_BoundLaunch(function, launch, operands, addresses) for function, launch in launches])
-                if stream != last_stream:
-                    for each in bound:
-                        each.config.hStream = stream
-                    last_stream = stream
-                known, last_addresses = last_addresses, unknown
+            if not bound:
+                bound.extend([_BoundLaunch(function, launch, operands, addresses) for function, launch in launches])
+            if stream != last_stream:
                 for each in bound:
-                    for index, map in each.maps:
-                        if addresses[index] != known[index] and (status := replace(map, addresses[index])[0]):
-                            raise DriverError(f"cuTensorMapReplaceAddress failed with {status.name}")
-                    for index, pointer in each.pointers:
-                        pointer.value = addresses[index]
-                    if (status := cu.cuLaunchKernelEx(each.config, each.function, each.arguments, 0)[0]) != 0:
-                        raise DriverError(f"cuLaunchKernelEx failed with {status.name}")
-                last_addresses = addresses
-            finally:
-                pop()
+                    each.config.hStream = stream
+                last_stream = stream
+            known, last_addresses = last_addresses, unknown
+            for each in bound:
+                for index, map in each.maps:
+                    if addresses[index] != known[index] and (status := replace(map, addresses[index])[0]):
+                        raise DriverError(f"cuTensorMapReplaceAddress failed with {status.name}")
+                for index, pointer in each.pointers:
+                    pointer.value = addresses[index]
+                if status := launch_kernel(each.config, each.function, each.arguments, 0)[0]:
+                    raise DriverError(f"cuLaunchKernelEx failed with {status.name}")
+            last_addresses = addresses
+
+    def start(addresses: Sequence[int], stream: int) -> None:
+        if int(current()[1]) == context:
+            return launch_all(addresses, stream)
+        with gpu.current():
+            launch_all(addresses, stream)
 
     return start
