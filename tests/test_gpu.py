@@ -37,6 +37,34 @@ def test_calls_follow_earlier_work_on_the_current_stream(gpu):
         assert torch.equal(tw.conv2d(late.copy_(x), w), expected)
 
 
+@pytest.mark.parametrize("own_stream", [False, True])
+@pytest.mark.parametrize("has_context", [False, True])
+def test_a_thread_may_have_another_context_or_none(gpu, has_context, own_stream):
+    """A second context on this GPU stands in for another GPU's. A launch in it would not wait for the copy."""
+    cu = pytest.importorskip("cuda.bindings.driver")
+    x, w, _ = gpu.layer(2, 64, 20, 20, 64, 3, 3)
+    expected, late = tw.conv2d(x, w), torch.zeros_like(x)
+    out, ours = tw.conv2d(x, w, out=torch.empty_like(expected)).zero_(), cu.cuCtxGetCurrent()[1]
+    status, other = (0, cu.CUcontext(0))
+    if has_context:
+        status, other = cu.cuCtxCreate(*[None] * (cu.CUDA_VERSION >= 13000), 0, 0)
+        cu.cuCtxPopCurrent()
+    assert not status
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream() if own_stream else None):
+        torch.cuda._sleep(50_000_000)
+        late.copy_(x)
+        cu.cuCtxSetCurrent(other)
+        try:
+            tw.conv2d(late, w, out=out)
+            assert int(cu.cuCtxGetCurrent()[1]) == int(other)
+        finally:
+            cu.cuCtxSetCurrent(ours)
+        assert torch.equal(out, expected)
+    if has_context:
+        cu.cuCtxDestroy(other)
+
+
 def test_a_chain_of_calls_each_sees_the_whole_of_the_last(gpu):
     x, w, _ = gpu.layer(8, 64, 56, 56, 64, 3, 3)
 

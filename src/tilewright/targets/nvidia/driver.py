@@ -77,9 +77,12 @@ class Device:
     ) -> Callable[[Sequence[int], int], None]:
         return _launcher(self, launches, operands)
 
-    def is_capturing(self, stream: int) -> bool:
+    def call(self, function: Any, *arguments: Any) -> Any:
         with self.current():
-            return bool(call(cu.cuStreamIsCapturing, stream))
+            return call(function, *arguments)
+
+    def is_capturing(self, stream: int) -> bool:
+        return bool(self.call(cu.cuStreamIsCapturing, stream))
 
 
 def _encode(map: TensorMap) -> Any:
@@ -149,21 +152,23 @@ def _launcher(
 ) -> Callable[[Sequence[int], int], None]:
     """A function of the operands' addresses and a stream that starts each (loaded function, launch) in turn.
 
-    It is on the path of every call, so it calls the driver directly.
+    It is on the path of every call, so it calls the driver directly, in whatever context the thread has. If that is
+    another GPU's, or none, the driver refuses, and is asked again in ours.
     """
     bound: list[_BoundLaunch] = []
     # The addresses that the tensor maps hold. A weight's seldom changes.
     unknown: Sequence[int] = [-1] * len(operands)
     last_addresses = unknown
-    lock, context, last_stream = threading.Lock(), int(gpu.context), 0
-    current, replace, launch_kernel = cu.cuCtxGetCurrent, cu.cuTensorMapReplaceAddress, cu.cuLaunchKernelEx
+    lock, last_stream = threading.Lock(), 0
+    replace, launch_kernel = cu.cuTensorMapReplaceAddress, cu.cuLaunchKernelEx
 
-    def launch_all(addresses: Sequence[int], stream: int) -> None:
+    def start(addresses: Sequence[int], stream: int) -> None:
         nonlocal last_stream, last_addresses
         # The driver copies the arguments during the launch; until then they are this thread's.
         with lock:
             if not bound:
-                bound.extend([_BoundLaunch(function, launch, operands, addresses) for function, launch in launches])
+                with gpu.current():
+                    bound.extend([_BoundLaunch(function, launch, operands, addresses) for function, launch in launches])
             if stream != last_stream:
                 for each in bound:
                     each.config.hStream = stream
@@ -171,18 +176,12 @@ def _launcher(
             known, last_addresses = last_addresses, unknown
             for each in bound:
                 for index, map in each.maps:
-                    if addresses[index] != known[index] and (status := replace(map, addresses[index])[0]):
-                        raise DriverError(f"cuTensorMapReplaceAddress failed with {status.name}")
+                    if addresses[index] != known[index] and replace(map, addresses[index])[0]:
+                        gpu.call(replace, map, addresses[index])
                 for index, pointer in each.pointers:
                     pointer.value = addresses[index]
-                if status := launch_kernel(each.config, each.function, each.arguments, 0)[0]:
-                    raise DriverError(f"cuLaunchKernelEx failed with {status.name}")
+                if launch_kernel(each.config, each.function, each.arguments, 0)[0]:
+                    gpu.call(launch_kernel, each.config, each.function, each.arguments, 0)
             last_addresses = addresses
-
-    def start(addresses: Sequence[int], stream: int) -> None:
-        if int(current()[1]) == context:
-            return launch_all(addresses, stream)
-        with gpu.current():
-            launch_all(addresses, stream)
 
     return start
