@@ -8,6 +8,8 @@ from fusion import check_fused, pitched
 from support import Place, assert_close, by_kind, channels_first, convolution, exact_conv
 
 import tilewright as tw
+from tilewright.kernels.banded import Geometry
+from tilewright.tiles.form import form_of
 
 FUSED = {"bias": True, "alpha": "array", "residual": "whole", "activation": "silu"}
 
@@ -121,6 +123,19 @@ def test_blocks_that_take_several_samples(kernels, kernel, channels, taps, arran
     x, w = grouped(kernels, 7, 16 // channels, channels, channels, (4, 7), (taps, taps))
     changes = {"out": True, "arrange": arrange, "force": best(kernel, samples=4)}
     check_fused(kernels, x, w, groups=16 // channels, padding=1, **FUSED | changes)
+
+
+@pytest.mark.parametrize(("taps", "held"), [((5, 5), True), ((31, 31), False)])
+@pytest.mark.parametrize("first", [False, True], ids=["channels-last", "channels-first"])
+def test_banded_matrices_are_held_through_the_samples_if_they_fit(kernels, taps, held, first):
+    x, w = grouped(kernels, 7, 4, 1, 1, (6, 30), taps, first)
+
+    def force(plans):
+        plan = next(each for each in plans if (each.kernel, each.config.get("samples")) == ("banded", 4))
+        assert bool(Geometry(form_of(plan.main_problem), plan.settings, plan.chip).held_words) == held
+        return tw.force("banded", **plan.config)
+
+    check_fused(kernels, x, w, groups=4, padding=taps[0] // 2, force=force, **FUSED)
 
 
 @pytest.mark.parametrize("target", ["sm75", "sm86"])

@@ -5,33 +5,32 @@ i - o. So a plane's sums are, for each row of the filter, its patch moved up by 
 the matrix that are all zeros are skipped. Within the others, a zero times an Inf or NaN spreads it along its rows.
 
 Tiles:    a box of a few channels for each block, through several samples in turn. Each warp has one channel's plane.
-Memory:   the patch, plane by plane, and a table of each filter row between zeros. The matrix is never stored: each lane
-          reads its entries from the table. The sums leave through the patch's memory.
-Barriers: one after the copies, two on the way out, and one before the next sample's copies.
+Memory:   the patch, plane by plane, that of the next sample, and a table of each filter row between zeros. Each lane
+          reads its entries of the matrices from the table, and holds them for all the samples if they are few. The
+          sums leave through the patch's memory.
+Barriers: one after each sample's copies, two on the way out, and one before entries are read to be held.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 
 from tilewright.kernels import boxed
 from tilewright.kernels.algorithm import BoxWork, Unsuitable, algorithm
 from tilewright.lang import (
+    Int,
     Registers,
     Value,
     constant,
     f32,
     load,
     loop,
-    minimum,
     pack,
-    parameter,
     shared,
-    sync_block,
     thread_index,
     u32,
     warp_index,
@@ -43,11 +42,18 @@ from tilewright.targets.nvidia.mma import SIDE, SQUARE
 from tilewright.tiles.box_loaders import column_run, input_lead, load_patch, load_taps, patch_spread
 from tilewright.tiles.box_memory import CHANNELS, COLUMNS, SharedBox, finish_copies
 from tilewright.tiles.box_writers import StagedWriter, staging
-from tilewright.tiles.boxes import BoxTiling, own_box
+from tilewright.tiles.boxes import Box, BoxTiling, own_box
 from tilewright.tiles.form import Form, form_of
+from tilewright.tiles.patches import Patches, buffers_bytes
 from tilewright.tiles.promotion import clear
 
 LEAST_TAPS, MOST_SIDE_TAPS = 25, 64
+
+# The registers that a lane can spare for its entries of every filter row's matrix.
+MOST_HELD_WORDS = 84
+
+# A lane's share of each block of a matrix, by the block's first input and output columns.
+Matrix = dict[tuple[int, int], Value]
 
 
 @dataclass(frozen=True)
@@ -81,8 +87,11 @@ class Geometry:
         self.table_lead = SQUARE - 1 - min(self.diagonals, default=0)
         table_columns = self.table_lead + max(self.diagonals, default=0) + SQUARE
         self.table = SharedBox(form.input.type, (config.filters, table_columns, self.tap_rows), COLUMNS)
-        self.registers = max(config.rows * config.columns // chip.lanes + 72, 96)
-        self.resident = chip.resident_blocks(self.threads, self.registers, self.buffer_bytes + self.table.bytes)
+        words = self.tap_rows * len(self.diagonals)
+        self.held_words = words if config.samples > 1 and words <= MOST_HELD_WORDS else 0
+        self.registers = max(config.rows * config.columns // chip.lanes + 72 + self.held_words, 96)
+        shared_bytes = buffers_bytes(config.samples, self.buffer_bytes) + self.table.bytes
+        self.resident = chip.resident_blocks(self.threads, self.registers, shared_bytes)
 
 
 def _patch_columns(problem: Problem, form: Form, columns: int) -> tuple[int, int]:
@@ -111,14 +120,15 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
 
 def work(problem: Problem, config: Config, chip: Chip) -> BoxWork:
     geometry, strips = Geometry(form_of(problem), config, chip), config.rows // SIDE
-    fetches = 4 * strips * config.patch_columns // SIDE + 2 * len(geometry.diagonals)
+    squares = len(geometry.diagonals) / (config.samples if geometry.held_words else 1)
+    fetches = 4 * strips * config.patch_columns // SIDE + 2 * squares
     return boxed.work(
         problem,
         config,
         geometry,
         chip,
         direct_stores=None,
-        arithmetic=geometry.tap_rows * (len(geometry.diagonals) + 6),
+        arithmetic=geometry.tap_rows * (squares + 6),
         shared_accesses=geometry.tap_rows * fetches,
         other_loads=math.prod(geometry.table.sizes) / geometry.threads / config.samples,
         products=geometry.tap_rows * strips * len(geometry.blocks),
@@ -126,7 +136,7 @@ def work(problem: Problem, config: Config, chip: Chip) -> BoxWork:
     )
 
 
-def _matrix_blocks(geometry: Geometry, config: Config, taps_at: Value) -> dict[tuple[int, int], Value]:
+def _matrix_blocks(geometry: Geometry, config: Config, taps_at: Value) -> Matrix:
     """A lane's share of one filter row's matrix. `taps_at` is where its first entry is, if a diagonal is tap 0."""
     type = geometry.table.type
 
@@ -147,29 +157,35 @@ def banded(form: Form, config: Config, chip: Chip) -> None:
     geometry, instruction = Geometry(form, config, chip), warp_instruction(chip, form.product_types)
     patch, table, threads = geometry.patch, geometry.table, geometry.threads
     boxed.launch(config, geometry, config.samples)
-    buffer, taps, first_box = shared("patch", geometry.buffer_bytes), shared("taps", table.bytes), own_box(form, config)
-    writer, samples = StagedWriter(form, config, COLUMNS, buffer, threads), parameter("samples", lambda p: p.samples)
+    taps, first_box = shared("taps", table.bytes), own_box(form, config)
 
     channel, lane = warp_index().named("channel"), thread_index() % chip.lanes
     (lane_row, lane_column), (source_row, source_chunk) = instruction.lane_origin(lane), instruction.a_source(lane)
-    inputs_at = buffer + patch.offset((channel, source_chunk * SQUARE, source_row))
+    corner = patch.offset((channel, source_chunk * SQUARE, source_row))
     # A lane's entries of the matrix lie as its sums do, transposed.
     taps_at = taps + table.offset((channel, lane_column - lane_row + geometry.table_lead))
     follow_previous_kernel(chip)
+
+    def copy(buffer: Value, box: Box) -> None:
+        load_patch(form, patch, buffer, geometry.spread, box, chip, box.first[CHANNELS], form.multiplier, config.lead)
+
+    patches = Patches(first_box, config.samples, geometry.buffer_bytes, copy, chip)
     load_taps(form, table, taps, threads, first_box, chip, geometry.table_lead)
 
-    first_sample = first_box.sample * config.samples
-    for sample in loop(first_sample, minimum(first_sample + config.samples, samples), name="sample"):
-        box = first_box.in_sample(sample)
-        load_patch(form, patch, buffer, geometry.spread, box, chip, box.first[CHANNELS], form.multiplier, config.lead)
-        finish_copies(chip)
+    def read(tap_rows: Iterable[Int]) -> Iterator[tuple[Int, Matrix]]:
+        return ((row, _matrix_blocks(geometry, config, taps_at + table.offset((0, 0, row)))) for row in tap_rows)
 
+    held: list[tuple[Int, Matrix]] = []
+    if geometry.held_words:
+        finish_copies(chip)
+        held += read(range(geometry.tap_rows))
+
+    for buffer, box in patches:
         corners = itertools.product(range(0, config.columns, SIDE), range(0, config.rows, SIDE))
         sums = {corner: Registers("sums", f32, instruction.registers) for corner in corners}
         clear(list(sums.values()))
-        for tap_row in loop(0, geometry.tap_rows, name="tap_row"):
-            matrix = _matrix_blocks(geometry, config, taps_at + table.offset((0, 0, tap_row)))
-            moved_up = inputs_at + patch.offset((0, 0, tap_row))
+        for tap_row, matrix in held or read(loop(0, geometry.tap_rows, name="tap_row")):
+            moved_up = buffer + corner + patch.offset((0, 0, tap_row))
             for row, column in itertools.product(range(0, config.rows, SIDE), sorted({i for i, _ in matrix})):
                 inputs = instruction.fetch(moved_up + patch.offset((0, column, row)))
                 for output in (o for i, o in matrix if i == column):
@@ -179,5 +195,4 @@ def banded(form: Form, config: Config, chip: Chip) -> None:
         for ((column, row), registers), index in itertools.product(sums.items(), range(0, instruction.registers, 2)):
             down, across = instruction.register_offset(index)
             runs[0, column + across, row + down] = [registers[index], registers[index + 1]]
-        writer.store(box, (channel, lane_column, lane_row), runs)
-        sync_block()
+        StagedWriter(form, config, COLUMNS, buffer, threads).store(box, (channel, lane_column, lane_row), runs)
