@@ -73,6 +73,10 @@ def check_fused(
 ):
     """`alpha` is "number" or "array", and `residual` is "whole", "broadcast" or "in place". `arrange` lays out `out`
     and the residual, and `force` chooses among the plans."""
+    if precision == "tf32" and out_dtype and out_dtype.itemsize == 1:
+        # Each 8-bit output must be the nearest value, so the operands get no more digits than TF32 keeps.
+        for operand in (each for each in (x, w) if each.dtype == torch.float32):
+            operand.copy_(operand.half())
     exact = x.double() @ w.double() if product else (exact_transposed if transposed else exact_conv)(x, w, **window)
     along = exact.dim() - 1 if product else 1
     filters, each_filter = exact.shape[along], [-1 if d == along else 1 for d in range(exact.dim())]

@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import ROOT, python
+from vortex_model import as_binaries
 
 import tilewright as tw
 from tilewright.planning import store
@@ -51,7 +52,7 @@ def elsewhere(script, **environment):
 
 @pytest.fixture
 def check_product(monkeypatch):
-    pytest.importorskip("vortex_model").as_binaries(monkeypatch)
+    as_binaries(monkeypatch)
 
     def check():
         a = np.arange(64, dtype=np.float32).reshape(8, 8)
