@@ -11,6 +11,7 @@ from support import Place
 
 import tilewright as tw
 from tilewright import lang
+from tilewright.emulator.memory import bank_conflicts
 from tilewright.kernels import ALGORITHMS
 from tilewright.lang import f16, f32, i32, i64
 from tilewright.targets.nvidia import mbarrier, threads, tma, wgmma
@@ -175,6 +176,13 @@ def test_a_masked_access_is_not_made():
 def test_bank_conflicts_are_counted(step_bytes, conflicts):
     record = run(lambda buffer, x, t: lang.store(buffer + t * step_bytes, t), threads=32)
     assert (record.bank_conflicts, record.bytes["shared write"]) == (conflicts, 128)
+
+
+@pytest.mark.parametrize(
+    ("width", "step_bytes", "conflicts"), [(2, 2, 0), (4, 0, 0), (4, 128, 31), (8, 16, 2), (16, 16, 0), (16, 128, 28)]
+)
+def test_lanes_share_a_word_freely_and_wide_ones_take_turns(width, step_bytes, conflicts):
+    assert bank_conflicts(np.arange(32) * step_bytes, width) == conflicts
 
 
 @contextmanager

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -64,9 +66,14 @@ class GlobalMemory:
 
 def bank_conflicts(addresses: Addresses, width: int) -> int:
     """The extra cycles that one warp's access takes. Lanes are served in turns of at most 128 bytes."""
-    lanes = BANKS * BANK_BYTES // max(width, BANK_BYTES)
-    turns = (np.unique(addresses[first : first + lanes] // BANK_BYTES) for first in range(0, len(addresses), lanes))
-    return sum(int(np.bincount(words % BANKS).max()) - 1 for words in turns)
+    return _conflicts(tuple((addresses // BANK_BYTES).tolist()), BANKS * BANK_BYTES // max(width, BANK_BYTES))
+
+
+# Every block, and every step of a main loop, makes the same few accesses.
+@lru_cache(maxsize=4096)
+def _conflicts(words: tuple[int, ...], lanes_in_turn: int) -> int:
+    turns = (set(words[first : first + lanes_in_turn]) for first in range(0, len(words), lanes_in_turn))
+    return sum(max(Counter(word % BANKS for word in turn).values()) - 1 for turn in turns)
 
 
 class SharedMemory:

@@ -121,6 +121,11 @@ def whole_warp(machine: Machine, instruction: str) -> None:
         machine.fault("illegal", f"{instruction} needs every lane of the warp")
 
 
+def per_lane(machine: Machine, operand: Any) -> NDArray[Any]:
+    """An operand as an array over the lanes. `np.broadcast_to` would cost more than most meanings do."""
+    return operand if operand.ndim else np.full(len(machine.active), operand)
+
+
 def uniform(machine: Machine, operand: Any, what: str) -> int:
     """An operand on which the active lanes must agree."""
     if np.ndim(operand) == 0:

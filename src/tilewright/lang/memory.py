@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.lang.machine import Machine
+from tilewright.lang.machine import Machine, per_lane
 from tilewright.lang.tracer import TraceError
 from tilewright.lang.tree import Operation
 from tilewright.lang.types import Type, boolean, i32, i64
@@ -26,7 +26,7 @@ def load_operation(space: str, type: Type) -> Operation:
         lanes = machine.active & mask
         read = machine.read_global if space == "global" else machine.read_shared
         values = np.zeros(len(lanes), type.numpy)
-        values[lanes] = read(np.broadcast_to(address, lanes.shape)[lanes], type.bytes).view(type.numpy)[:, 0]
+        values[lanes] = read(per_lane(machine, address)[lanes], type.bytes).view(type.numpy)[:, 0]
         return values
 
     return Operation(f"load_{space}", type, meaning)
@@ -37,8 +37,8 @@ def _store(space: str) -> Operation:
     def meaning(machine: Machine, address: Any, value: Any, mask: Any) -> None:
         lanes = machine.active & mask
         write = machine.write_global if space == "global" else machine.write_shared
-        data = np.broadcast_to(value, lanes.shape)[lanes, None].view(np.uint8)
-        write(np.broadcast_to(address, lanes.shape)[lanes], data)
+        data = per_lane(machine, value)[lanes, None].view(np.uint8)
+        write(per_lane(machine, address)[lanes], data)
 
     return Operation(f"store_{space}", None, meaning)
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.lang import VECTORS, Registers, Type, Value, bf16, f16, f32, i8, i32, load, pack, u32, u32x4, unpack
-from tilewright.lang.machine import Machine, RegisterFile, whole_warp
+from tilewright.lang.machine import Machine, RegisterFile, per_lane, whole_warp
 from tilewright.lang.tree import Operation, Spelling
 from tilewright.lang.types import FNUZ
 from tilewright.lang.values import operand, perform
@@ -131,14 +131,14 @@ def instruction(mfma: Mfma, broadcast: Broadcast, first: int, target: str) -> Op
 
     def matrices(bits: Any, type: Type, sources: Any) -> Any:
         values = np.empty((mfma.blocks, mfma.size, mfma.depth))
-        held = np.broadcast_to(bits, LANES)[sources, None].view(type.numpy)
+        held = bits[sources, None].view(type.numpy)
         values[mfma.operand_place(lanes[:, None], slots)] = held.astype(np.float32)
         return values
 
     def meaning(machine: Machine, sums: RegisterFile, a: Any, b: Any) -> None:
         whole_warp(machine, "MFMA")
-        left = matrices(a, mfma.a_type, broadcast.a_lane(lanes))
-        right = matrices(b, mfma.b_type, broadcast.b_lane(lanes))
+        left = matrices(per_lane(machine, a), mfma.a_type, broadcast.a_lane(lanes))
+        right = matrices(per_lane(machine, b), mfma.b_type, broadcast.b_lane(lanes))
         (row, column), (block, below) = mfma.lane_origin(lanes), mfma.register_place(registers)
         products = (left @ right.swapaxes(1, 2))[block, row + below, column]
         machine.own(sums)[first : first + mfma.registers] += products.astype(mfma.sum_type.numpy)

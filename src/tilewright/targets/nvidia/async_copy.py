@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.lang import Type, Value, boolean, i32, i64
-from tilewright.lang.machine import Machine
+from tilewright.lang.machine import Machine, per_lane
 from tilewright.targets.nvidia import groups
 from tilewright.targets.nvidia.ptx import InOut, Instruction, instruction
 
@@ -18,10 +18,8 @@ def _copy(size_bytes: int) -> Instruction:
     def meaning(machine: Machine, destination: Any, source: Any, wanted: Any) -> None:
         active = machine.active
         data = np.zeros((len(active), size_bytes), np.uint8)
-        data[active & wanted] = machine.read_global(np.broadcast_to(source, active.shape)[active & wanted], size_bytes)
-        machine.write_shared(
-            np.broadcast_to(destination, active.shape)[active], data[active], groups.queue(machine, "copy")
-        )
+        data[active & wanted] = machine.read_global(per_lane(machine, source)[active & wanted], size_bytes)
+        machine.write_shared(per_lane(machine, destination)[active], data[active], groups.queue(machine, "copy"))
 
     # Only whole chunks can bypass L1.
     mnemonic = f"cp.async.{'cg' if size_bytes == 16 else 'ca'}.shared.global"

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from tilewright.lang import Type, Value, f16
-from tilewright.lang.machine import Machine
+from tilewright.lang.machine import Machine, per_lane
 from tilewright.targets.nvidia.ptx import Instruction
 
 
 @cache
 def _fma(type: Type) -> Instruction:
     def meaning(machine: Machine, *operands: Any) -> Any:
-        a, b, c = (np.array(np.broadcast_to(each, machine.active.shape)).view(np.float16) for each in operands)
+        a, b, c = (np.array(per_lane(machine, each)).view(np.float16) for each in operands)
         return (a.astype(np.float64) * b + c).astype(np.float16).view(type.numpy)
 
     lanes = "f16" if type == f16 else "f16x2"

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.lang import FP8, Registers, Type, Value, f16, f32, i8, i32, u32, u32x4, unpack
-from tilewright.lang.machine import Machine, RegisterFile, whole_warp
+from tilewright.lang.machine import Machine, RegisterFile, per_lane, whole_warp
 from tilewright.targets.nvidia.ptx import InOut, Instruction, instruction
 from tilewright.targets.nvidia.threads import LANES
 from tilewright.targets.warp_instruction import WarpInstruction
@@ -81,7 +81,7 @@ def sum_positions(columns: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
 def load_matrices(machine: Machine, row: Any) -> Any:
     """Lanes 8m to 8m + 7 address the 16-byte rows of matrix m. Lane l gets word l % 4 of row l // 4 of each."""
     whole_warp(machine, "ldmatrix")
-    words = machine.read_shared(np.broadcast_to(row, LANES), 16).view(np.uint32).reshape(4, LANES)
+    words = machine.read_shared(per_lane(machine, row), 16).view(np.uint32).reshape(4, LANES)
     return np.ascontiguousarray(words.T).view(u32x4.numpy)[:, 0]
 
 
@@ -90,13 +90,13 @@ def _mma(a_type: Type, b_type: Type, row_groups: int, chunks: int, first: int, l
     """Groups of 8 x 8 sums, in the registers from `first` on. An operand is 8 rows of one 16-byte chunk."""
     registers, total = range(first, first + 2 * row_groups), sum_type(a_type)
 
-    def matrix(operands: tuple[Any, ...], type: Type) -> NDArray[np.float32]:
-        words = np.concatenate([np.broadcast_to(register, LANES).reshape(8, 4) for register in operands], axis=1)
-        return operand_values(words, type)
+    def matrix(operands: list[NDArray[Any]], type: Type) -> NDArray[np.float32]:
+        return operand_values(np.concatenate([register.reshape(8, 4) for register in operands], axis=1), type)
 
     def meaning(machine: Machine, sums: RegisterFile, *operands: Any) -> None:
         whole_warp(machine, "mma.sync")
-        a, b = operands[: row_groups * chunks], operands[row_groups * chunks :]
+        words = [per_lane(machine, operand) for operand in operands]
+        a, b = words[: row_groups * chunks], words[row_groups * chunks :]
         left = np.concatenate([matrix(a[group::row_groups], a_type) for group in range(row_groups)])
         rows, columns = (index[: len(registers)] for index in sum_positions(8))
         machine.own(sums)[registers] += (left @ matrix(b, b_type).T)[rows, columns].astype(total.numpy)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.lang import Type, Value, f32, i32, u32, u32x4
-from tilewright.lang.machine import Machine, whole_warp
+from tilewright.lang.machine import Machine, per_lane, whole_warp
 from tilewright.targets.nvidia.ptx import Instruction, instruction
 from tilewright.targets.nvidia.threads import LANES
 
@@ -43,14 +43,14 @@ def store_transposed(machine: Machine, row: Any, *matrices: Any) -> None:
     Column c of matrix m is stored, as 16 bytes, at the address that lane 8 * m + c gives.
     """
     whole_warp(machine, "stmatrix")
-    values = np.stack([np.broadcast_to(matrix, LANES) for matrix in matrices]).view(np.uint16).reshape(4, 8, 8)
-    machine.write_shared(np.broadcast_to(row, LANES), values.transpose(0, 2, 1).reshape(LANES, 8).view(np.uint8))
+    values = np.stack([per_lane(machine, matrix) for matrix in matrices]).view(np.uint16).reshape(4, 8, 8)
+    machine.write_shared(per_lane(machine, row), values.transpose(0, 2, 1).reshape(LANES, 8).view(np.uint8))
 
 
 @instruction("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 $result, [$row];", result=u32x4, row=i32)
 def load_transposed(machine: Machine, row: Any) -> Any:
     """The inverse of `store_transposed`."""
     whole_warp(machine, "ldmatrix")
-    values = machine.read_shared(np.broadcast_to(row, LANES), 16).view(np.uint16).reshape(4, 8, 8)
+    values = machine.read_shared(per_lane(machine, row), 16).view(np.uint16).reshape(4, 8, 8)
     words = np.ascontiguousarray(values.transpose(0, 2, 1)).view(np.uint32).reshape(4, LANES)
     return np.ascontiguousarray(words.T).view(u32x4.numpy)[:, 0]

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.lang import Registers, Value, f32, load, u32x4, unpack
-from tilewright.lang.machine import Machine, RegisterFile, whole_warp
+from tilewright.lang.machine import Machine, RegisterFile, per_lane, whole_warp
 from tilewright.lang.tree import Operation, Spelling
 from tilewright.lang.values import operand, perform
 from tilewright.problem import VECTOR_BYTES
@@ -61,7 +61,7 @@ def products(a: NDArray[np.float32], b: NDArray[np.float32], sums: NDArray[np.fl
 
 def _meaning(machine: Machine, sums: RegisterFile, *operands: Any) -> None:
     whole_warp(machine, "wmma")
-    values = np.stack([np.broadcast_to(each, machine.active.shape) for each in operands])
+    values = np.stack([per_lane(machine, each) for each in operands])
     machine.own(sums)[:] = products(values[:DEPTH], values[DEPTH:], machine.own(sums))
 
 
