@@ -161,7 +161,7 @@ def banded(form: Form, config: Config, chip: Chip) -> None:
 
     channel, lane = warp_index().named("channel"), thread_index() % chip.lanes
     (lane_row, lane_column), (source_row, source_chunk) = instruction.lane_origin(lane), instruction.a_source(lane)
-    corner = patch.offset((channel, source_chunk * SQUARE, source_row))
+    inputs_offset = patch.offset((channel, source_chunk * SQUARE, source_row))
     # A lane's entries of the matrix lie as its sums do, transposed.
     taps_at = taps + table.offset((channel, lane_column - lane_row + geometry.table_lead))
     follow_previous_kernel(chip)
@@ -185,7 +185,7 @@ def banded(form: Form, config: Config, chip: Chip) -> None:
         sums = {corner: Registers("sums", f32, instruction.registers) for corner in corners}
         clear(list(sums.values()))
         for tap_row, matrix in held or read(loop(0, geometry.tap_rows, name="tap_row")):
-            moved_up = buffer + corner + patch.offset((0, 0, tap_row))
+            moved_up = buffer + inputs_offset + patch.offset((0, 0, tap_row))
             for row, column in itertools.product(range(0, config.rows, SIDE), sorted({i for i, _ in matrix})):
                 inputs = instruction.fetch(moved_up + patch.offset((0, column, row)))
                 for output in (o for i, o in matrix if i == column):
