@@ -1,4 +1,4 @@
-"""The cache when things go wrong. Results come from real binaries: Vortex's, which run here on a model."""
+"""The cache when things go wrong. Results come from real binaries: a card's, or Vortex's, which run on a model."""
 
 import errno
 import json
@@ -11,14 +11,15 @@ import sys
 import tempfile
 from pathlib import Path
 
-import numpy as np
 import pytest
-from support import ROOT, python
-from vortex_model import as_binaries
+import torch
+from support import ROOT, Place, python
 
 import tilewright as tw
+from tilewright.ops import call
 from tilewright.planning import store
 from tilewright.runtime import cache
+from tilewright.runtime.engines import gpu
 
 # For other processes. `tune(rows)` stores a winner as the tuner would, and `tuned(rows)` finds its time.
 HELPERS = """
@@ -39,8 +40,8 @@ def tuned(rows):
     return plans(rows)[0].measured_us
 
 def compiled():
-    with tw.emulate("vortex8"):
-        return binary(plans(8)[0].source, "vortex8")
+    with tw.emulate(target := os.environ["TARGET"]):
+        return binary(plans(8)[0].source, target)
 """
 exec(HELPERS, helpers := {})
 tune, tuned, compiled = (helpers[name] for name in ("tune", "tuned", "compiled"))
@@ -50,14 +51,26 @@ def elsewhere(script, **environment):
     return python("-c", HELPERS + script, cwd=ROOT, **environment)
 
 
-@pytest.fixture
-def check_product(monkeypatch):
-    as_binaries(monkeypatch)
+@pytest.fixture(autouse=True, params=["vortex8", pytest.param("gpu", marks=pytest.mark.gpu)])
+def where(request, monkeypatch):
+    monkeypatch.setenv("TARGET", gpu(0).chip.target if request.param == "gpu" else request.param)
+    return request.param
 
-    def check():
-        a = np.arange(64, dtype=np.float32).reshape(8, 8)
-        with tw.emulate("vortex8"):
-            assert (tw.matmul(a, a) == a @ a).all()
+
+@pytest.fixture
+def check_product(where, monkeypatch):
+    if where != "gpu":
+        from vortex_model import as_binaries
+
+        as_binaries(monkeypatch)
+
+    def check(alpha=1):
+        # A process reads each binary only once, so it must forget what it has loaded.
+        gpu.cache_clear()
+        call._prepare.cache_clear()
+        a = torch.arange(64.0).reshape(8, 8)
+        with Place(where) as place:
+            assert torch.equal(tw.matmul(a.to(place.device), a.to(place.device), alpha=alpha).cpu(), alpha * a @ a)
 
     return check
 
@@ -97,8 +110,7 @@ def test_damaged_files_are_made_again(empty_cache, check_product, damage):
 
 
 def test_a_binary_under_another_name_is_not_loaded(empty_cache, check_product):
-    with tw.force("portable"):
-        check_product()
+    check_product(alpha=2)
     (other,) = empty_cache.glob("binaries/*")
     check_product()
     (own,) = set(empty_cache.glob("binaries/*")) - {other}
