@@ -39,8 +39,9 @@ from tilewright.problem import Problem, round_up
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel, warp_instruction
 from tilewright.targets.nvidia.mma import SIDE, SQUARE
+from tilewright.tiles.box_copy import finish_copies
 from tilewright.tiles.box_loaders import column_run, input_lead, load_patch, load_taps, patch_spread
-from tilewright.tiles.box_memory import CHANNELS, COLUMNS, SharedBox, finish_copies
+from tilewright.tiles.box_memory import CHANNELS, COLUMNS, ROWS, SharedBox
 from tilewright.tiles.box_writers import StagedWriter, staging
 from tilewright.tiles.boxes import Box, BoxTiling, own_box
 from tilewright.tiles.form import Form, form_of
@@ -72,7 +73,7 @@ class Geometry:
     def __init__(self, form: Form, config: Config, chip: Chip) -> None:
         (self.tap_rows, self.taps), self.threads = form.taps, config.filters * chip.lanes
         sizes = config.filters, config.patch_columns, config.rows + self.tap_rows - 1
-        self.patch = SharedBox(form.input.type, sizes, COLUMNS, staggered=True)
+        self.patch = SharedBox(form.input.type, sizes, COLUMNS, staggered=ROWS)
         self.spread = patch_spread(form, self.patch, column_run(form, config.columns), form.multiplier, self.threads)
         self.buffer_bytes = max(self.patch.bytes, staging(form, config, COLUMNS).bytes)
 

@@ -12,7 +12,8 @@ from tilewright.lang import grid
 from tilewright.problem import VECTOR_BYTES, Problem, Tensor, ceil_div
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import warp_instructions
-from tilewright.tiles.box_memory import CHANNELS, COLUMNS, SharedBox, copies_directly
+from tilewright.tiles.box_copy import copies_directly
+from tilewright.tiles.box_memory import CHANNELS, COLUMNS, SharedBox
 from tilewright.tiles.box_writers import staged_spread
 from tilewright.tiles.boxes import BoxTiling, box_grid, sweeps
 from tilewright.tiles.form import NARROW_LIMIT, Form, form_of
@@ -85,7 +86,7 @@ def extents(problem: Problem) -> list[int]:
 
 
 def fits(problem: Problem, tiling: BoxTiling, geometry: Geometry) -> bool:
-    return geometry.resident > 0 and geometry.spread.steps <= MAX_COPIES and block_count(problem, tiling) < NARROW_LIMIT
+    return geometry.resident > 0 and geometry.spread.runs <= MAX_COPIES and block_count(problem, tiling) < NARROW_LIMIT
 
 
 def no_packing(problem: Problem, config: Any, chip: Chip) -> None:
@@ -123,8 +124,8 @@ def traffic(patch: SharedBox, spread: Spread, input: Tensor, channels: int, chip
     real = list(map(min, patch.sizes, (channels, *sizes)))
     return Traffic(
         spread.steps * direct,
-        spread.steps * (not direct),
-        (spread.along != patch.along) * spread.steps * spread.width ** (1 + (patch.along == CHANNELS)),
+        spread.runs * (not direct),
+        (spread.along != patch.along) * spread.runs * spread.width,
         math.prod(real) * patch.type.bytes,
         _stretches(real, spread.along, (input.shape[1], *sizes)),
     )

@@ -72,7 +72,7 @@ class Geometry:
         whole = max(run, self.read_width if self.along == COLUMNS else 1)
         spans = round_up(config.lead + across.span(config.columns), whole), down.span(config.rows), self.sweeps[2].taps
         self.patch = SharedBox(form.input.type, (config.filters, *spans[: form.rank]), self.along)
-        self.table = SharedBox(f16 if form.fp16_sums else f32, (config.filters, *form.taps[::-1]), CHANNELS, True)
+        self.table = SharedBox(f16 if form.fp16_sums else f32, (config.filters, *form.taps[::-1]), CHANNELS, COLUMNS)
         self.spread: Spread = patch_spread(form, self.patch, run, form.multiplier, self.threads)
         self.buffer_bytes = max(self.patch.bytes, staging(form, config, self.along).bytes if config.staged else 0)
 

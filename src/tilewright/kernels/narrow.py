@@ -38,7 +38,7 @@ from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel, warp_instruction
 from tilewright.targets.nvidia.mma import SIDE, SQUARE
 from tilewright.tiles.box_loaders import column_run, input_lead, load_patch, patch_spread
-from tilewright.tiles.box_memory import CHANNELS, SharedBox
+from tilewright.tiles.box_memory import CHANNELS, COLUMNS, SharedBox
 from tilewright.tiles.box_writers import Runs, RunWriter, StagedWriter, staging
 from tilewright.tiles.boxes import Box, BoxTiling, own_box, sweeps
 from tilewright.tiles.form import Form, form_of
@@ -75,7 +75,7 @@ class Geometry:
             round_up(config.lead + across.span(config.columns), run),
             down.span(config.rows),
         )
-        self.patch = SharedBox(form.input.type, sizes, CHANNELS, staggered=True)
+        self.patch = SharedBox(form.input.type, sizes, CHANNELS, staggered=COLUMNS, parted=across.spacing % 2 == 0)
         self.spread = patch_spread(form, self.patch, run, 1, self.threads)
         self.staged = form.output.along == "rows"
         self.buffer_bytes = max(self.patch.bytes, staging(form, config, CHANNELS).bytes if self.staged else 0)
@@ -177,9 +177,9 @@ def _multiply(
     for channel in range(0, geometry.channels, SIDE):
         # Past the group's last channel the filters are zeros, and the square before is fetched again.
         own = channel + source_chunk * (SQUARE if channel + SQUARE < geometry.channels else 0)
-        inputs_at = first_channel + patch.offset((own, config.lead + source_row * across.spacing))
+        inputs_at = patch.around(first_channel, (own, source_row * across.spacing))
         for input_row, column in itertools.product(range(patch.sizes[-1]), range(across.taps)):
-            inputs = instruction.fetch(inputs_at + patch.offset((0, column, input_row)))
+            inputs = instruction.fetch(inputs_at((0, config.lead + column, input_row)))
             for row in range(config.rows):
                 if 0 <= (tap_row := input_row - row * down.spacing) < down.taps:
                     instruction.multiply(sums[row], inputs, filters[channel, column, tap_row])

@@ -41,7 +41,7 @@ from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel
 from tilewright.targets.nvidia import mma
 from tilewright.tiles.box_loaders import load_patch, load_taps, patch_spread
-from tilewright.tiles.box_memory import CHANNELS, SharedBox
+from tilewright.tiles.box_memory import CHANNELS, COLUMNS, SharedBox
 from tilewright.tiles.box_writers import Runs, StagedWriter, staging
 from tilewright.tiles.boxes import Box, BoxTiling, own_box, sweeps
 from tilewright.tiles.form import Form, form_of
@@ -70,8 +70,8 @@ class Geometry:
         self.threads = config.filters // WARP_FILTERS * (config.rows // self.warp_rows) * chip.lanes
         self.input_quads, self.input_rows = ceil_div(across.span(QUAD), QUAD), down.span(config.thread_rows)
         columns = (config.columns - QUAD) * across.spacing + self.input_quads * QUAD
-        self.patch = SharedBox(form.input.type, (config.filters, columns, down.span(config.rows)), CHANNELS, True)
-        self.table = SharedBox(form.input.type, (config.filters, across.taps, down.taps), CHANNELS, True)
+        self.patch = SharedBox(form.input.type, (config.filters, columns, down.span(config.rows)), CHANNELS, COLUMNS)
+        self.table = SharedBox(form.input.type, (config.filters, across.taps, down.taps), CHANNELS, COLUMNS)
         self.spread = patch_spread(form, self.patch, 1, form.multiplier, self.threads)
         self.buffer_bytes = max(self.patch.bytes, staging(form, config, CHANNELS).bytes)
         live_rows = min(config.thread_rows * down.spacing, down.taps)

@@ -8,12 +8,16 @@ from collections.abc import Sequence
 from tilewright.lang import Int, Value, constant, i64, parameter, u32
 from tilewright.problem import Problem
 from tilewright.targets import Chip
-from tilewright.tiles.box_memory import CHANNELS, COLUMNS, Locate, SharedBox, copy_in
+from tilewright.tiles.box_copy import Locate, copy_in
+from tilewright.tiles.box_memory import CHANNELS, COLUMNS, SharedBox
 from tilewright.tiles.boxes import Box, Sweep, sweeps
 from tilewright.tiles.form import Form, form_of
 from tilewright.tiles.spread import Spread, TransposingSpread
 from tilewright.tiles.strided import Strided
 from tilewright.tiles.window import Window
+
+# A thread that transposes loads so many channels, and stores them together.
+TRANSPOSED_CHANNELS = 4
 
 
 def column_run(form: Form, columns: int) -> int:
@@ -32,8 +36,10 @@ def input_lead(problem: Problem, columns: int) -> int:
 def patch_spread(form: Form, patch: SharedBox, run: int, repeats: int, threads: int) -> Spread:
     """The patch has each channel `repeats` times over."""
     if form.input.along == "rows":
-        transposes = patch.along == CHANNELS and run > 1
-        return (TransposingSpread if transposes else Spread)(patch.sizes, COLUMNS, run, threads)
+        if patch.along == COLUMNS or run == 1:
+            return Spread(patch.sizes, COLUMNS, run, threads)
+        depth = math.gcd(patch.sizes[CHANNELS], TRANSPOSED_CHANNELS)
+        return TransposingSpread(patch.sizes, COLUMNS, run, threads, depth)
     width = math.gcd(form.input.channel_run_bytes // form.itemsize, patch.sizes[CHANNELS]) if repeats == 1 else 1
     return Spread(patch.sizes, CHANNELS, width, threads)
 

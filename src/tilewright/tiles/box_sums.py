@@ -9,6 +9,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from tilewright.lang import (
     Int,
@@ -29,8 +30,9 @@ from tilewright.lang import (
 )
 from tilewright.problem import Ints, Problem, layer_of, round_up
 from tilewright.targets import Chip
+from tilewright.tiles.box_copy import finish_copies
 from tilewright.tiles.box_loaders import column_run, load_patch, patch_spread
-from tilewright.tiles.box_memory import SharedBox, finish_copies
+from tilewright.tiles.box_memory import SharedBox
 from tilewright.tiles.boxes import BoxTiling, box_grid, box_in_loop, sweeps
 from tilewright.tiles.divide import Divisor
 from tilewright.tiles.form import Form
@@ -56,13 +58,13 @@ class Factor:
 
     @classmethod
     def of(
-        cls, form: Form, view: View, sizes: Ints, along: int, threads: int, lead: int = 0, repeats: int = 1
+        cls, form: Form, view: View, sizes: Ints, threads: int, lead: int = 0, repeats: int = 1, **layout: Any
     ) -> Factor:
-        """`sizes` are the patch's channels, and the box's extents."""
+        """`sizes` are the patch's channels, and the box's extents. `layout` has the rest of a `SharedBox`."""
         channels, *extents = sizes[: form.rank + 1]
         run = column_run(form, extents[0])
         columns, *rest = (s.span(n) for s, n in zip(sweeps(form), extents, strict=True))
-        patch = SharedBox(form.input.type, (channels, round_up(lead + columns, run), *rest), along, staggered=True)
+        patch = SharedBox(form.input.type, (channels, round_up(lead + columns, run), *rest), **layout)
         return cls(form, view, patch, patch_spread(form, patch, run, repeats, threads), lead, repeats)
 
 

@@ -13,7 +13,7 @@ from functools import cache
 
 from tilewright.lang import Int, Value, f32, i64, load, minimum, pack, store, sync_block, unpack, when
 from tilewright.problem import Ints
-from tilewright.tiles.box_memory import CHANNELS, COLUMNS, SharedBox, run_type
+from tilewright.tiles.box_memory import CHANNELS, COLUMNS, SharedBox, moved, run_type
 from tilewright.tiles.boxes import Box, BoxTiling, gaps, output_extents, sweeps
 from tilewright.tiles.epilogue import Epilogue, Terms
 from tilewright.tiles.form import Access, Form
@@ -83,15 +83,15 @@ class RunWriter:
         def terms(filter: int) -> Terms:
             return self._epilogue.terms(firsts[CHANNELS] + filter)
 
-        def moved(offset: Ints, by: int) -> Ints:
-            return tuple(at + by * (axis == self._along) for axis, at in enumerate(offset))
+        def along(offset: Ints, by: int) -> Ints:
+            return moved(offset, self._along, by)
 
         def residuals(offset: Ints) -> Sequence[Value | None]:
             if self._residual is None:
                 return [None] * length
             type = self._residual.access.type
             width = vector_width(self._form, self._residual.access, self._along, length)
-            places, wanted = (moved(offset, at) for at in range(0, length, width)), self._epilogue.adds_residual
+            places, wanted = (along(offset, at) for at in range(0, length, width)), self._epilogue.adds_residual
             runs = [load(run_type(type, width), address(self._residual, at), exists(at) & wanted) for at in places]
             return [value for run in runs for value in unpack(run, type)]
 
@@ -101,18 +101,18 @@ class RunWriter:
         }:
             for offset, added in batch.items():
                 values = [
-                    self._epilogue.apply(total, terms(moved(offset, at)[CHANNELS]), added[at]).to(
+                    self._epilogue.apply(total, terms(along(offset, at)[CHANNELS]), added[at]).to(
                         self._form.output.type
                     )
                     for at, total in enumerate(sums_at(offset, exists(offset)))
                 ]
                 for at in range(0, length, width):
-                    place = moved(offset, at)
+                    place = along(offset, at)
                     store(address(self._output, place), pack(values[at : at + width]), exists(place))
 
 
 def staging(form: Form, tiling: BoxTiling, along: int) -> SharedBox:
-    return SharedBox(f32, tiling.sizes(form), along, staggered=True)
+    return SharedBox(f32, tiling.sizes(form), along, staggered=(along + 1) % (form.rank + 1))
 
 
 def staged_spread(form: Form, tiling: BoxTiling, threads: int) -> Spread:
@@ -134,7 +134,7 @@ class StagedWriter(RunWriter):
         corner = self._buffer + staged.offset(origin)
         for offset, sums in runs.items():
             wanted = True if filter_stop is None else origin[CHANNELS] + offset[CHANNELS] < filter_stop
-            staged.write(corner + staged.offset(offset), staged.along, sums, wanted)
+            staged.write(corner + staged.offset(offset), sums, wanted)
         sync_block()
 
         with when(thread < spread.busy_threads):

@@ -9,11 +9,12 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
 from tilewright.lang import (
+    Int,
     Type,
     Value,
     Variable,
@@ -27,10 +28,10 @@ from tilewright.lang import (
     store,
     thread_index,
     u32,
-    unpack,
     when,
 )
 from tilewright.problem import Problem
+from tilewright.targets.nvidia.halves import same_halves
 from tilewright.targets.nvidia.loads import load_with_neighbours
 from tilewright.targets.nvidia.mma import round_to_tf32
 from tilewright.targets.nvidia.threads import LANES
@@ -48,11 +49,8 @@ from tilewright.tiles.window import Window
 LOOP_REGISTERS, RUN_REGISTERS = 28, 6
 MAX_RUNS = 4
 
-# The loaded values of each chunk of one place.
-Chunks = list[list[Value]]
-
-# For a run of neighbouring places: their chunks, and whether to store those and not zeros.
-Loaded = tuple[list[Chunks], Value]
+# For a run of neighbouring places: the loaded values of each chunk, and whether to store those and not zeros.
+Loaded = tuple[list[list[Value]], Value]
 
 
 def can_load_pairs(problem: Problem) -> bool:
@@ -115,21 +113,33 @@ class Gatherer:
         self._next.set(self._next - shares)
 
     def _copy(self, stage: Stage, tile: Tile, first: Value, load_run: Callable[[Pixel], Loaded]) -> None:
-        prepare = round_to_tf32 if self._form.is_tf32 else None
         loaded = {}
         for below in range(0, self._warp_places, LANES * self._run):
             place, in_patch = self._bands.place(tile.pixels, first + below), first + below < self._bands.patch_places
             loaded[below] = load_run(replace(place, exists=place.exists & in_patch)), in_patch
         row_bytes, zeros = self.layout.depth * self.layout.itemsize, pack([constant(0, u32)] * 4)
-        address = partial(chunk_address, stage[self].address, row_bytes, first)
-        for below, ((run, wanted), in_patch) in loaded.items():
-            chunks = [(row, *each) for row, place in enumerate(run, below) for each in enumerate(place)]
+        address, sides = partial(chunk_address, stage[self].address, row_bytes), self._sides()
+        for below, ((chunks, wanted), in_patch) in loaded.items():
+            stores = [(side, *each) for side in sides for each in enumerate(chunks)]
             with when(wanted):
-                for row, number, chunk in chunks:
-                    store(address(number)(row), finish_chunk(chunk, self._type, prepare))
+                for side, number, chunk in stores:
+                    store(address(first + side, number)(below), self._finish(chunk, side))
             with when(in_patch & ~wanted):
-                for row, number, _ in chunks:
-                    store(address(number)(row), zeros)
+                for side, number, _ in stores:
+                    store(address(first + side, number)(below), zeros)
+
+    def _sides(self) -> Sequence[Int]:
+        """The order in which a lane stores its run's places. Even places lie in only half of the banks, so of the
+        eight lanes that store together, four begin with the odd one."""
+        if self._run == 1:
+            return [0]
+        odd_first = thread_index() >> 2 & 1
+        return odd_first, 1 - odd_first
+
+    def _finish(self, chunk: Sequence[Value], side: Int) -> Value:
+        if isinstance(side, Value):
+            return pack([same_halves(*words, side) for words in zip(chunk[::2], chunk[1::2], strict=True)])
+        return finish_chunk(chunk, self._type, round_to_tf32 if self._form.is_tf32 else None)
 
     def _address(self, place: Pixel, patch: Tap, within_fold: tuple[int, ...]) -> tuple[Value, Value]:
         window, position, wanted = self._window, [], place.exists
@@ -147,11 +157,7 @@ class Gatherer:
         def load_run(type: Type, address: Value, mask: Value | bool) -> Value:
             return load_with_neighbours(type if self._run == 1 else u32, address, mask)
 
-        chunks = load_chunks(self._input, self._type, address, channel, count, True, remaining, load_run)
-        if self._run == 1:
-            return [chunks], wanted
-        pairs = [[unpack(pair, self._type) for pair in chunk] for chunk in chunks]
-        return [[[pair[side] for pair in chunk] for chunk in pairs] for side in range(2)], wanted
+        return load_chunks(self._input, self._type, address, channel, count, True, remaining, load_run), wanted
 
     def _folded_taps(self, place: Pixel, patch: Tap) -> Loaded:
         """A thin input's few channels, for each of the taps that are folded into one."""
@@ -165,4 +171,4 @@ class Gatherer:
                 at = self._input.at_channel(address, constant(channel, i32))
                 values.append(load_with_neighbours(self._type, at, wanted))
         values += [constant(0, self._type)] * (self.layout.depth - len(values))
-        return [[values[first : first + width] for first in range(0, len(values), width)]], place.exists
+        return [values[first : first + width] for first in range(0, len(values), width)], place.exists

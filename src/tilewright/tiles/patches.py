@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from tilewright.lang import Value, loop, minimum, parameter, shared, when
 from tilewright.problem import round_up
 from tilewright.targets import Chip
-from tilewright.tiles.box_memory import finish_copies
+from tilewright.tiles.box_copy import finish_copies
 from tilewright.tiles.boxes import Box
 
 # Copies whose rows straddle these lines of shared memory made 3x3 depthwise layers 10% slower on an H100.

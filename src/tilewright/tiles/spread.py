@@ -43,6 +43,8 @@ class Spread:
     along: int
     width: int
     threads: int
+    # An item has runs of so many neighbouring channels.
+    depth: int = 1
 
     # Along the first axes, at least so many neighbouring lanes take neighbouring items.
     _least_sides: ClassVar[Ints] = (16,)
@@ -54,7 +56,7 @@ class Spread:
 
     @cached_property
     def _widths(self) -> list[int]:
-        return [self.width if axis == self.along else 1 for axis in range(len(self.sizes))]
+        return [self.width if axis == self.along else 1 if axis else self.depth for axis in range(len(self.sizes))]
 
     @cached_property
     def _sides(self) -> Ints:
@@ -75,6 +77,10 @@ class Spread:
     def steps(self) -> int:
         return math.prod(map(ceil_div, self.sizes, self.strides))
 
+    @property
+    def runs(self) -> int:
+        return self.steps * self.depth
+
     def origin(self, thread: Value) -> list[Value]:
         own = digits(thread, self._sides)
         return [own[self._order.index(axis)] * width for axis, width in enumerate(self._widths)]
@@ -86,8 +92,8 @@ class Spread:
 
 
 class TransposingSpread(Spread):
-    """For runs of columns that are stored pixel by pixel. One channel's runs then all start in the same bank, so a
-    warp takes several channels and not several rows."""
+    """For runs of columns that are stored pixel by pixel. One channel's runs then start in few banks, so a warp
+    takes several channels and not several rows."""
 
     _least_sides = 16, 4
 

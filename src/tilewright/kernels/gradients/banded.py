@@ -14,7 +14,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
 from tilewright.kernels import boxed
 from tilewright.kernels.algorithm import BoxWork, Unsuitable, algorithm
@@ -36,7 +36,7 @@ from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel, warp_instruction
 from tilewright.targets.nvidia.mma import SIDE, SQUARE
 from tilewright.tiles.box_loaders import column_run
-from tilewright.tiles.box_memory import COLUMNS
+from tilewright.tiles.box_memory import COLUMNS, ROWS
 from tilewright.tiles.box_sums import BoxSums, Factor, gradient_form
 from tilewright.tiles.boxes import BoxTiling
 from tilewright.tiles.form import Form, form_of
@@ -65,11 +65,10 @@ class Geometry:
 
     def __init__(self, layer: Form, config: Config, chip: Chip) -> None:
         (tap_rows, taps), sizes, self.threads = layer.taps, config.sizes(layer), config.filters * chip.lanes
+        factor = partial(Factor.of, sizes=sizes, threads=self.threads, along=COLUMNS, staggered=ROWS)
         self.factors = [
-            Factor.of(replace(layer, taps=(tap_rows, 1)), _inputs, sizes, COLUMNS, self.threads, 0, layer.multiplier),
-            Factor.of(
-                replace(gradient_form(layer), taps=(1, taps)), _gradients, sizes, COLUMNS, self.threads, config.lead
-            ),
+            factor(replace(layer, taps=(tap_rows, 1)), _inputs, repeats=layer.multiplier),
+            factor(replace(gradient_form(layer), taps=(1, taps)), _gradients, lead=config.lead),
         ]
         self.rows, self.columns = range(0, tap_rows, SIDE), range(0, taps, SIDE)
         self.sums = len(self.rows) * len(self.columns) * SIDE * SIDE // chip.lanes

@@ -11,6 +11,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from tilewright.kernels import boxed
 from tilewright.kernels.algorithm import BoxWork, Unsuitable, algorithm
@@ -20,7 +21,7 @@ from tilewright.problem import Problem, layer_of, round_up
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel
 from tilewright.tiles.box_loaders import input_lead
-from tilewright.tiles.box_memory import CHANNELS, SharedBox
+from tilewright.tiles.box_memory import CHANNELS, COLUMNS, SharedBox
 from tilewright.tiles.box_sums import BoxSums, Factor, gradient_form, gradient_view
 from tilewright.tiles.boxes import BoxTiling, sweeps
 from tilewright.tiles.form import IEEE_PROMOTION_TERMS, Form, form_of
@@ -42,9 +43,10 @@ class Geometry:
     def __init__(self, layer: Form, config: Config, chip: Chip) -> None:
         self.across, self.workers = sweeps(layer)[0], (config.filters, *layer.taps[-2::-1])
         self.threads, sizes = round_up(math.prod(self.workers), chip.lanes), config.sizes(layer)
+        factor = partial(Factor.of, sizes=sizes, threads=self.threads, along=CHANNELS, staggered=COLUMNS)
         self.factors = [
-            Factor.of(layer, layer_of, sizes, CHANNELS, self.threads, config.lead, layer.multiplier),
-            Factor.of(gradient_form(layer), gradient_view, sizes, CHANNELS, self.threads),
+            factor(layer, layer_of, lead=config.lead, repeats=layer.multiplier),
+            factor(gradient_form(layer), gradient_view),
         ]
         self.resident = summed.resident_blocks(self.factors, self.across.taps + self.across.span(RUN) + 80, chip)
 

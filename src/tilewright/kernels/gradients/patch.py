@@ -81,7 +81,9 @@ class WarpSums:
         half_columns, half_rows = (0, rows) if self._geometry.stacked else (SQUARE, 0)
         inputs_at += patch.offset((0, (line + late * half_columns) * across.spacing, late * half_rows * down.spacing))
         # The tap that rounds an odd row of them off repeats the last.
-        paired_at = inputs_at + odd * patch.offset(second)
+        paired_at, single_at = (
+            patch.around(inputs_at, (each * second[0], self._config.lead + each * second[1])) for each in (odd, 0)
+        )
         gradients_at += box.offset((0, odd * half_columns, odd * half_rows + late * (rows > 1)))
         gradients_at += box.offset((0, line) if box.along == CHANNELS else (line,))
         fetch = stmatrix.load_transposed if box.along == CHANNELS else mma.load_matrices
@@ -93,10 +95,8 @@ class WarpSums:
         for input_row, tap_slice, (channel, column) in itertools.product(
             range(down.span(rows)), range(deep.taps), self._operands
         ):
-            start = paired_at if column + second[1] < across.taps else inputs_at
-            inputs = unpack(
-                stmatrix.load_transposed(start + patch.offset((channel, column, input_row, tap_slice))), u32
-            )
+            address = paired_at if column + second[1] < across.taps else single_at
+            inputs = unpack(stmatrix.load_transposed(address((channel, column, input_row, tap_slice))), u32)
             for row, filter in itertools.product(range(rows), range(0, self._config.warp_filters, SQUARE)):
                 if sums := self._sums.get((channel, column, input_row - row * down.spacing, tap_slice, filter)):
                     gradients = two_rows(filter, row & -2)[row % 2 * 2 :][:2]
@@ -156,6 +156,6 @@ def patch_gradient(form: Form, config: Config, chip: Chip) -> None:
         sums = WarpSums(form.layer, config, geometry, chip)
         for _ in summing.boxes([first_channel, first_filter]):
             for column in loop(0, config.columns, DEPTH, "column"):
-                inputs_at = summing.addresses[0] + patch.offset((channel, config.lead + column * across.spacing))
+                inputs_at = summing.addresses[0] + patch.offset((channel, column * across.spacing))
                 sums.add_strip(inputs_at, summing.addresses[1] + box.offset((filter, column)))
         summing.store(sums.weights(summing, first_channel + channel, first_filter + filter, filter_stop))

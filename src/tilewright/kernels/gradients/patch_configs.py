@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from tilewright.kernels import boxed
 from tilewright.kernels.algorithm import BoxWork
@@ -65,11 +66,12 @@ class Geometry:
         self.warps = config.channels // config.warp_channels, config.filters // config.warp_filters, config.cells
         self.threads, extents = math.prod(self.warps) * chip.lanes, config.sizes(layer)[1:]
         # No tap moves the gradients, so their planes can stay as they are.
-        along = COLUMNS if layer.output.along == "rows" else CHANNELS
+        along, across = (COLUMNS, CHANNELS) if layer.output.along == "rows" else (CHANNELS, COLUMNS)
         channels, filters = ((config.cells * side, *extents) for side in (config.channels, config.filters))
+        factor, parted = partial(Factor.of, threads=self.threads), sweeps(layer)[0].spacing % 2 == 0
         self.factors = [
-            Factor.of(layer, layer_of, channels, CHANNELS, self.threads, config.lead),
-            Factor.of(gradient_form(layer), gradient_view, filters, along, self.threads),
+            factor(layer, layer_of, channels, lead=config.lead, along=CHANNELS, staggered=COLUMNS, parted=parted),
+            factor(gradient_form(layer), gradient_view, filters, along=along, staggered=across),
         ]
         # A product's two runs of 8 pixels lie side by side, or in a narrow box one above the other.
         self.stacked = config.columns == SQUARE

@@ -36,7 +36,7 @@ def tensor_core_period(form: Form) -> int | None:
 
 
 def resident_blocks(factors: Sequence[Factor], registers: int, chip: Chip) -> int:
-    if any(factor.spread.steps > boxed.MAX_COPIES for factor in factors):
+    if any(factor.spread.runs > boxed.MAX_COPIES for factor in factors):
         return 0
     return chip.resident_blocks(factors[0].spread.threads, registers, sum(factor.patch.bytes for factor in factors))
 

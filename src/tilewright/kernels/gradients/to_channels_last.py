@@ -27,7 +27,7 @@ from tilewright.lang import (
 from tilewright.problem import Ints, Tensor, ceil_div
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel
-from tilewright.tiles.box_memory import CHANNELS, SharedBox
+from tilewright.tiles.box_memory import CHANNELS, COLUMNS, SharedBox
 from tilewright.tiles.divide import Divisor, unravel
 from tilewright.tiles.form import Access
 from tilewright.tiles.strided import Strided, chunk_channels, finish_chunk, load_chunks
@@ -56,7 +56,7 @@ class Copy:
 def to_channels_last(access: Access, rank: int, channels: int, chip: Chip) -> None:
     type, own_channels = access.type, min(channels, MOST_THREAD_CHANNELS)
     pixels, width = THREADS * own_channels // channels, chunk_channels(type)
-    box = SharedBox(type, (channels, pixels), CHANNELS, staggered=True)
+    box = SharedBox(type, (channels, pixels), CHANNELS, staggered=COLUMNS)
     source, destination = Strided("input", access, rank), pointer("output", lambda copy: copy.output.name)
     grid(lambda copy: math.prod(map(ceil_div, (copy.pixels, copy.output.shape[1]), (pixels, channels))), THREADS)
 

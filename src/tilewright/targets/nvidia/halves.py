@@ -1,4 +1,4 @@
-"""Products and sums in fp16, one at a time or two to a register. PTX ISA: "Half Precision fma"."""
+"""16-bit values, one at a time or two to a register. PTX ISA: "Half Precision fma" and "prmt"."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.lang import Type, Value, f16
+from tilewright.lang import Type, Value, f16, u32
 from tilewright.lang.machine import Machine, per_lane
-from tilewright.targets.nvidia.ptx import Instruction
+from tilewright.targets.nvidia.ptx import Instruction, instruction
 
 
 @cache
@@ -27,4 +27,18 @@ def _fma(type: Type) -> Instruction:
 def multiply_add(a: Value, b: Value, c: Value) -> Value:
     """`a * b + c` with one rounding, for three f16 or for three pairs of them, each in a u32."""
     result: Value = _fma(a.type)(a, b, c)
+    return result
+
+
+@instruction("prmt.b32 $result, $a, $b, $digits;", result=u32, pure=True, a=u32, b=u32, digits=u32)
+def _permute(machine: Machine, a: Any, b: Any, digits: Any) -> Any:
+    """Each of four hexadecimal digits picks one of the eight bytes. Ours are below 8, and so never spread a sign."""
+    source = np.stack([per_lane(machine, a), per_lane(machine, b)], axis=1).view(np.uint8)
+    picks = per_lane(machine, digits)[:, None] >> np.arange(0, 16, 4) & 7
+    return np.take_along_axis(source, picks, axis=1).view(np.uint32)[:, 0]
+
+
+def same_halves(a: Value, b: Value, upper: Value) -> Value:
+    """The lower halves of two words in one, or where `upper` is 1 their upper halves."""
+    result: Value = _permute(a, b, (0x5410 + upper * 0x2222).to(u32))
     return result

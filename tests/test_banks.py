@@ -1,0 +1,30 @@
+"""Transposing and strided kernels, whose speed shared memory's banks decide."""
+
+import pytest
+
+import tilewright as tw
+from tilewright.cli import problems
+from tilewright.cli.contest import contest_for
+from tilewright.cli.results import Method
+
+FIRST = "layout=channels-first"
+CELLS = {"cells": 4, "channels": 8, "columns": 32, "rows": 8}
+
+
+@pytest.mark.parametrize(
+    ("layer", "kernel", "config", "most_conflicts"),
+    [
+        (f"conv2d c=64 k=8 size=8x64 taps=1x3 {FIRST}", "gather", {"run": 2, "depth": 64, "pixels": 256}, 0),
+        (f"conv2d_weight c=32 k=32 groups=8 size=8x32 taps=3 padding=1 {FIRST}", "patch_gradient", CELLS, 256),
+        ("conv2d_weight c=32 k=32 groups=8 size=16x64 taps=3 stride=2 padding=1", "patch_gradient", CELLS, 0),
+        ("conv2d c=32 k=32 groups=2 size=16x32 taps=3 stride=2 padding=1", "narrow", {"rows": 4}, 0),
+    ],
+)
+def test_few_accesses_conflict(layer, kernel, config, most_conflicts):
+    contest = contest_for(*problems.read([layer]), Method(), "cpu")
+    operands = contest.operands()
+    with tw.emulate("sm90") as run, tw.force(kernel, **config):
+        result, exact = contest.ours(*operands), contest.exact(*operands)
+    assert (result - exact).norm() <= contest.tolerance * exact.norm()
+    (launch,) = (each for each in run.launches if kernel in each.kernel)
+    assert launch.bank_conflicts <= most_conflicts
