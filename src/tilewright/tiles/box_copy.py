@@ -42,7 +42,7 @@ def _put_across(box: SharedBox, start: Value, origin: Sequence[Value], type: Typ
     slots = [box.around(start, moved(origin, COLUMNS, (word ^ order) * word_values)) for word in range(words)]
 
     def reordered(run: Value) -> list[Value]:
-        parts = unpack(run, u32) if words > 1 else [run]
+        parts = unpack(run, run_type(type, word_values))
         for bit in (1, 2)[: words // 2]:
             parts = [select(order & bit != 0, parts[word ^ bit], own) for word, own in enumerate(parts)]
         return [value.to(box.type) for part in parts for value in unpack(part, type)]
