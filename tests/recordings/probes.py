@@ -12,7 +12,7 @@ import numpy as np
 import tilewright as tw
 from tilewright import lang
 from tilewright.lang import bf16, e4m3, e5m2, f16, f32, i8, i64, u32
-from tilewright.targets.nvidia import mbarrier, mma, stmatrix, threads, tma, wgmma
+from tilewright.targets.nvidia import halves, mbarrier, mma, stmatrix, threads, tma, wgmma
 from tilewright.targets.nvidia.tensor_map import TENSOR_MAP, Im2colMap, TensorMap
 
 THREADS = 128
@@ -182,6 +182,17 @@ def transposed_load():
     return ldmatrix_probe, lambda random: {"source": source, "result": np.zeros(THREADS * 8, np.uint16)}
 
 
+def pick_halves():
+    def prmt_probe(chip):
+        lang.grid(lambda _: 1, THREADS)
+        thread = lang.thread_index()
+        a, b = (lang.load(u32, lang.pointer("source") + (thread * 8 + at).to(i64)) for at in (0, 4))
+        dump_registers([halves.same_halves(a, b, thread >> 2 & 1)])
+
+    source = np.arange(THREADS * 4, dtype=np.uint16) * 127
+    return prmt_probe, lambda random: {"source": source, "result": np.zeros(THREADS * 2, np.uint16)}
+
+
 def round_trip(type):
     """Every 8-bit value widened, and every value, tie and near tie narrowed, with those out of range."""
 
@@ -243,6 +254,7 @@ PROBES = {
     "wgmma_i8": product(wgmma.Wgmma(i8, i8, 48), (128, 1024), (128, 1024), 32),
     "wgmma_e4m3_e5m2": product(wgmma.Wgmma(e4m3, e5m2, 16), (64, 512), (64, 512)),
     "ldmatrix_transposed": transposed_load(),
+    "prmt": pick_halves(),
     **{f"cvt_{type}": round_trip(type) for type in (i8, e4m3, e5m2)},
     "stmatrix_f16": pack_and_store(f16),
     "stmatrix_bf16": pack_and_store(bf16),
