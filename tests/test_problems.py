@@ -34,6 +34,13 @@ def test_the_suite():
         assert problems.read([case.text])[0].problem == case.problem
 
 
+def test_the_other_layers_are_of_the_suites_families_and_not_in_it():
+    suite, others = (problems.read([str(path)]) for path in (problems.SUITE, ROOT / "examples/more_layers.csv"))
+    assert len(others) == 36
+    assert {case.family for case in others} == {case.family for case in suite}
+    assert not {case.text for case in others} & {case.text for case in suite}
+
+
 @pytest.mark.parametrize(
     ("problem", "shape", "strides"),
     [
