@@ -6,8 +6,9 @@ import re
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from fusion import ACTIVATIONS, check_fused, pitched
-from support import Place, assert_close, channels_first, exact_conv
+from support import Place, among_nans, assert_close, channels_first, exact_conv
 
 import tilewright as tw
 
@@ -72,6 +73,38 @@ def test_tma_brings_the_residual_of_each_pass_of_each_tile(kernels, passes, ping
     force = smallest("im2col", store_passes=passes, pingpong=pingpong)
     a, b = kernels.randn(650, 64), kernels.randn(120, 64, scale=0.1).T
     check_fused(kernels, a, b, product=True, residual="in place", bias=True, force=force)
+
+
+@pytest.mark.parametrize(
+    ("pixels", "passes", "pingpong"), [(128, 1, False), (128, 2, True), (96, 1, True), (112, 1, False)]
+)
+def test_tma_stores_channels_first_planes(kernels, pixels, passes, pingpong):
+    def arrange(tensor):
+        return among_nans(tensor, [0, 1, 2, 3], (1, 1, 1, 0))
+
+    force = smallest("im2col", filters=128, pixels=pixels, store_passes=passes, pingpong=pingpong)
+    x, w, _ = kernels.layer(2, 64, 17, 8, 72, 1, 1)
+    check_fused(kernels, x, w, force=force, out=True, arrange=arrange, **EVERYTHING | {"padding": 0})
+
+
+@pytest.mark.parametrize("residual", ["whole", "in place"])
+def test_tma_stores_the_planes_of_groups_and_of_transposed_products(kernels, residual):
+    def by_columns(tensor):
+        return among_nans(tensor, [0, 2, 1], (1, 8, 1))
+
+    keywords = {"force": smallest("im2col", filters=64, store_passes=1), "residual": residual, "bias": True}
+    x, w = channels_first(kernels.image(2, 32, 9, 8), kernels.image(128, 16, 1, 1))
+    check_fused(kernels, x, w, groups=2, arrange=torch.Tensor.contiguous, **keywords)
+    a, b = kernels.randn(2, 72, 32), kernels.randn(2, 32, 64)
+    check_fused(kernels, a, b, product=True, out=True, arrange=by_columns, **keywords)
+
+
+def test_planes_that_end_inside_a_vector_are_not_overrun(kernels):
+    def arrange(tensor):
+        return among_nans(F.pad(tensor, (0, 4)), [0, 1, 2], (0, 0, 0))[..., :-4]
+
+    x, w, _ = kernels.layer(2, 64, 20, 64, 1)
+    check_fused(kernels, x, w, out=True, arrange=arrange, force=smallest("im2col", on_rows="filters"))
 
 
 @pytest.mark.parametrize("filters", [1, 3, 6, 12])

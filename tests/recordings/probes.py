@@ -110,14 +110,14 @@ def operands(types, size_bytes, registers, whole_numbers, random):
     return {"a": a, "b": b, "result": np.zeros(THREADS * registers, mma.sum_type(types[0]).numpy)}
 
 
-def pack_and_store(type):
+def pack_and_store(type, store=stmatrix.store_transposed):
     def stmatrix_probe(chip):
         lang.grid(lambda _: 1, THREADS)
         tile, thread = lang.shared("tile", THREADS * 16), lang.thread_index()
         source = lang.pointer("source") + (thread * 32).to(i64)
         values = [lang.load(f32, source + 4 * index) for index in range(8)]
         pairs = [stmatrix.pack(type, *values[index : index + 2]) for index in range(0, 8, 2)]
-        stmatrix.store_transposed(tile + thread * 37 % THREADS * 16, *pairs)
+        store(tile + thread * 37 % THREADS * 16, *pairs)
         lang.sync_block()
         dump(tile, THREADS * 16)
 
@@ -258,6 +258,7 @@ PROBES = {
     **{f"cvt_{type}": round_trip(type) for type in (i8, e4m3, e5m2)},
     "stmatrix_f16": pack_and_store(f16),
     "stmatrix_bf16": pack_and_store(bf16),
+    "stmatrix_plain": pack_and_store(f16, stmatrix.store_matrices),
 }
 
 

@@ -24,7 +24,7 @@ from tilewright.tiles.pixels import Pixels, Runs, Strips
 from tilewright.tiles.schedule import steady_filter_tiles
 from tilewright.tiles.tensor_maps import can_describe
 from tilewright.tiles.tiling import HopperTiling
-from tilewright.tiles.tma_writer import TmaWriter
+from tilewright.tiles.tma_writer import PlaneTmaWriter, TmaWriter
 from tilewright.tiles.warp_writer import FilterRowWriter, WarpBuffer, WarpWriter
 from tilewright.tiles.warpgroup_gemm import sum_registers
 
@@ -184,7 +184,7 @@ def ways_out(
     """The tiling with each way of storing that buys another stage, and the stages that then fit in so many bytes."""
     for passes in (1, 2, 4) if _suits_tma_store(form, tiling) else (0,):
         stored = replace(tiling, store_passes=passes)
-        if passes and tma_writer.piece_pixels(stored) % squares.SIDE:
+        if passes and tma_writer.piece_pixels(form, stored) % squares.SIDE:
             return
         stages = min(stages_in(ring_room_bytes(form, stored, chip)), MAX_STAGES)
         if stages >= least:
@@ -207,7 +207,7 @@ def resident_steps(problem: Problem, tiling: HopperTiling, taps: int, chip: Chip
 def writer_for(form: Form, tiling: HopperTiling, pixels: Pixels, crew: Crew) -> TmaWriter | WarpWriter:
     if tiling.store_passes:
         assert isinstance(pixels, Runs | Strips)
-        return TmaWriter(form, tiling, pixels, crew)
+        return (PlaneTmaWriter if form.outward_planes else TmaWriter)(form, tiling, pixels, crew)
     layout = _warp_buffer(form, tiling)
     buffer = shared("staging", CONSUMER_GROUPS * WARPGROUP_WARPS * layout.bytes) + crew.warp * layout.bytes
     writer = FilterRowWriter if tiling.on_rows == "filters" else WarpWriter

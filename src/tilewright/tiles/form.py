@@ -90,6 +90,8 @@ class Form:
     activation: Activation | None
     # Whether the output has more channels than there are filters.
     padded_filters: bool
+    # Whether the output and any residual are matrices with each filter's pixels adjacent, in whole aligned vectors.
+    outward_planes: bool
     # What the tensor cores would multiply, of the input and of the weight: their types, or TF32. None for IEEE fp32.
     product_types: tuple[Type, Type] | None
     fp16_sums: bool
@@ -147,6 +149,11 @@ class Form:
         return [self.output, *filter(None, [self.residual])]
 
 
+def _has_planes(tensor: Tensor) -> bool:
+    is_matrix = len(tensor.shape) == 2 and not tensor.block
+    return is_matrix and _run_bytes(tensor, 0) == VECTOR_BYTES and can_describe(tensor.transposed())
+
+
 def _panel_rows(layer: Problem) -> int:
     return math.gcd(layer.channels, wgmma.ROWS) if any(layer.reach) else wgmma.ROWS
 
@@ -170,6 +177,7 @@ def form_of(problem: Problem) -> Form:
         scaled=problem.alpha is not None and not problem.alpha.shape,
         activation=problem.activation,
         padded_filters=problem.output.shape[1] > problem.filters,
+        outward_planes=all(_has_planes(tensor) for tensor in (problem.output, problem.residual) if tensor),
         product_types=types if problem.input.itemsize < 4 else (tf32, tf32) if problem.allows_tf32 else None,
         fp16_sums=problem.allows_fp16_sums and problem.input.dtype == "float16",
         group=group,

@@ -1,11 +1,13 @@
-"""Transposing 16-bit values to and from shared memory, where a warp holds 16 filters of many pixels."""
+"""Moving 16-bit values to and from shared memory, where a warp holds 16 filters of many pixels."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from tilewright.lang import Value, unpack
-from tilewright.targets.nvidia import stmatrix
+from tilewright.targets.nvidia import mma, stmatrix
+from tilewright.targets.nvidia.ptx import Instruction
 from tilewright.tiles.epilogue import Outputs
 from tilewright.tiles.form import Form
 
@@ -24,11 +26,22 @@ def lane_row(lane: Value) -> tuple[Value, Value]:
     return lane // 16 * 8 + lane % 8, lane // 8 % 2 * 8
 
 
-def stage(address: Value, form: Form, outputs: Outputs, first_pixel: int) -> None:
+def lane_plane(lane: Value) -> tuple[Value, Value]:
+    """The first pixel and the filter that a lane addresses, where each filter's pixels are adjacent."""
+    return lane // 16 * 8, lane % 16
+
+
+def _stage(
+    load: Instruction, store: Instruction, address: Value, form: Form, outputs: Outputs, first_pixel: int
+) -> None:
     """Puts a square of outputs in the place of their residuals, if they have any."""
     residuals: Sequence[Value | None] = [None] * len(_OFFSETS)
     if form.residual:
-        residuals = unpack(stmatrix.load_transposed(address), form.residual.type)
+        residuals = unpack(load(address), form.residual.type)
     values = [outputs(first_pixel + p, k, residual) for (p, k), residual in zip(_OFFSETS, residuals, strict=True)]
     pairs = zip(values[::2], values[1::2], strict=True)
-    stmatrix.store_transposed(address, *(stmatrix.pack(form.output.type, *pair) for pair in pairs))
+    store(address, *(stmatrix.pack(form.output.type, *pair) for pair in pairs))
+
+
+stage = partial(_stage, stmatrix.load_transposed, stmatrix.store_transposed)
+stage_planes = partial(_stage, mma.load_matrices, stmatrix.store_matrices)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tilewright.lang import Type, Value, f32, i32, u32, u32x4
 from tilewright.lang.machine import Machine, per_lane, whole_warp
@@ -29,22 +31,28 @@ def pack(type: Type, low: Value, high: Value) -> Value:
     return packed
 
 
-@instruction(
-    "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$row], {$m0, $m1, $m2, $m3};",
-    row=i32,
-    m0=u32,
-    m1=u32,
-    m2=u32,
-    m3=u32,
-)
-def store_transposed(machine: Machine, row: Any, *matrices: Any) -> None:
-    """Each register is a matrix, of which lane l holds row l // 4 and the two columns from l % 4 * 2.
+def _storing(qualifiers: str) -> Callable[[Any], Instruction]:
+    text = f"stmatrix.sync.aligned.m8n8.{qualifiers}.shared.b16 [$row], {{$m0, $m1, $m2, $m3}};"
+    return instruction(text, row=i32, m0=u32, m1=u32, m2=u32, m3=u32)
 
-    Column c of matrix m is stored, as 16 bytes, at the address that lane 8 * m + c gives.
-    """
+
+def _matrices(machine: Machine, registers: Sequence[Any]) -> NDArray[np.uint16]:
+    """Each register is a matrix, of which lane l holds row l // 4 and the two columns from l % 4 * 2."""
     whole_warp(machine, "stmatrix")
-    values = np.stack([per_lane(machine, matrix) for matrix in matrices]).view(np.uint16).reshape(4, 8, 8)
-    machine.write_shared(per_lane(machine, row), values.transpose(0, 2, 1).reshape(LANES, 8).view(np.uint8))
+    return np.stack([per_lane(machine, register) for register in registers]).view(np.uint16).reshape(4, 8, 8)
+
+
+@_storing("x4")
+def store_matrices(machine: Machine, row: Any, *registers: Any) -> None:
+    """Row r of matrix m is stored, as 16 bytes, at the address that lane 8 * m + r gives."""
+    machine.write_shared(per_lane(machine, row), _matrices(machine, registers).reshape(LANES, 8).view(np.uint8))
+
+
+@_storing("x4.trans")
+def store_transposed(machine: Machine, row: Any, *registers: Any) -> None:
+    """The same, with each matrix's columns in place of its rows."""
+    columns = _matrices(machine, registers).transpose(0, 2, 1)
+    machine.write_shared(per_lane(machine, row), columns.reshape(LANES, 8).view(np.uint8))
 
 
 @instruction("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 $result, [$row];", result=u32x4, row=i32)
