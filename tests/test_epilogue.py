@@ -99,6 +99,13 @@ def test_tma_stores_the_planes_of_groups_and_of_transposed_products(kernels, res
     check_fused(kernels, a, b, product=True, out=True, arrange=by_columns, **keywords)
 
 
+@pytest.mark.parametrize(("filters", "on_rows"), [(256, "filters"), (160, "pixels")])
+def test_channels_first_planes_in_wide_tiles(kernels, filters, on_rows):
+    force = smallest("im2col", filters=filters, pixels=128, on_rows=on_rows)
+    x, w, _ = kernels.layer(2, 64, 17, 8, 296, 1, 1)
+    check_fused(kernels, x.contiguous(), w, force=force, **EVERYTHING | {"padding": 0})
+
+
 def test_planes_that_end_inside_a_vector_are_not_overrun(kernels):
     def arrange(tensor):
         return among_nans(F.pad(tensor, (0, 4)), [0, 1, 2], (0, 0, 0))[..., :-4]

@@ -26,7 +26,7 @@ from tilewright.targets import H100
 LAYERS = [
     "conv2d n=2 c=72 k=136 size=13x17 taps=3 padding=1 bias=yes beta=1 activation=relu",
     "conv2d n=2 c=70 k=42 size=11x18 taps=3 padding=1 layout=channels-first dtype=bf16",
-    "conv2d n=3 c=136 k=72 size=17x8 taps=1 layout=channels-first bias=yes beta=1 activation=relu",
+    "conv2d n=3 c=136 k=200 size=17x8 taps=1 layout=channels-first bias=yes beta=1 activation=relu",
     "conv2d c=3 k=24 size=31x37 taps=5 stride=2 padding=2 padding_mode=reflect layout=channels-first",
     "conv3d c=24 k=40 size=3x6x9 taps=2x3x3 padding=1 dtype=fp32 precision=tf32",
     "conv2d c=48 k=72 size=9x11 taps=3 dtype=int8",

@@ -78,7 +78,8 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
 
 
 def _fittings(problem: Problem, form: Form, depth: int, chip: Chip) -> Iterator[Config]:
-    offered, panel = (hopper.wide_shapes, wgmma.ROWS // 2) if form.layer else (hopper.shapes, wgmma.ROWS)
+    offered = hopper.wide_shapes if form.layer or not form.input.suits_tma else hopper.shapes
+    panel = wgmma.ROWS // 2 if form.layer else wgmma.ROWS
     for tiling in hopper.tilings(problem, form, depth, ("none", "filters", "pixels"), offered):
         if not form.input.suits_tma and tiling.pixels % panel:
             continue
