@@ -1,6 +1,7 @@
 """Every config, every family, threads, graphs, many shapes and no memory. `scripts/hard-test` runs these in full."""
 
 import gc
+import itertools
 import multiprocessing
 import random
 import resource
@@ -11,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from nonfinite import assert_same_values, plant
 from support import Place, assert_close, check_conv, check_matmul, command, enabled, exact_conv, guarded_allocations
 
 import tilewright as tw
@@ -31,9 +33,12 @@ LAYERS = [
     "conv3d c=24 k=40 size=3x6x9 taps=2x3x3 padding=1 dtype=fp32 precision=tf32",
     "conv2d c=48 k=72 size=9x11 taps=3 dtype=int8",
     "conv_transpose2d c=32 k=24 size=7x9 taps=2 stride=2",
+    "conv_transpose2d c=24 k=20 size=7x10 taps=1x4 stride=1x2 padding=0x1 layout=channels-first",
+    "conv2d_input n=2 c=40 k=24 size=11x13 taps=3 padding=1",
     "conv2d n=3 c=48 k=48 groups=6 size=9x19 taps=3 padding=1",
     "conv2d n=2 c=24 k=24 groups=24 size=13x19 taps=7 padding=3 activation=gelu",
     "conv2d n=2 c=6 k=12 groups=6 size=20x26 taps=3x9 padding=same layout=channels-first",
+    "conv2d n=2 c=8 k=8 groups=8 size=11x13 taps=5 padding=2",
     "conv1d n=2 c=10 k=10 groups=10 size=300 taps=4 padding=3+0 activation=silu",
     "matmul m=200 n=136 k=520",
     "matmul m=136 n=72 k=272 b=column-major dtype=e4m3fn out_dtype=fp16",
@@ -55,12 +60,16 @@ def plans_of(case, place):
 def check_plans(case, plans, place):
     contest = contest_for(case, Method(), place.device)
     operands = contest.operands()
-    exact = contest.exact(*operands)
-    for plan in plans:
+    checks = [(operands, contest.exact(*operands))]
+    # The emulator is slow to recompute sums, and has the smaller layers of test_nonfinite.py for that.
+    if place.name == "gpu" and operands[0].itemsize > 1 and not case.activation:
+        spoiled = contest.operands()
+        for seed, operand in enumerate(spoiled[:2]):
+            plant(operand, random.Random(seed))
+        checks.append((spoiled, contest.exact(*(each.cpu() for each in spoiled))))
+    for plan, (given, exact) in itertools.product(plans, checks):
         with tw.force(plan.kernel, **plan.config):
-            error = contest.ours(*operands) - exact
-        assert error.norm() <= contest.tolerance * exact.norm(), plan
-        assert error.abs().max() <= 4 * contest.tolerance * exact.abs().max(), plan
+            assert_same_values(contest.ours(*given), exact, contest.tolerance, plan)
 
 
 def of_each_family(plans):

@@ -10,6 +10,7 @@ from functools import partial
 import pytest
 import torch
 from fusion import ACTIVATIONS, check_fused
+from nonfinite import check_forward, check_input_gradient, check_weight_gradient, plant
 from support import Place, among_nans, check_gradients, exact_conv, one_plan
 
 import tilewright as tw
@@ -179,6 +180,26 @@ def product(draw):
     check_fused(draw.place, a, b, product=True, precision=precision, **draw.epilogue(a.dtype, ["COL32", "COL64"]))
 
 
+def nonfinite_values(draw):
+    """The forward pass and both gradients, with a few Infs and NaNs in two of the three operands."""
+    (size, taps, window), (groups, c, k), (dtype, _, precision) = draw.window(), draw.channels(), draw.types(FLOATS)
+    if c == 1 and len(size) == 2 and draw.random() < 0.7:
+        # Large depthwise filters have kernels of their own.
+        taps = [draw.choice([5, 7]) for _ in size]
+        window = {"padding": [(draw.sizes.randint(3, 4), draw.sizes.randint(3, 4)) for _ in size]}
+    x, w = (
+        draw.image(draw.sizes.randint(1, 2), groups * c, *size, dtype=dtype),
+        draw.image(groups * k, c, *taps, dtype=dtype),
+    )
+    gradient = draw.image(*exact_conv(x, w, groups=groups, **window).shape, dtype=dtype)
+    for operand in draw.sizes.sample([x, w, gradient], 2):
+        plant(operand, draw.sizes)
+    keywords = {"precision": precision, "groups": groups, **window}
+    check_forward(x, w, draw.force(), **keywords)
+    check_input_gradient(x, w, gradient, **keywords)
+    check_weight_gradient(x, w, gradient, draw.force(), **keywords)
+
+
 def pytest_generate_tests(metafunc):
     counts = {"gpu": HARD_DRAWS, "emulator": HARD_DRAWS} if metafunc.config.getoption("hard") else DRAWS
     cases = [
@@ -189,7 +210,7 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize(("where", "number"), cases)
 
 
-@pytest.mark.parametrize("check", [convolution, gradients, transposed_convolution, product])
+@pytest.mark.parametrize("check", [convolution, gradients, transposed_convolution, product, nonfinite_values])
 def test_a_draw(check, where, number, monkeypatch, hard):
     name, *as_binary = where.split()
     if as_binary:

@@ -166,6 +166,7 @@ def _convolution(problem: Problem, chosen: Sequence[Phases], order: Sequence[int
         dilation=tuple(steps),
         flipped=math.prod(weight.shape[2:]) > 1 or interleaving is not None,
         interleaving=interleaving,
+        structural_padding=any(map(any, padding)),
     )
     return _stacked(problem, piece, chosen, order) if any(phases.width > 1 for phases in chosen) else piece
 

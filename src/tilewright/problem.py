@@ -196,6 +196,17 @@ class Interleaving:
         return *stored[:-1], ceil_div(self.lead + stored[-1], self.phases)
 
 
+@dataclass(frozen=True)
+class Fallback:
+    """What a kernel needs to recompute a NaN from its own terms: the convolution as the caller's operands hold it.
+
+    Unless the plan `adds_zero_terms` of its own, the only zeros that are no terms are the layer's structural padding.
+    """
+
+    layer: Problem
+    adds_zero_terms: bool
+
+
 @hashed_once
 @dataclass(frozen=True)
 class Problem:
@@ -204,7 +215,8 @@ class Problem:
     A matrix product is the case with no spatial dimension: (M, C) times the transpose of (K, C). The three tensors have
     batch axes of the same sizes. With `splits`, each sum is left in that many parts, along a last batch axis that only
     the output has. With a `fold`, each tap of the weight stands for so many, whose channels lie side by side. If
-    it is `flipped`, the weight's taps count from the last.
+    it is `flipped`, the weight's taps count from the last. `structural_padding` only lines up a phase of a transposed
+    convolution, so its zeros are no terms of the sums.
 
     The output is `activation(alpha * sum + bias + beta * residual)`, and zero in any channels that it has beyond K. The
     residual has its shape. `beta`, and an `alpha` with no dimension, stand for numbers that are passed by value.
@@ -229,6 +241,8 @@ class Problem:
     allows_fp16_sums: bool = False
     flipped: bool = False
     interleaving: Interleaving | None = None
+    structural_padding: bool = False
+    fallback: Fallback | None = None
 
     @property
     def operands(self) -> tuple[Tensor, ...]:

@@ -63,8 +63,8 @@ class Interpreter:
 
     def _loop(self, loop: Loop) -> Iterator[Blocked]:
         index, stop, step = (self._value(bound) for bound in (loop.start, loop.stop, loop.step))
-        lanes = self._warp.active
-        while (lanes := lanes & (index < stop)).any():
+        lanes, done = self._warp.active, None if self._in_step else loop.done
+        while (lanes := lanes & (index < stop) & (not done or ~self._value(done))).any():
             if self._in_step and (lanes != self._warp.active).any():
                 self._warp.site = loop.site
                 self._warp.fault("illegal", "on this chip all of a warp's lanes must take a loop equally often")

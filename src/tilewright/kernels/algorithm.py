@@ -86,12 +86,24 @@ Work = HopperWork | PortableWork | BoxWork
 Function = Callable[[Form, Any, Chip], None]
 
 
+def always(problem: Problem, config: Any) -> bool:
+    return True
+
+
+def never(problem: Problem, config: Any) -> bool:
+    return False
+
+
 @dataclass(frozen=True, eq=False)
 class Algorithm:
     """A kernel function, with what it can run.
 
     `configs` raises Unsuitable for a problem that the kernel cannot take. `packing` says how the filters must first be
     repacked, if at all, and `view` how the kernel then sees the problem. `work` and the function get that problem.
+
+    Two more get the problem as it was before, and say what an Inf or NaN needs. A config `adds_zero_terms` if it
+    multiplies real values by zeros that are no terms of the sum (tiles/fallback.py). One that `skips_padding` uses
+    `LiveTaps`, which may leave out terms that are zeros.
     """
 
     function: Function
@@ -99,6 +111,8 @@ class Algorithm:
     work: Callable[[Problem, Any, Chip], Work]
     packing: Callable[[Problem, Any, Chip], Packing | None]
     view: Callable[[Problem], Problem] = lambda problem: problem
+    adds_zero_terms: Callable[[Problem, Any], bool] = never
+    skips_padding: Callable[[Problem, Any], bool] = never
 
     @property
     def name(self) -> str:

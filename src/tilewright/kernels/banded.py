@@ -2,7 +2,7 @@
 
 A row of the filter turns input rows into output rows by a banded (Toeplitz) matrix, whose entry (i, o) is the tap
 i - o. So a plane's sums are, for each row of the filter, its patch moved up by that row times that matrix. Blocks of
-the matrix that are all zeros are skipped. Within the others, a zero times an Inf or NaN spreads it along its rows.
+the matrix that are all zeros are skipped.
 
 Tiles:    a box of a few channels for each block, through several samples in turn. Each warp has one channel's plane.
 Memory:   the patch, plane by plane, that of the next sample, and a table of each filter row between zeros. Each lane
@@ -13,14 +13,15 @@ Barriers: one after each sample's copies, two on the way out, and one before ent
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 
 from tilewright.kernels import boxed
-from tilewright.kernels.algorithm import BoxWork, Unsuitable, algorithm
+from tilewright.kernels.algorithm import BoxWork, Unsuitable, algorithm, always
 from tilewright.lang import (
     Int,
     Registers,
@@ -29,21 +30,25 @@ from tilewright.lang import (
     f32,
     load,
     loop,
+    multiply_add,
     pack,
     shared,
     thread_index,
     u32,
     warp_index,
+    when,
 )
 from tilewright.problem import Problem, round_up
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel, warp_instruction
 from tilewright.targets.nvidia.mma import SIDE, SQUARE
+from tilewright.targets.nvidia.threads import any_lane
 from tilewright.tiles.box_copy import finish_copies
 from tilewright.tiles.box_loaders import column_run, input_lead, load_patch, load_taps, patch_spread
 from tilewright.tiles.box_memory import CHANNELS, COLUMNS, ROWS, SharedBox
 from tilewright.tiles.box_writers import StagedWriter, staging
 from tilewright.tiles.boxes import Box, BoxTiling, own_box
+from tilewright.tiles.fallback import exact_runs, is_nan
 from tilewright.tiles.form import Form, form_of
 from tilewright.tiles.patches import Patches, buffers_bytes
 from tilewright.tiles.promotion import clear
@@ -85,6 +90,7 @@ class Geometry:
             for i, o in itertools.product(range(0, config.patch_columns, SIDE), range(0, config.columns, SIDE))
             if -SIDE < i - o - config.lead < self.taps + SIDE - 1
         ]
+        self.omits_padding = config.lead < 0 or config.patch_columns < config.lead + config.columns + self.taps - 1
         self.table_lead = SQUARE - 1 - min(self.diagonals, default=0)
         table_columns = self.table_lead + max(self.diagonals, default=0) + SQUARE
         self.table = SharedBox(form.input.type, (config.filters, table_columns, self.tap_rows), COLUMNS)
@@ -100,7 +106,9 @@ def _patch_columns(problem: Problem, form: Form, columns: int) -> tuple[int, int
     lead = input_lead(problem, columns)
     general = round_up(lead + columns + form.taps[-1] - 1, SIDE), lead
     spans = columns >= problem.output_size[-1] and form.dilation[-1] == 1 and form.padding_mode == "zeros"
-    return min(general, (round_up(width, SIDE), -before)) if spans else general
+    # A tap that is not finite must show in some sum, so each must be an entry of the matrix.
+    has_every_tap = before < columns and form.taps[-1] - before <= round_up(width, SIDE)
+    return min(general, (round_up(width, SIDE), -before)) if spans and has_every_tap else general
 
 
 def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
@@ -153,7 +161,21 @@ def _matrix_blocks(geometry: Geometry, config: Config, taps_at: Value) -> Matrix
     }
 
 
-@algorithm(configs, work, boxed.no_packing)
+def spread_nonfinite(sums: Mapping[tuple[int, int], Registers]) -> None:
+    """Makes all of a warp's sums NaN if one is not finite, so that all are recomputed. They go by (column, row).
+
+    This is for a patch without its padding, whose zeros would have turned an entry that is Inf or NaN into NaNs. Such
+    an entry spoils a whole column, so the first rows are enough to look at.
+    """
+    first_rows = (total for (_, row), registers in sums.items() if row == 0 for total in registers)
+    probe = functools.reduce(lambda probe, total: multiply_add(total, 0.0, probe), first_rows, constant(0.0, f32))
+    with when(any_lane(is_nan(probe))):
+        for registers in sums.values():
+            for index in range(len(registers)):
+                registers[index] = math.nan
+
+
+@algorithm(configs, work, boxed.no_packing, adds_zero_terms=always)
 def banded(form: Form, config: Config, chip: Chip) -> None:
     geometry, instruction = Geometry(form, config, chip), warp_instruction(chip, form.product_types)
     patch, table, threads = geometry.patch, geometry.table, geometry.threads
@@ -191,9 +213,13 @@ def banded(form: Form, config: Config, chip: Chip) -> None:
                 inputs = instruction.fetch(moved_up + patch.offset((0, column, row)))
                 for output in (o for i, o in matrix if i == column):
                     instruction.multiply(sums[output, row], inputs, matrix[column, output])
+        if geometry.omits_padding:
+            spread_nonfinite(sums)
 
         runs: dict[tuple[int, ...], list[Value]] = {}
         for ((column, row), registers), index in itertools.product(sums.items(), range(0, instruction.registers, 2)):
             down, across = instruction.register_offset(index)
             runs[0, column + across, row + down] = [registers[index], registers[index + 1]]
-        StagedWriter(form, config, COLUMNS, buffer, threads).store(box, (channel, lane_column, lane_row), runs)
+        origin = channel, lane_column, lane_row
+        runs = exact_runs(form, box, origin, runs, COLUMNS)
+        StagedWriter(form, config, COLUMNS, buffer, threads).store(box, origin, runs)

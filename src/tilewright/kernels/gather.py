@@ -13,11 +13,22 @@ import math
 
 from tilewright.kernels import hopper
 from tilewright.kernels.algorithm import algorithm
-from tilewright.kernels.gather_configs import GATHERING_WARPS, Config, configs, packing, runs_of, staffing_of, work
+from tilewright.kernels.gather_configs import (
+    GATHERING_WARPS,
+    Config,
+    configs,
+    packing,
+    rounds_taps_up,
+    runs_of,
+    skips_rows,
+    staffing_of,
+    work,
+)
 from tilewright.lang import Int, when
 from tilewright.targets import Chip
 from tilewright.tiles.bands import Bands
 from tilewright.tiles.crew import crew_for
+from tilewright.tiles.fallback import exact_fragment
 from tilewright.tiles.form import Form
 from tilewright.tiles.gatherer import Gatherer
 from tilewright.tiles.layouts import DepthMajor
@@ -29,7 +40,7 @@ from tilewright.tiles.warpgroup_gemm import WarpgroupGemm
 from tilewright.tiles.window import Window
 
 
-@algorithm(configs, work, packing)
+@algorithm(configs, work, packing, adds_zero_terms=rounds_taps_up, skips_padding=skips_rows)
 def gather(form: Form, config: Config, chip: Chip) -> None:
     staffing = staffing_of(form, config)
     crew = crew_for(config, staffing)
@@ -46,12 +57,10 @@ def gather(form: Form, config: Config, chip: Chip) -> None:
     filter_ring = (Resident if config.resident else Ring)("filters", config.stages, [filters], crew.readers)
     writer = hopper.writer_for(form, config, bands, crew)
     live_taps = LiveTaps(form, config, Window(form), bands)
-    separate_rows = config.shared_dimensions < form.rank and config.bands == 1 and not config.resident
-    skips_rows = separate_rows and form.padding_mode == "zeros" and not form.fold
     crew.start()
 
     def patches_of(tile: Tile) -> tuple[TapRanges, Int]:
-        return bands.patches(live_taps.rows(tile) if skips_rows else None)
+        return bands.patches(live_taps.rows(tile) if skips_rows(form, config) else None)
 
     with crew.producers():
         with when(crew.producer_warp < GATHERING_WARPS):
@@ -86,4 +95,5 @@ def gather(form: Form, config: Config, chip: Chip) -> None:
                                         with gemm.reading(filter_ring) as stage:
                                             gemm.accumulate(stage[filters], inputs[image].shifted(start))
                     gemm.finish()
+                    exact_fragment(form, gemm.accumulators, bands, tile)
         writer.finish()

@@ -9,7 +9,7 @@ from typing import Literal
 
 from tilewright.kernels import hopper, repack
 from tilewright.kernels.algorithm import Gathering, HopperWork, Unsuitable
-from tilewright.problem import Problem, ceil_div, round_up
+from tilewright.problem import Ints, Problem, ceil_div, round_up
 from tilewright.targets import Chip
 from tilewright.targets.nvidia.swizzle import SPANS_BYTES
 from tilewright.targets.nvidia.threads import LANES
@@ -61,12 +61,16 @@ def runs_of(form: Form, tiling: HopperTiling, run: int) -> int:
     return runs_per_thread(form, tiling.depth, run, staffing_of(form, tiling).producer_registers)
 
 
+def _fold(problem: Problem, fold: Fold) -> Ints:
+    """How many taps become one, along each axis."""
+    ones, strides = (1,) * problem.rank, tuple(map(min, problem.stride, problem.taps))
+    return {"none": ones, "stride": strides, "row": (*ones[1:], problem.taps[-1]), "all": problem.taps}[fold]
+
+
 def _packing(problem: Problem, fold: Fold, chip: Chip) -> repack.Packing | None:
     if fold == "none":
         return hopper.packing(problem, None, chip)
-    row = (*[1] * (problem.rank - 1), problem.taps[-1])
-    taps = {"stride": tuple(map(min, problem.stride, problem.taps)), "row": row, "all": problem.taps}[fold]
-    return repack.Packing(problem.filter_dtype, SPANS_BYTES[0] // problem.input.itemsize, taps)
+    return repack.Packing(problem.filter_dtype, SPANS_BYTES[0] // problem.input.itemsize, _fold(problem, fold))
 
 
 def _foldings(problem: Problem, chip: Chip) -> Iterator[tuple[Fold, Problem, int]]:
@@ -165,6 +169,17 @@ def work(problem: Problem, config: Config, chip: Chip) -> HopperWork:
             patches=config.patches,
         ),
     )
+
+
+def rounds_taps_up(problem: Problem, config: Config) -> bool:
+    """Whether a fold adds taps of zeros, to make the filter a whole number of folds."""
+    return any(taps % fold for taps, fold in zip(problem.taps, _fold(problem, config.fold), strict=True))
+
+
+def skips_rows(layer: Problem | Form, config: Config) -> bool:
+    """Whether the rows of taps that see only padding can be left out. Each must have its own patches."""
+    separate_rows = config.shared_dimensions < layer.rank and config.bands == 1 and not config.resident
+    return separate_rows and layer.padding_mode == "zeros" and config.fold == "none"
 
 
 def packing(problem: Problem, config: Config, chip: Chip) -> repack.Packing | None:

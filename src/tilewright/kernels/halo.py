@@ -21,6 +21,7 @@ from tilewright.problem import Problem, ceil_div
 from tilewright.targets import Chip
 from tilewright.targets.nvidia.tensor_map import MAX_BOX
 from tilewright.tiles.crew import crew_for
+from tilewright.tiles.fallback import exact_fragment
 from tilewright.tiles.form import PROMOTION_TERMS, Form, form_of
 from tilewright.tiles.pixels import Strips, strip_count
 from tilewright.tiles.ring import Resident, Ring
@@ -86,7 +87,7 @@ def work(problem: Problem, config: Config, chip: Chip) -> HopperWork:
     )
 
 
-@algorithm(configs, work, hopper.packing)
+@algorithm(configs, work, hopper.packing, adds_zero_terms=hopper.reads_next_group)
 def halo(form: Form, config: Config, chip: Chip) -> None:
     crew = crew_for(config, hopper.TMA_STAFFING)
     strips = Strips(form, config.pixels)
@@ -134,4 +135,5 @@ def halo(form: Form, config: Config, chip: Chip) -> None:
                                         with gemm.reading(filter_ring) as stage:
                                             gemm.accumulate(stage[filters], view)
                     gemm.finish()
+                    exact_fragment(form, gemm.accumulators, strips, tile)
         writer.finish()

@@ -91,6 +91,11 @@ def channel_blocks(problem: Problem, tiling: HopperTiling) -> int:
     return ceil_div(problem.weight.shape[1], tiling.depth)
 
 
+def reads_next_group(problem: Problem, tiling: HopperTiling) -> bool:
+    """Whether TMA fills a group's last step with the next group's channels, which then meet zeros."""
+    return problem.groups > 1 and problem.channels % tiling.depth != 0
+
+
 def step_depths(problem: Problem, most: int | None = None) -> list[int]:
     """The deepest step that pads the channels by no more than a fifth over the least padding, and then a long step
     that pads them less, if there is one. Steps have at most `most` channels."""

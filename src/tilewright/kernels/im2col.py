@@ -17,13 +17,14 @@ from dataclasses import dataclass, replace
 
 from tilewright import rewrites
 from tilewright.kernels import hopper
-from tilewright.kernels.algorithm import HopperWork, Unsuitable, algorithm
+from tilewright.kernels.algorithm import HopperWork, Unsuitable, algorithm, always
 from tilewright.problem import Problem, ceil_div, layer_of
 from tilewright.targets import Chip
 from tilewright.targets.nvidia import wgmma
 from tilewright.targets.nvidia.swizzle import SPANS_BYTES
 from tilewright.targets.nvidia.tensor_map import IM2COL_BITS, MAX_TRAVERSAL_STRIDE
 from tilewright.tiles.crew import crew_for
+from tilewright.tiles.fallback import exact_fragment
 from tilewright.tiles.form import Form, form_of
 from tilewright.tiles.pixels import Runs
 from tilewright.tiles.ring import Ring
@@ -108,7 +109,14 @@ def work(problem: Problem, config: Config, chip: Chip) -> HopperWork:
     )
 
 
-@algorithm(configs, work, hopper.packing, view=rewrites.pointwise_as_batch)
+@algorithm(
+    configs,
+    work,
+    hopper.packing,
+    view=rewrites.pointwise_as_batch,
+    adds_zero_terms=hopper.reads_next_group,
+    skips_padding=always,
+)
 def im2col(form: Form, config: Config, chip: Chip) -> None:
     crew = crew_for(config, hopper.TMA_STAFFING)
     runs, window = Runs(form, config.pixels), Window(form)
@@ -142,4 +150,5 @@ def im2col(form: Form, config: Config, chip: Chip) -> None:
                             with gemm.reading(ring) as stage:
                                 gemm.accumulate(stage[filters], stage[pixels])
                     gemm.finish()
+                    exact_fragment(form, gemm.accumulators, runs, tile)
         writer.finish()

@@ -1,6 +1,6 @@
 """Groups of up to 32 channels on the tensor cores, in two dimensions, with the filters in registers.
 
-Narrower groups are merged side by side into block-diagonal ones, so an Inf or NaN may spread among those.
+Narrower groups are merged side by side into block-diagonal ones.
 
 Tiles:    a box of a few groups for each block, 16 columns wide. Each warp has 16 of one group's filters, and streams
           down the patch: each row that it fetches serves every row of the filter.
@@ -41,6 +41,7 @@ from tilewright.tiles.box_loaders import column_run, input_lead, load_patch, pat
 from tilewright.tiles.box_memory import CHANNELS, COLUMNS, SharedBox
 from tilewright.tiles.box_writers import Runs, RunWriter, StagedWriter, staging
 from tilewright.tiles.boxes import Box, BoxTiling, own_box, sweeps
+from tilewright.tiles.fallback import exact_runs
 from tilewright.tiles.form import Form, form_of
 from tilewright.tiles.patches import Patches, buffers_bytes
 from tilewright.tiles.promotion import clear
@@ -190,7 +191,12 @@ def _multiply(
     return runs
 
 
-@algorithm(configs, work, packing)
+def adds_zero_terms(problem: Problem, config: Config) -> bool:
+    """Off the diagonal of merged groups, or past a group's last channel."""
+    return config.merged > 1 or problem.channels % SIDE != 0
+
+
+@algorithm(configs, work, packing, adds_zero_terms=adds_zero_terms)
 def narrow(form: Form, config: Config, chip: Chip) -> None:
     geometry, first = Geometry(form, config, chip), own_box(form, config)
     patch, threads = geometry.patch, geometry.threads
@@ -217,4 +223,5 @@ def narrow(form: Form, config: Config, chip: Chip) -> None:
             if geometry.staged
             else RunWriter(form, config, CHANNELS)
         )
-        writer.store(box, (first_filter + lane_column // 2 * RUN, lane_row, constant(0, i32)), runs, filter_stop)
+        origin = first_filter + lane_column // 2 * RUN, lane_row, constant(0, i32)
+        writer.store(box, origin, exact_runs(form, box, origin, runs, CHANNELS), filter_stop)

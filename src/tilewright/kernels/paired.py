@@ -2,8 +2,7 @@
 
 As in banded.py a row of the filter is a banded matrix, but of two channels at once, since that is what a register of a
 channels-last pixel holds. Four neighbouring lanes have four neighbouring pixels, in and out, and the product does the
-sliding between them. The instruction's 16 rows are 16 such quads. A zero times an Inf or NaN spreads it a few pixels
-along its row, and to the other channel of its pair.
+sliding between them. The instruction's 16 rows are 16 such quads.
 
 Tiles:    a box for each block. Each warp has 8 channels, and each lane a few rows of two columns.
 Memory:   the patch, pixel by pixel, that of the next sample, and a table of the taps. The sums leave through the patch.
@@ -20,7 +19,7 @@ from functools import cache
 from typing import Any
 
 from tilewright.kernels import boxed
-from tilewright.kernels.algorithm import BoxWork, Unsuitable, algorithm
+from tilewright.kernels.algorithm import BoxWork, Unsuitable, algorithm, always
 from tilewright.lang import (
     Registers,
     Value,
@@ -44,6 +43,7 @@ from tilewright.tiles.box_loaders import load_patch, load_taps, patch_spread
 from tilewright.tiles.box_memory import CHANNELS, COLUMNS, SharedBox
 from tilewright.tiles.box_writers import Runs, StagedWriter, staging
 from tilewright.tiles.boxes import Box, BoxTiling, own_box, sweeps
+from tilewright.tiles.fallback import exact_runs
 from tilewright.tiles.form import Form, form_of
 from tilewright.tiles.patches import Patches, buffers_bytes
 from tilewright.tiles.promotion import clear
@@ -157,7 +157,7 @@ def _multiply(form: Form, config: Config, chip: Chip, inputs_at: Value, entries:
     }
 
 
-@algorithm(configs, work, boxed.no_packing)
+@algorithm(configs, work, boxed.no_packing, adds_zero_terms=always)
 def paired(form: Form, config: Config, chip: Chip) -> None:
     geometry, (across, down) = Geometry(form, config, chip), sweeps(form)
     patch, table, threads = geometry.patch, geometry.table, geometry.threads
@@ -187,4 +187,6 @@ def paired(form: Form, config: Config, chip: Chip) -> None:
 
     for buffer, box in patches:
         runs = _multiply(form, config, chip, buffer + corner, entries)
-        StagedWriter(form, config, CHANNELS, buffer, threads).store(box, (filter, column + within, row), runs)
+        origin = filter, column + within, row
+        runs = exact_runs(form, box, origin, runs, CHANNELS)
+        StagedWriter(form, config, CHANNELS, buffer, threads).store(box, origin, runs)

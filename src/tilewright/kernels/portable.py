@@ -28,6 +28,7 @@ from tilewright.lang import Int, Value, loop, otherwise, shared, sync_block, thr
 from tilewright.problem import Problem
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel
+from tilewright.tiles.fallback import exact_fragment
 from tilewright.tiles.form import Form
 from tilewright.tiles.layouts import chunk_address
 from tilewright.tiles.operands import Filters, Image
@@ -44,9 +45,9 @@ class Block:
 
     def __init__(self, form: Form, config: Config, chip: Chip, warps: int) -> None:
         self._form, self._config, self._chip = form, config, chip
-        self._instruction, self._runs = config.instruction_for(form, chip), Runs(form, config.pixels)
+        self._instruction, self.runs = config.instruction_for(form, chip), Runs(form, config.pixels)
         self._row_bytes = config.depth * self._instruction.a_type.bytes
-        schedule = Schedule(form, config, self._runs, lambda problem: step_count(problem, config, chip))
+        schedule = Schedule(form, config, self.runs, lambda problem: step_count(problem, config, chip))
         schedule.launch_each(warps * chip.lanes)
         self._buffers = shared("buffers", shared_bytes(form, config, chip), alignment_bytes=1024)
         self.warp, self._lane = warp_index().named("warp"), (thread_index() % chip.lanes).named("lane")
@@ -68,7 +69,7 @@ class Block:
         form, config, instruction = self._form, self._config, self._instruction
         kinds: list[Callable[..., ChunkLoader]] = [partial(SeenLoader, form), partial(GradientLoader, form)]
         if not form.layer:
-            operands = Filters(form, instruction.b_type), Image(form, instruction.a_type, self._runs)
+            operands = Filters(form, instruction.b_type), Image(form, instruction.a_type, self.runs)
             kinds = [partial(loader_for(each.tensor.access, instruction, self._chip), each) for each in operands]
         return [
             kind(instruction, rows, self._row_bytes, config.warps * self._chip.lanes, self.tile)
@@ -82,7 +83,7 @@ class Block:
         origin = warp // across * config.warp_pixels, warp % across * config.warp_filters
         gemm = kind(self._instruction, size, origin, self._lane, self._row_bytes, terms and terms // config.depth)
         staging = WarpBuffer(self._form, *size)
-        return gemm, WarpWriter(staging, self._runs, self._buffers + warp * staging.bytes, self._lane, self._chip.lanes)
+        return gemm, WarpWriter(staging, self.runs, self._buffers + warp * staging.bytes, self._lane, self._chip.lanes)
 
 
 @algorithm(configs, work, packing)
@@ -110,6 +111,7 @@ def portable(form: Form, config: Config, chip: Chip) -> None:
             current, following = block.buffer(step & 1), block.buffer(step & 1 ^ 1)
             gemm.accumulate(*block.tiles_in(current), meanwhile=starts(following))
             finish_loading()
+        exact_fragment(form, gemm.fragments[0], block.runs, block.tile)
 
 
 def _specialised_configs(problem: Problem, chip: Chip) -> Iterator[Config]:
@@ -138,3 +140,4 @@ def specialised(form: Form, config: Config, chip: Chip) -> None:
                 sync_block()
                 gemm.accumulate(*block.tiles_in(block.buffer(step & 1)), meanwhile=())
             sync_block()
+            exact_fragment(form, gemm.fragments[0], block.runs, block.tile)

@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from tilewright.lang import (
-    Value,
     block_index,
     element_type,
     grid,
@@ -28,7 +27,7 @@ from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel
 from tilewright.tiles.divide import Divisor
 from tilewright.tiles.form import Access
-from tilewright.tiles.strided import Strided, nested_row_bytes
+from tilewright.tiles.strided import Strided, nested_row_bytes, stored_tap
 
 PACKED = "packed_filters"
 
@@ -81,12 +80,6 @@ def packed(problem: Problem, packing: Packing | None) -> Problem:
     return replace(plain, weight=weight, dilation=dilation, fold=packing.fold, groups=groups)
 
 
-def _in_stored_row(interleaving: Interleaving, stored_taps: Ints, filter: Value, tap: Value) -> Value:
-    """Both taps count from the last: only flipped filters are interleaved."""
-    phases, (*_, count) = interleaving.phases, interleaving.taps(stored_taps)
-    return tap * phases - filter % phases + (stored_taps[-1] - 1 + interleaving.lead - (count - 1) * phases)
-
-
 def repack(
     weight: Access,
     stored_taps: Ints,
@@ -129,7 +122,7 @@ def repack(
                 )
                 exists &= position[-1] < taps[-1 - axis]
             if interleaving:
-                position[0] = _in_stored_row(interleaving, stored_taps, filter, position[0])
+                position[0] = stored_tap(interleaving, stored_taps, filter, position[0])
                 exists &= (position[0] >= 0) & (position[0] < stored_taps[-1])
             value = load(weight.type, source.moved(start, position), exists)
             copies.append((destination + tap.to(i64) * slots.value * type.bytes, value, wanted))

@@ -12,8 +12,11 @@ from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel
 from tilewright.tiles.divide import Divisor, unravel
 from tilewright.tiles.epilogue import Epilogue
+from tilewright.tiles.fallback import exact_total
 from tilewright.tiles.form import Form
+from tilewright.tiles.pixels import Pixel
 from tilewright.tiles.strided import Strided
+from tilewright.tiles.terms import OutputTerms
 
 THREADS = 256
 
@@ -41,4 +44,8 @@ def sum_parts(form: Form, splits: int, order: Ints, chip: Chip) -> None:
     if form.residual:
         residual = load(form.residual.type, place_in(Strided.residual(form)), inside & epilogue.adds_residual)
     first, *others = [load(type, parts + (size * part + index).to(i64) * type.bytes, inside) for part in range(splits)]
-    store(output, epilogue.apply(sum(others, first), terms, residual).to(form.output.type), inside)
+    total = sum(others, first)
+    if form.fallback:
+        pixel = Pixel(rest[: form.rank][::-1], sample, inside)
+        total = exact_total(form.fallback, OutputTerms, total, lambda own: own.of(rest[form.rank :], pixel, filter))
+    store(output, epilogue.apply(total, terms, residual).to(form.output.type), inside)

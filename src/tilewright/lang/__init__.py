@@ -36,7 +36,7 @@ from tilewright.lang.types import (
     u32x4,
     u64,
 )
-from tilewright.lang.values import Int, Number, Registers, Value, Variable, constant
+from tilewright.lang.values import Int, LocalArray, Number, Registers, Value, Variable, constant
 from tilewright.lang.vectors import VECTORS, pack, unpack
 
 __all__ = [
@@ -45,6 +45,7 @@ __all__ = [
     "Int",
     "Kernel",
     "Launch",
+    "LocalArray",
     "Number",
     "Registers",
     "TraceError",

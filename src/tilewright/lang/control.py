@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from tilewright.lang.tracer import TraceError, site, tracer
 from tilewright.lang.tree import Loop, Symbol, When
 from tilewright.lang.types import boolean
-from tilewright.lang.values import Int, Value, operand, type_of
+from tilewright.lang.values import Int, Value, Variable, operand, type_of
 
 
 @contextmanager
@@ -28,13 +28,17 @@ def otherwise() -> Iterator[None]:
         yield
 
 
-def loop(start: Int, stop: Int, step: Int = 1, name: str = "i") -> Iterator[Value]:
-    """Like `range` with a positive step. The body is traced once."""
+def loop(start: Int, stop: Int, step: Int = 1, name: str = "i", done: Variable | None = None) -> Iterator[Value]:
+    """Like `range` with a positive step. The body is traced once.
+
+    A lane whose `done` is true skips the remaining turns, except on a chip whose lanes must all loop equally often.
+    """
     if isinstance(step, int) and step < 1:
         raise TraceError(f"a loop's step must be positive, not {step}")
     type = type_of(start, stop, step)
     bounds = [operand(bound.frozen() if isinstance(bound, Value) else bound, type) for bound in (start, stop, step)]
     statement = Loop(Symbol(type, name), bounds[0], bounds[1], bounds[2], [], site())
+    statement.done = None if done is None else operand(done, boolean)
     recorder = tracer()
     recorder.add(statement)
     with recorder.inside(statement.body):

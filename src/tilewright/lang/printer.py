@@ -46,6 +46,8 @@ class Dialect(ABC):
 
     # The line that keeps the compiler from unrolling a loop.
     keep_loop = "#pragma unroll 1"
+    # Whether a warp's lanes may leave a loop at different turns.
+    loops_diverge = True
 
     @abstractmethod
     def prelude(self, kernel: Kernel) -> str: ...
@@ -187,7 +189,8 @@ class _Printer:
             case Loop(index=index):
                 i = self.name(index)
                 start, stop, step = (self.text(bound) for bound in (statement.start, statement.stop, statement.step))
-                yield f"for ({index.type.name} {i} = {start}; {i} < {stop}; {i} += {step}) {{"
+                early = f" && !{self.text(statement.done)}" if statement.done and self.dialect.loops_diverge else ""
+                yield f"for ({index.type.name} {i} = {start}; {i} < {stop}{early}; {i} += {step}) {{"
                 yield from self.nested(statement.body)
                 yield "}"
 

@@ -99,6 +99,8 @@ class Loop:
     step: Operand
     body: list[Statement]
     site: Site
+    # A lane may leave the loop once this variable is true.
+    done: Operand | None = None
 
 
 Statement = Do | Declare | Assign | When | Loop

@@ -225,11 +225,18 @@ class Registers:
     def __iter__(self) -> Iterator[Value]:
         return (self[index] for index in range(self.length))
 
-    def __getitem__(self, index: int) -> Value:
+    def __getitem__(self, index: Int) -> Value:
         return compute(_get(self.type), *self._element(index))
 
-    def __setitem__(self, index: int, value: Number) -> None:
+    def __setitem__(self, index: Int, value: Number) -> None:
         perform(_PUT, *self._element(index), operand(value, self.type))
 
-    def _element(self, index: int) -> tuple[Operand, Operand]:
+    def _element(self, index: Int) -> tuple[Operand, Operand]:
         return operand(self, self.type), Constant(i32, range(self.length)[index])
+
+
+class LocalArray(Registers):
+    """An array in each thread's local memory. An index may be a run-time value that is the same in every lane."""
+
+    def _element(self, index: Int) -> tuple[Operand, Operand]:
+        return operand(self, self.type), operand(index, i32)

@@ -6,6 +6,7 @@ import ctypes
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import astuple
 from functools import partial
 from typing import Any
 
@@ -64,11 +65,18 @@ def _seen(problem: Problem, axis: int, wanted: slice, tap: int) -> tuple[slice, 
 def _meeting(
     problem: Problem, outputs: NDArray[Any], input: NDArray[Any], tile: Sequence[slice], tap: Ints
 ) -> tuple[NDArray[Any], NDArray[Any]]:
-    """The outputs of a tile that a tap reaches, and the inputs that it sees from them."""
+    """The outputs of a tile for which a tap is a term, and the inputs that it sees from them."""
     for axis, wanted in enumerate(tile):
         before = (slice(None),) * (input.ndim - 2 - problem.rank + axis)
         reached, seen = _seen(problem, axis, wanted, tap[axis])
-        outputs, input = outputs[*before, reached], input[*before, seen]
+        input, count = input[*before, seen], wanted.stop - wanted.start
+        if problem.structural_padding:
+            outputs = outputs[*before, reached]
+        elif input.shape[len(before)] < count:
+            # These zeros are terms: they make a NaN of a factor that is not finite.
+            padded = np.zeros((*input.shape[: len(before)], count, *input.shape[len(before) + 1 :]), input.dtype)
+            padded[*before, reached] = input
+            input = padded
     return outputs, input
 
 
@@ -81,7 +89,7 @@ def _add_tap(
         return
     batch, groups, input = filters.shape[:-2], problem.groups, _channels(input, problem.input.shape[1])
     input = input.reshape(*input.shape[:-1], groups, problem.channels)
-    filters = filters.reshape(*batch, groups, problem.group_filters, problem.channels)
+    filters = filters.reshape(*batch, groups, sums.shape[-1] // groups, problem.channels)
     if problem.channels == 1 and not batch:
         sums += (input.astype(sums.dtype) * filters[..., 0].astype(sums.dtype)).reshape(sums.shape)
         return
@@ -114,30 +122,33 @@ def _operand(tensor: Tensor, given: Any) -> Any:
     return _view(tensor, given) if tensor.shape else given
 
 
-def _dealt_out(weight: NDArray[Any], problem: Problem, interleaving: Interleaving) -> NDArray[Any]:
-    """`weight` has a whole row of taps for each filter. The result has only the filter's own."""
-    phases, lead, taps = interleaving.phases, interleaving.lead, problem.taps[-1]
-    rows = np.zeros((*weight[::phases].shape[:-2], taps * phases, problem.channels), weight.dtype)
-    rows[..., lead : lead + weight.shape[-2], :] = weight[::phases]
-    by_phase = np.moveaxis(rows.reshape(*rows.shape[:-2], taps, phases, problem.channels), -2, 1)
-    return by_phase.reshape(problem.filters, *problem.taps, problem.channels)
+def _taps(problem: Problem, weight: NDArray[Any]) -> Iterator[tuple[Ints, slice, NDArray[Any]]]:
+    """Each tap, with the filters that have it and their weights (*batch, K, C)."""
+    phases, lead = astuple(problem.interleaving or Interleaving(phases=1, lead=0))
+    for tap, phase in itertools.product(np.ndindex(problem.taps), range(phases)):
+        stored = [count - 1 - at if problem.flipped else at for count, at in zip(problem.taps, tap, strict=True)]
+        if problem.interleaving:
+            stored[-1] = stored[-1] * phases + phase - lead
+            if not 0 <= stored[-1] < weight.shape[-2]:
+                continue
+        filters = slice(phase, None, phases)
+        yield tap, filters, weight[..., filters, *stored, :]
 
 
 def _convolve(problem: Problem, operands: Sequence[Any]) -> None:
     terms = {tensor.name: _operand(tensor, given) for tensor, given in zip(problem.operands, operands, strict=True)}
     input, output, weight = terms[problem.input.name], terms["output"], terms[problem.weight.name]
     weight, batch_axes = _channels(weight, problem.channels), len(problem.output.batch)
-    weight = _dealt_out(weight, problem, problem.interleaving) if problem.interleaving else weight
-    weight = np.flip(weight, tuple(range(-1 - problem.rank, -1))) if problem.flipped else weight
     # float64 holds sums of int8 products exactly, and unlike the integers it has a fast product.
     sum_type = np.float64 if problem.input.dtype == "int8" else np.float32
     with np.errstate(all="ignore"):
         for tile in _tiles(problem):
             *pixels, _, _ = shape = output[tile].shape
             sums = np.zeros((*pixels, problem.filters), sum_type)
-            for tap in np.ndindex(problem.taps):
-                filters = weight[*tile[:batch_axes], :, *tap]
-                _add_tap(problem, sums, input[tile[: batch_axes + 1]], filters, tile[batch_axes + 1 :], tap)
+            for tap, filters, weights in _taps(problem, weight[tile[:batch_axes]]):
+                _add_tap(
+                    problem, sums[..., filters], input[tile[: batch_axes + 1]], weights, tile[batch_axes + 1 :], tap
+                )
             padded = np.zeros((*pixels, problem.output.shape[1]), output.dtype)
             padded[..., : problem.filters] = _epilogue(problem, sums, terms, tile)
             output[tile] = padded.reshape(shape)

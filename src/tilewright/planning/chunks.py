@@ -70,6 +70,11 @@ class Chunks:
         """Then the copies hold the padding of that axis."""
         return self.positions < self.layer.output_size[self.axis]
 
+    @property
+    def is_ragged(self) -> bool:
+        """Whether a sample's last chunk runs past its output, where real inputs meet a gradient of zeros."""
+        return self.layer.output_size[self.axis] % self.positions != 0
+
     @cached_property
     def problem(self) -> WeightGradient:
         """What a kernel computes for each chunk, into fp32 parts."""

@@ -39,6 +39,10 @@ class Chunked(Plan):
         return len(self.chunks.first_filters) * self.chunks.turns
 
     @property
+    def _adds_zero_terms(self) -> bool:
+        return self.chunks.is_ragged or super()._adds_zero_terms
+
+    @property
     def config(self) -> dict[str, Any]:
         return super().config | {"chunks": self._count}
 

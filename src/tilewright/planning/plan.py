@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
 from tilewright.kernels import Algorithm, repack
 from tilewright.kernels.algorithm import Work
 from tilewright.kernels.gradients.sum_parts import Summing, sum_many_parts
+from tilewright.kernels.skipped_rows import skipped_rows
 from tilewright.kernels.sum_parts import sum_parts
 from tilewright.lang import Launch, element_type, trace
 from tilewright.planning import cost
-from tilewright.problem import Problem, Tensor, WeightGradient
+from tilewright.problem import Fallback, Problem, Tensor, WeightGradient, layer_of
 from tilewright.rewrites import PARTS, in_parts, parts_order
 from tilewright.runtime.engines import Engine, Start, source_of
 from tilewright.targets import Chip
-from tilewright.tiles.form import form_of
+from tilewright.tiles.form import FallbackForm, form_of
+from tilewright.tiles.taps import skips_terms
 
 traced = lru_cache(maxsize=256)(trace)
 
@@ -73,7 +75,28 @@ class Plan:
 
     @property
     def launch_count(self) -> int:
-        return 1 + len(self.workspace)
+        return 1 + len(self.workspace) + self._skips_terms
+
+    @property
+    def _skips_terms(self) -> bool:
+        return skips_terms(self.main_problem) and self.algorithm.skips_padding(self.problem, self.settings)
+
+    @property
+    def _adds_zero_terms(self) -> bool:
+        packed = self.packed_groups > 1 or self.problem.interleaving is not None
+        return packed or self.algorithm.adds_zero_terms(self.problem, self.settings)
+
+    @cached_property
+    def _fallback(self) -> Fallback | None:
+        """For the kernel that finishes the sums, if they take in zeros that are no terms. Integers are never NaN."""
+        problem, adds_zero_terms = self.problem, self._adds_zero_terms
+        needed = (adds_zero_terms or problem.structural_padding) and problem.terms and problem.input.dtype != "int8"
+        return Fallback(layer_of(problem), adds_zero_terms) if needed else None
+
+    @cached_property
+    def _launched_problem(self) -> Problem:
+        main = self.main_problem
+        return replace(main, fallback=self._fallback) if self._fallback and main.output.name != PARTS else main
 
     @property
     def sort_key(self) -> tuple[float, float]:
@@ -89,11 +112,11 @@ class Plan:
     @property
     def structure(self) -> tuple[Any, ...]:
         """All that the main kernel is traced from. Plans that agree in it share that kernel."""
-        return self.algorithm.function, form_of(self.main_problem), self.settings, self.chip
+        return self.algorithm.function, form_of(self._launched_problem), self.settings, self.chip
 
     @cached_property
     def _main_launch(self) -> Launch:
-        return traced(*self.structure).bind(self.main_problem)
+        return traced(*self.structure).bind(self._launched_problem)
 
     @property
     def source(self) -> str:
@@ -105,17 +128,22 @@ class Plan:
         if packing := self._packing:
             stored = form_of(problem).weight, problem.weight.shape[2:], problem.flipped, problem.interleaving
             launches.insert(0, traced(repack.repack, *stored, packing, self.chip).bind(problem))
-        return [*launches, self._sum_launch()] if self.main_problem.output.name == PARTS else launches
+        if self.main_problem.output.name == PARTS:
+            launches.append(self._sum_launch())
+        if self._skips_terms:
+            launches.append(traced(skipped_rows, form_of(problem), self.chip).bind(problem))
+        return launches
 
     def _sum_launch(self) -> Launch:
-        problem, output = self.problem, self.problem.output
+        problem, output = replace(self.problem, fallback=self._fallback), self.problem.output
         if isinstance(problem, WeightGradient):
             return self._gradient_sum_launch(Summing.of(self.main_problem.output.size // output.size, output))
         return traced(sum_parts, form_of(problem), self.splits, parts_order(output), self.chip).bind(problem)
 
     def _gradient_sum_launch(self, summing: Summing) -> Launch:
-        type = element_type(summing.output.dtype)
-        return traced(sum_many_parts, type, summing.sharers(self.chip), self.chip).bind(summing)
+        type, fallback = element_type(summing.output.dtype), self._fallback if summing.output.name != PARTS else None
+        structure = type, summing.sharers(self.chip), fallback and FallbackForm.of(fallback), self.chip
+        return traced(sum_many_parts, *structure).bind(replace(summing, fallback=fallback))
 
     def starter(self, engine: Engine) -> Start:
         """It takes the addresses of the problem's operands, then of the workspace."""

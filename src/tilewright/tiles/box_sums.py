@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -35,6 +35,7 @@ from tilewright.tiles.box_loaders import column_run, load_patch, patch_spread
 from tilewright.tiles.box_memory import SharedBox
 from tilewright.tiles.boxes import BoxTiling, box_grid, box_in_loop, sweeps
 from tilewright.tiles.divide import Divisor
+from tilewright.tiles.fallback import Sums, exact_weights
 from tilewright.tiles.form import Form
 from tilewright.tiles.spread import Spread
 from tilewright.tiles.strided import Strided
@@ -94,7 +95,7 @@ class BoxSums:
     ) -> None:
         assert form.layer is not None
         self._tiling, self._factors, self._split, self._period, self._chip = tiling, factors, split, period, chip
-        self._layer, self._type, self._taps = form.layer, form.output.type, math.prod(form.layer.taps)
+        self._form, self._layer, self._type, self._taps = form, form.layer, form.output.type, math.prod(form.layer.taps)
         self.addresses = [shared("patch", factor.patch.bytes) for factor in factors]
         self._count = parameter("boxes", lambda problem: box_count(factors[0].view(problem), tiling))
         self._splits = parameter("splits", lambda problem: problem.splits)
@@ -137,12 +138,14 @@ class BoxSums:
         column = channel + tap * self.channels if self._layer.channels_fastest else channel * self._taps + tap
         return filter * (self.channels * self._taps) + column
 
-    def store(self, sums: Iterable[tuple[Value, Value, Value]]) -> None:
-        """Each comes with its weight's index before it and its mask after it."""
+    def store(self, sums: Sums, locate: Callable[..., tuple[Value, Value]]) -> None:
+        """`locate(*offsets)` gives the index of a sum's weight, and whether there is one."""
+        exact = exact_weights(self._form, sums, locate)
         # Unless they seem to depend on the round, the compiler works out every address beforehand, and spills them.
-        start, pending = self._start + (self._first >> 31).to(i64), iter(sums)
+        start = self._start + (self._first >> 31).to(i64)
+        pending = ((*locate(*offsets), total) for offsets, total in exact.items())
         while batch := list(itertools.islice(pending, _LOADS_IN_FLIGHT)):
-            stores = [(start + index.to(i64) * self._type.bytes, total, wanted) for index, total, wanted in batch]
+            stores = [(start + index.to(i64) * self._type.bytes, total, wanted) for index, wanted, total in batch]
             if self._period:
                 later = self._first != self._split
                 stores = [(at, total + load(f32, at, wanted & later), wanted) for at, total, wanted in stores]

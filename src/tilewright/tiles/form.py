@@ -10,7 +10,17 @@ from typing import Literal
 
 from tilewright.activations import Activation
 from tilewright.lang import FP8, VECTORS, Int, Type, Value, element_type, i32, i64
-from tilewright.problem import VECTOR_BYTES, Ints, Problem, Tensor, WeightGradient, hashed_once, layer_of
+from tilewright.problem import (
+    VECTOR_BYTES,
+    Fallback,
+    Interleaving,
+    Ints,
+    Problem,
+    Tensor,
+    WeightGradient,
+    hashed_once,
+    layer_of,
+)
 from tilewright.targets.nvidia import wgmma
 from tilewright.targets.nvidia.mma import sum_type, tf32
 from tilewright.tiles.tensor_maps import can_describe
@@ -77,6 +87,23 @@ class Access:
         return [channel % self.block, *others, channel // self.block] if self.block else [channel, *others]
 
 
+@dataclass(frozen=True)
+class FallbackForm:
+    """The structure of a problem's `Fallback`, which the slow path for NaNs is compiled for."""
+
+    layer: Form
+    adds_zero_terms: bool
+    stored_taps: Ints
+    interleaving: Interleaving | None
+    structural_padding: bool
+
+    @classmethod
+    def of(cls, fallback: Fallback) -> FallbackForm:
+        layer = fallback.layer
+        stored = layer.weight.shape[2:], layer.interleaving, layer.structural_padding
+        return cls(form_of(layer), fallback.adds_zero_terms, *stored)
+
+
 @hashed_once
 @dataclass(frozen=True)
 class Form:
@@ -112,6 +139,7 @@ class Form:
     # For a weight gradient: its layer's form, and the aligned runs of its columns that stay within one tap.
     layer: Form | None
     panel_rows: int | None
+    fallback: FallbackForm | None
 
     @property
     def rank(self) -> int:
@@ -195,4 +223,5 @@ def form_of(problem: Problem) -> Form:
         flipped=problem.flipped,
         layer=layer,
         panel_rows=_panel_rows(layer_of(problem)) if layer else None,
+        fallback=FallbackForm.of(problem.fallback) if problem.fallback else None,
     )

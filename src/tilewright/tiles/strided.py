@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 
 from tilewright.lang import Int, Type, Value, constant, i64, load, pack, parameter, pointer, u32, u32x4, unpack
-from tilewright.problem import VECTOR_BYTES, Ints, Problem
+from tilewright.problem import VECTOR_BYTES, Interleaving, Ints, Problem
 from tilewright.tiles.divide import Divisor, unravel
 from tilewright.tiles.form import Access, Form
 
@@ -86,6 +86,12 @@ def nested_row_bytes(name: str, axes: int, row: Value) -> Value:
 
     digits = unravel(row, [size(axis) for axis in range(axes - 1)])
     return sum((digit.to(i64) * stride(axis) for axis, digit in enumerate(digits)), constant(0, i64))
+
+
+def stored_tap(interleaving: Interleaving, stored_taps: Ints, filter: Value, tap: Value) -> Value:
+    """Where an interleaved filter's tap lies in the stored row. Such filters are flipped: both count from the last."""
+    phases, (*_, count) = interleaving.phases, interleaving.taps(stored_taps)
+    return tap * phases - filter % phases + (stored_taps[-1] - 1 + interleaving.lead - (count - 1) * phases)
 
 
 def chunk_channels(type: Type) -> int:

@@ -6,6 +6,7 @@ tiles can be sized to fill the last wave of blocks. Filter counts that are far f
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -43,12 +44,23 @@ class WarpgroupGemm:
         self._started = Variable("started", False)
         self._held = {ring: Variable("held_stage", -1) for ring in rings}
 
-        self.fragments = []
-        for block, totals in enumerate(self._totals):
-            row = crew.first_row + crew.warp_in_group * wgmma.WARP_ROWS + block * wgmma.ROWS
-            registers = {mma.register_offset(index): (totals, index) for index in range(length)}
-            fragment = Fragment((wgmma.WARP_ROWS, self._columns), (row, 0), mma.lane_origin(crew.lane), registers)
-            self.fragments.append(fragment if tiling.on_rows == "pixels" else fragment.transposed())
+        self.fragments = [self._fragment(block, [totals]) for block, totals in enumerate(self._totals)]
+
+    def _fragment(self, first_block: int, blocks: Sequence[Registers]) -> Fragment:
+        """This warp's share of some blocks of 64 rows."""
+        crew, registers = self._crew, {}
+        for (block, totals), index in itertools.product(enumerate(blocks), range(self._columns // 2)):
+            down, across = mma.register_offset(index)
+            registers[block * wgmma.ROWS + down, across] = totals, index
+        row = crew.first_row + crew.warp_in_group * wgmma.WARP_ROWS + first_block * wgmma.ROWS
+        size = (len(blocks) - 1) * wgmma.ROWS + wgmma.WARP_ROWS, self._columns
+        fragment = Fragment(size, (row, 0), mma.lane_origin(crew.lane), registers)
+        return fragment if self._tiling.on_rows == "pixels" else fragment.transposed()
+
+    @property
+    def accumulators(self) -> Fragment:
+        """All of `fragments` as one."""
+        return self._fragment(0, self._totals)
 
     def steps(self, count: Int, terms: int) -> Iterator[Value]:
         """The main loop: `count` steps, each of which adds `terms` terms to every sum."""

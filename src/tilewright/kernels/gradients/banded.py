@@ -17,10 +17,11 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from tilewright.kernels import boxed
-from tilewright.kernels.algorithm import BoxWork, Unsuitable, algorithm
-from tilewright.kernels.banded import LEAST_TAPS, MOST_SIDE_TAPS
+from tilewright.kernels.algorithm import BoxWork, Unsuitable, algorithm, always
+from tilewright.kernels.banded import LEAST_TAPS, MOST_SIDE_TAPS, spread_nonfinite
 from tilewright.kernels.gradients import summed
 from tilewright.lang import (
+    Int,
     Registers,
     Value,
     f32,
@@ -82,6 +83,8 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
         raise Unsuitable("it takes only 2-D depthwise layers with zero padding, and no stride or dilation")
     if not form.group or layer.terms < LEAST_TAPS or max(layer.taps) > MOST_SIDE_TAPS:
         raise Unsuitable(f"it takes groups with {LEAST_TAPS} taps or more, up to {MOST_SIDE_TAPS} a side")
+    if max(layer.padding[1]) > layer.reach[1]:
+        raise Unsuitable("it never reads the gradients of outputs that see only padding")
     sides = (
         boxed.least_wasteful((16, 32, 48, 64), layer.input_size[1]),
         boxed.least_wasteful((7, 14, 16, 28, 32), layer.output_size[0]),
@@ -111,7 +114,7 @@ def work(problem: Problem, config: Config, chip: Chip) -> BoxWork:
     )
 
 
-@algorithm(configs, work, boxed.no_packing)
+@algorithm(configs, work, boxed.no_packing, adds_zero_terms=always)
 def banded_gradient(form: Form, config: Config, chip: Chip) -> None:
     assert form.layer is not None
     geometry, instruction = Geometry(form.layer, config, chip), warp_instruction(chip, form.product_types)
@@ -128,7 +131,7 @@ def banded_gradient(form: Form, config: Config, chip: Chip) -> None:
         for row in geometry.rows
     }
     diagonal_at = summing.addresses[1] + table.offset((filter, lane_column - lane_row + config.lead + taps - 1))
-    corners = itertools.product(geometry.rows, geometry.columns)
+    corners = itertools.product(geometry.columns, geometry.rows)
     sums = {corner: Registers("sums", f32, instruction.registers) for corner in corners}
     follow_previous_kernel(chip)
 
@@ -142,18 +145,22 @@ def banded_gradient(form: Form, config: Config, chip: Chip) -> None:
             inputs = instruction.fetch(inputs_at[row] + patch.offset((0, column, output_row)))
             for tap in geometry.columns:
                 matrix = [square(column + down - tap - across) for across in (0, SQUARE) for down in (0, SQUARE)]
-                instruction.multiply(sums[row, tap], inputs, pack(matrix))
+                instruction.multiply(sums[tap, row], inputs, pack(matrix))
 
-    def weights(own: Value) -> Iterator[tuple[Value, Value, Value]]:
-        for ((row, tap), registers), index in itertools.product(sums.items(), range(instruction.registers)):
+    def weights() -> Iterator[tuple[tuple[int, int], Value]]:
+        for ((tap, row), registers), index in itertools.product(sums.items(), range(instruction.registers)):
             down, across = instruction.register_offset(index)
-            own_row, own_tap = lane_row + row + down, lane_column + tap + across
-            wanted = (own < summing.filters) & (own_row < tap_rows) & (own_tap < taps)
-            yield summing.locate(own, 0, own_row * taps + own_tap), registers[index], wanted
+            yield (tap + across, row + down), registers[index]
+
+    def locate(tap: Int, row: Int) -> tuple[Value, Value]:
+        own, own_row, own_tap = tile * config.filters + filter, lane_row + row, lane_column + tap
+        wanted = (own < summing.filters) & (own_row < tap_rows) & (own_tap < taps)
+        return summing.locate(own, 0, own_row * taps + own_tap), wanted
 
     for _ in summing.rounds():
         clear(list(sums.values()))
         for _ in summing.boxes([tile * config.filters] * 2):
             for output_row in loop(0, config.rows, name="row"):
                 add_row(output_row)
-        summing.store(weights(tile * config.filters + filter))
+        spread_nonfinite(sums)
+        summing.store(dict(weights()), locate)

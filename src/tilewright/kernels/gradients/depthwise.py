@@ -14,9 +14,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from tilewright.kernels import boxed
-from tilewright.kernels.algorithm import BoxWork, Unsuitable, algorithm
+from tilewright.kernels.algorithm import BoxWork, Unsuitable, algorithm, always
 from tilewright.kernels.gradients import summed
-from tilewright.lang import Value, Variable, f32, load, loop, minimum, multiply_add, thread_index
+from tilewright.lang import Int, Value, Variable, f32, load, loop, minimum, multiply_add, thread_index
 from tilewright.problem import Problem, layer_of, round_up
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel
@@ -93,7 +93,7 @@ def _read(patch: SharedBox, first: Value, count: int) -> list[Value]:
     return [load(patch.type, first + patch.offset((0, column))).to(f32) for column in range(count)]
 
 
-@algorithm(configs, work, boxed.no_packing)
+@algorithm(configs, work, boxed.no_packing, adds_zero_terms=always)
 def depthwise_gradient(form: Form, config: Config, chip: Chip) -> None:
     assert form.layer is not None
     geometry = Geometry(form.layer, config, chip)
@@ -110,6 +110,9 @@ def depthwise_gradient(form: Form, config: Config, chip: Chip) -> None:
     own, first_tap = tile * config.filters + filter, thread // config.filters * across.taps
     follow_previous_kernel(chip)
 
+    def locate(tap: Int) -> tuple[Value, Value]:
+        return summing.locate(own, 0, first_tap + tap), (own < summing.filters) & (thread < workers)
+
     for _ in summing.rounds():
         sums = [Variable("sum", 0.0) for _ in range(across.taps)]
         for _ in summing.boxes([tile * config.filters] * 2):
@@ -120,5 +123,4 @@ def depthwise_gradient(form: Form, config: Config, chip: Chip) -> None:
                     for index, gradient in enumerate(_read(box, gradients_at + box.offset((0, column, row)), RUN)):
                         for total, seen in zip(sums, inputs[index * across.spacing :], strict=False):
                             total.set(multiply_add(seen, gradient, total))
-        wanted = (own < summing.filters) & (thread < workers)
-        summing.store((summing.locate(own, 0, first_tap + tap), total, wanted) for tap, total in enumerate(sums))
+        summing.store({(tap,): total for tap, total in enumerate(sums)}, locate)

@@ -13,11 +13,10 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
 from functools import cache
 
 from tilewright.kernels import boxed
-from tilewright.kernels.algorithm import algorithm
+from tilewright.kernels.algorithm import algorithm, always
 from tilewright.kernels.gradients import summed
 from tilewright.kernels.gradients.patch_configs import (
     DEPTH,
@@ -29,6 +28,7 @@ from tilewright.kernels.gradients.patch_configs import (
     work,
 )
 from tilewright.lang import (
+    Int,
     Registers,
     Value,
     about,
@@ -102,17 +102,13 @@ class WarpSums:
                     gradients = two_rows(filter, row & -2)[row % 2 * 2 :][:2]
                     mma.multiply_words(patch.type, self._chip.generation, sums, inputs, gradients)
 
-    def weights(
-        self, summing: BoxSums, first_channel: Value, first_filter: Value, filter_stop: Value
-    ) -> Iterator[tuple[Value, Value, Value]]:
-        """Each sum, between its weight's index and whether it has one."""
+    def store(self, summing: BoxSums, first_channel: Value, first_filter: Value, filter_stop: Value) -> None:
         (across, down, _), (lane_channel, lane_filter) = self._sweeps, mma.lane_origin(self._lane)
 
-        @cache
-        def place(channel: int, filter: int) -> tuple[Value, Value, Value]:
+        def locate(filter: Int, channel: Int, tap: Int) -> tuple[Value, Value]:
             own = first_filter + lane_filter + filter
             within = summing.within_group(own, first_channel + lane_channel + channel)
-            return own, within, (own < filter_stop) & (within >= 0) & (within < summing.channels)
+            return summing.locate(own, within, tap), (own < filter_stop) & (within >= 0) & (within < summing.channels)
 
         registers = {}
         for (channel, column, row, tap_slice, filter), sums in self._sums.items():
@@ -120,12 +116,10 @@ class WarpSums:
                 if (tap := column + half * self._second[1]) < across.taps:
                     number = (tap_slice * down.taps + row) * across.taps + tap
                     registers[filter + each, channel + half * self._second[0], number] = sums, 2 * half + each
-        for (filter, channel, tap), (sums, index) in sorted(registers.items()):
-            own, within, wanted = place(channel, filter)
-            yield summing.locate(own, within, tap), sums[index], wanted
+        summing.store({place: sums[index] for place, (sums, index) in sorted(registers.items())}, locate)
 
 
-@algorithm(configs, work, boxed.no_packing)
+@algorithm(configs, work, boxed.no_packing, adds_zero_terms=always)
 def patch_gradient(form: Form, config: Config, chip: Chip) -> None:
     assert form.layer is not None
     geometry, across = Geometry(form.layer, config, chip), sweeps(form.layer)[0]
@@ -158,4 +152,4 @@ def patch_gradient(form: Form, config: Config, chip: Chip) -> None:
             for column in loop(0, config.columns, DEPTH, "column"):
                 inputs_at = summing.addresses[0] + patch.offset((channel, column * across.spacing))
                 sums.add_strip(inputs_at, summing.addresses[1] + box.offset((filter, column)))
-        summing.store(sums.weights(summing, first_channel + channel, first_filter + filter, filter_stop))
+        sums.store(summing, first_channel + channel, first_filter + filter, filter_stop)

@@ -25,11 +25,14 @@ from tilewright.lang import (
     thread_index,
     when,
 )
-from tilewright.problem import Tensor, ceil_div
+from tilewright.problem import Fallback, Tensor, ceil_div
 from tilewright.rewrites import PARTS
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel
 from tilewright.tiles.divide import Divisor, unravel
+from tilewright.tiles.fallback import exact_total
+from tilewright.tiles.form import FallbackForm
+from tilewright.tiles.terms import WeightGradientTerms
 
 THREADS, LOADS_IN_FLIGHT = 256, 8
 
@@ -42,6 +45,7 @@ class Summing:
     pitch: int
     part: Tensor
     output: Tensor
+    fallback: Fallback | None = None
 
     @classmethod
     def of(cls, count: int, output: Tensor) -> Summing:
@@ -65,7 +69,7 @@ def _place_in_part(index: Value) -> Value:
     return filter * stride(0) + outer * stride(1) + inner * stride(2)
 
 
-def sum_many_parts(type: Type, sharers: int, chip: Chip) -> None:
+def sum_many_parts(type: Type, sharers: int, fallback: FallbackForm | None, chip: Chip) -> None:
     threads = min(THREADS, chip.threads)
     run, thread = threads // sharers, thread_index()
     parts, output = pointer(PARTS), pointer("output", lambda summing: summing.output.name)
@@ -89,4 +93,8 @@ def sum_many_parts(type: Type, sharers: int, chip: Chip) -> None:
         sync_block()
     with when(thread < run):
         others = (load(f32, shares + (thread + each * run) * f32.bytes) for each in range(1, sharers))
-        store(output + index.to(i64) * type.bytes, sum(others, total.frozen()).to(type), inside)
+        result = sum(others, total.frozen())
+        if fallback:
+            weight = parameter("first_weight", lambda summing: summing.output.offset) + index
+            result = exact_total(fallback, WeightGradientTerms, result, lambda terms: terms.of(weight, inside))
+        store(output + index.to(i64) * type.bytes, result.to(type), inside)

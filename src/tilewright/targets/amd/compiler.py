@@ -20,8 +20,7 @@ def identity(target: str) -> tuple[object, ...]:
 
 def compile_source(source: str, target: str) -> Binary:
     code, assembly = clang.build(source, "amd", [*_MACHINE, f"-mcpu={target}"], _OPTIONS, ["-shared"])
-    spilled_bytes, registers = (
-        sum(map(int, re.findall(rf"\.{name}:\s*(\d+)", assembly)))
-        for name in ("private_segment_fixed_size", "vgpr_count")
+    spilled_registers, registers = (
+        sum(map(int, re.findall(rf"\.{name}:\s*(\d+)", assembly))) for name in ("vgpr_spill_count", "vgpr_count")
     )
-    return Binary(code, assembly, spilled_bytes, registers)
+    return Binary(code, assembly, 4 * spilled_registers, registers)

@@ -60,7 +60,7 @@ def compile_source(source: str, target: str) -> Binary:
         log = fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).rstrip(b"\0").decode()
         if status:
             raise CompileError(f"NVRTC could not compile a kernel for {target}:\n{log}")
-        spilled_bytes = sum(map(int, re.findall(r"(\d+) bytes (?:spill stores|stack frame)", log)))
+        spilled_bytes = sum(map(int, re.findall(r"(\d+) bytes spill stores", log)))
         registers = max(map(int, re.findall(r"Used (\d+) registers", log)), default=None)
         return Binary(fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log, spilled_bytes, registers)
     finally:

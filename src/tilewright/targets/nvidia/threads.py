@@ -1,4 +1,4 @@
-"""Electing a lane, sharing out registers, and the barriers of warps, clusters and launches.
+"""Electing a lane, voting, sharing out registers, and the barriers of warps, clusters and launches.
 
 PTX ISA: "Parallel Synchronization and Communication Instructions", and "setmaxnreg".
 """
@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.lang import Value, i32
+from tilewright.lang import Value, boolean, i32
 from tilewright.lang.machine import RANK_SHIFT, Blocked, Machine, uniform, whole_warp
 from tilewright.lang.primitives import meet
 from tilewright.targets.nvidia.ptx import Instruction, instruction
@@ -33,6 +33,23 @@ def elected() -> Value:
     """True in one lane of the warp, the same one each time."""
     chosen: Value = elect()
     return chosen != 0
+
+
+@instruction(
+    "{ .reg .pred p; setp.ne.b32 p, $condition, 0; vote.sync.any.pred p, p, 0xffffffff; selp.b32 $result, 1, 0, p; }",
+    result=i32,
+    mnemonic="vote.sync.any",
+    condition=boolean,
+)
+def vote_any(machine: Machine, condition: Any) -> Any:
+    whole_warp(machine, "vote.sync")
+    return np.int32(condition.any())
+
+
+def any_lane(condition: Value) -> Value:
+    """True in every lane of the warp, if the condition is true in one."""
+    found: Value = vote_any(condition)
+    return found != 0
 
 
 @instruction("bar.sync $barrier, $threads;", barrier=i32, threads=i32)

@@ -138,6 +138,8 @@ _WIDE = {
 
 
 class Vortex(Dialect):
+    loops_diverge = False
+
     def prelude(self, kernel: Kernel) -> str:
         return _PRELUDE
 
