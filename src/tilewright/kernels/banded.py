@@ -36,19 +36,19 @@ from tilewright.lang import (
     thread_index,
     u32,
     warp_index,
-    when,
 )
 from tilewright.problem import Problem, round_up
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel, warp_instruction
 from tilewright.targets.nvidia.mma import SIDE, SQUARE
 from tilewright.targets.nvidia.threads import any_lane
+from tilewright.targets.warp_instruction import WarpInstruction
 from tilewright.tiles.box_copy import finish_copies
 from tilewright.tiles.box_loaders import column_run, input_lead, load_patch, load_taps, patch_spread
 from tilewright.tiles.box_memory import CHANNELS, COLUMNS, ROWS, SharedBox
 from tilewright.tiles.box_writers import StagedWriter, staging
 from tilewright.tiles.boxes import Box, BoxTiling, own_box
-from tilewright.tiles.fallback import exact_runs, is_nan
+from tilewright.tiles.fallback import Reach, exact_runs, is_nan
 from tilewright.tiles.form import Form, form_of
 from tilewright.tiles.patches import Patches, buffers_bytes
 from tilewright.tiles.promotion import clear
@@ -161,18 +161,16 @@ def _matrix_blocks(geometry: Geometry, config: Config, taps_at: Value) -> Matrix
     }
 
 
-def spread_nonfinite(sums: Mapping[tuple[int, int], Registers]) -> None:
-    """Makes all of a warp's sums NaN if one is not finite, so that all are recomputed. They go by (column, row).
+def has_nonfinite_entry(sums: Mapping[tuple[int, int], Registers], instruction: WarpInstruction) -> Value:
+    """Whether the warp's matrices may hold an Inf or NaN, which padding that a patch leaves out would make NaNs of.
 
-    This is for a patch without its padding, whose zeros would have turned an entry that is Inf or NaN into NaNs. Such
-    an entry spoils a whole column, so the first rows are enough to look at.
+    The sums go by (column, row). Such an entry spoils a whole column of them, so each lane looks at its first row.
     """
-    first_rows = (total for (_, row), registers in sums.items() if row == 0 for total in registers)
-    probe = functools.reduce(lambda probe, total: multiply_add(total, 0.0, probe), first_rows, constant(0.0, f32))
-    with when(any_lane(is_nan(probe))):
-        for registers in sums.values():
-            for index in range(len(registers)):
-                registers[index] = math.nan
+    top = [index for index in range(instruction.registers) if instruction.register_offset(index)[0] == 0]
+    totals = [registers[index] for (_, row), registers in sums.items() if row == 0 for index in top]
+    return any_lane(
+        is_nan(functools.reduce(lambda probe, total: multiply_add(total, 0.0, probe), totals[1:], totals[0] * 0.0))
+    )
 
 
 @algorithm(configs, work, boxed.no_packing, adds_zero_terms=always)
@@ -213,13 +211,12 @@ def banded(form: Form, config: Config, chip: Chip) -> None:
                 inputs = instruction.fetch(moved_up + patch.offset((0, column, row)))
                 for output in (o for i, o in matrix if i == column):
                     instruction.multiply(sums[output, row], inputs, matrix[column, output])
-        if geometry.omits_padding:
-            spread_nonfinite(sums)
 
         runs: dict[tuple[int, ...], list[Value]] = {}
         for ((column, row), registers), index in itertools.product(sums.items(), range(0, instruction.registers, 2)):
             down, across = instruction.register_offset(index)
             runs[0, column + across, row + down] = [registers[index], registers[index + 1]]
         origin = channel, lane_column, lane_row
-        runs = exact_runs(form, box, origin, runs, COLUMNS)
+        spoiled = geometry.omits_padding and has_nonfinite_entry(sums, instruction)
+        runs = exact_runs(form, box, origin, runs, COLUMNS, Reach(COLUMNS, SIDE), spoiled)
         StagedWriter(form, config, COLUMNS, buffer, threads).store(box, origin, runs)

@@ -25,7 +25,7 @@ from tilewright.tiles.box_loaders import load_patch, load_taps
 from tilewright.tiles.box_memory import CHANNELS
 from tilewright.tiles.box_writers import Runs, RunWriter, StagedWriter
 from tilewright.tiles.boxes import Box, own_box
-from tilewright.tiles.fallback import exact_runs
+from tilewright.tiles.fallback import Reach, exact_runs
 from tilewright.tiles.form import Form
 from tilewright.tiles.patches import Patches
 from tilewright.tiles.spread import digits
@@ -112,4 +112,4 @@ def depthwise(form: Form, config: Config, chip: Chip) -> None:
     for buffer, box in patches:
         runs = _multiply(form, geometry, config, buffer + patch.offset(corner), taps + table.offset(origin[:1]))
         writer = StagedWriter(form, config, along, buffer, threads) if config.staged else RunWriter(form, config, along)
-        writer.store(box, origin, exact_runs(form, box, origin, runs, along))
+        writer.store(box, origin, exact_runs(form, box, origin, runs, along, Reach()))

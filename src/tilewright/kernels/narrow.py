@@ -41,7 +41,7 @@ from tilewright.tiles.box_loaders import column_run, input_lead, load_patch, pat
 from tilewright.tiles.box_memory import CHANNELS, COLUMNS, SharedBox
 from tilewright.tiles.box_writers import Runs, RunWriter, StagedWriter, staging
 from tilewright.tiles.boxes import Box, BoxTiling, own_box, sweeps
-from tilewright.tiles.fallback import exact_runs
+from tilewright.tiles.fallback import Reach, exact_runs
 from tilewright.tiles.form import Form, form_of
 from tilewright.tiles.patches import Patches, buffers_bytes
 from tilewright.tiles.promotion import clear
@@ -224,4 +224,4 @@ def narrow(form: Form, config: Config, chip: Chip) -> None:
             else RunWriter(form, config, CHANNELS)
         )
         origin = first_filter + lane_column // 2 * RUN, lane_row, constant(0, i32)
-        writer.store(box, origin, exact_runs(form, box, origin, runs, CHANNELS), filter_stop)
+        writer.store(box, origin, exact_runs(form, box, origin, runs, CHANNELS, Reach(CHANNELS, RUN)), filter_stop)

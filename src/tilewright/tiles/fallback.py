@@ -5,6 +5,8 @@ tile, or around the input of a transposed convolution's phase. Such a product is
 is NaN. A thread screens its sums, and adds up each NaN again from its own terms (tiles/terms.py). Meanwhile the sums
 wait in local memory, which lets one loop visit them all and leaves the registers to the slow path.
 
+A kernel that leaves out terms which are zeros says when its sums are `spoiled` by that. They then all count as NaN.
+
 A NaN ends a sum, and the term that ended one is tried first for the next. So a tensor that is full of NaN costs one
 term for each output.
 """
@@ -12,14 +14,14 @@ term for each output.
 from __future__ import annotations
 
 import functools
-import itertools
+import math
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 from tilewright.lang import Int, LocalArray, Value, Variable, f32, loop, minimum, multiply_add, select, sync_warp, when
 from tilewright.problem import Ints
-from tilewright.tiles.box_memory import moved
+from tilewright.tiles.box_memory import CHANNELS, moved
 from tilewright.tiles.box_writers import Runs
 from tilewright.tiles.boxes import Box, gaps, output_extents
 from tilewright.tiles.form import IEEE_PROMOTION_TERMS, FallbackForm, Form
@@ -28,11 +30,18 @@ from tilewright.tiles.pixels import Pixel, Pixels
 from tilewright.tiles.schedule import Tile
 from tilewright.tiles.terms import OutputTerms, Sum, WeightGradientTerms
 
-# A thread's sums, by their offsets from its first. They fill a grid, whose first axis is the filters.
+# A thread's sums, by their offsets from its first. The first axis is the filters.
 Sums = Mapping[Ints, Value]
 
 # The screen adds in so many chains, so that no instruction waits for the one before.
 _CHAINS = 4
+
+
+class Reach(NamedTuple):
+    """The sums that one input is multiplied into together: aligned runs of this `length` along one axis of `Sums`."""
+
+    axis: int = CHANNELS
+    length: int = 1
 
 
 def is_nan(value: Value) -> Value:
@@ -69,40 +78,37 @@ def _nth(offsets: Sequence[int], index: Int) -> Int:
     return index * step + offsets[0] if run == len(offsets) else index % run * step + _nth(offsets[::run], index // run)
 
 
-def _visit(axes: Sequence[Sequence[int]]) -> Iterator[tuple[Int, list[Int]]]:
-    """Loops over a grid, its first axis fastest. Gives each place's flat index, and its offsets."""
-    if not axes:
-        yield 0, []
-        return
-    offsets = axes[0]
-    assert all(_nth(offsets, index) == each for index, each in enumerate(offsets))
-    for outer, outer_offsets in _visit(axes[1:]):
-        for index in loop(0, len(offsets), name="place") if len(offsets) > 1 else [0]:
-            yield outer * len(offsets) + index, [_nth(offsets, index), *outer_offsets]
-
-
 Terms = TypeVar("Terms", OutputTerms, WeightGradientTerms)
 
 
 def _recomputed(
-    fallback: FallbackForm, kind: type[Terms], sums: Sums, sum_at: Callable[[Terms, Sequence[Int]], Sum]
+    fallback: FallbackForm,
+    kind: type[Terms],
+    sums: Sums,
+    sum_at: Callable[[Terms, Sequence[Int]], Sum],
+    reach: Reach,
+    spoiled: Value | bool = False,
 ) -> dict[Ints, Value]:
-    axes = [sorted(set(each)) for each in zip(*sums, strict=True)]
-    places = [place[::-1] for place in itertools.product(*axes[::-1])]
-    results = {place: Variable("sum", value) for place, value in sums.items()}
-    # If the only such zeros are padding, they met a weight that has spoiled all its filter's sums, so one will tell.
-    screened = places if fallback.adds_zero_terms else places[: len(axes[0])]
-    with when(_any_nonfinite([results[place] for place in screened])):
-        terms, waiting = kind(fallback), LocalArray("waiting_sums", f32, len(places))
+    results, axes = {place: Variable("sum", value) for place, value in sums.items()}, list(zip(*sums, strict=True))
+    assert all(_nth(offsets, slot) == each for offsets in axes for slot, each in enumerate(offsets))
+    # One sum tells for all that an input reaches, and a weight reaches all its filter's.
+    screened = [
+        value
+        for place, value in results.items()
+        if (fallback.adds_zero_terms and place[reach.axis] % reach.length == 0)
+        or (fallback.structural_padding and not any(place[1:]))
+    ]
+    with when(_any_nonfinite(screened) | spoiled):
+        terms, waiting = kind(fallback), LocalArray("waiting_sums", f32, len(sums))
         culprit = Variable("culprit", terms.middle)
-        for index, place in enumerate(places):
-            waiting[index] = results[place]
-        for slot, offsets in _visit(axes):
-            own = sum_at(terms, offsets)
+        for index, value in enumerate(results.values()):
+            waiting[index] = select(spoiled, math.nan, value)
+        for slot in loop(0, len(sums), name="slot"):
+            own = sum_at(terms, [_nth(offsets, slot) for offsets in axes])
             with when(own.wanted & ~is_nan(own.term(culprit))), when(is_nan(waiting[slot])):
                 waiting[slot] = _added_up(own, culprit)
-        for index, place in enumerate(places):
-            results[place].set(waiting[index])
+        for index, value in enumerate(results.values()):
+            value.set(waiting[index])
     sync_warp()
     return dict(results)
 
@@ -117,24 +123,28 @@ def exact_fragment(form: Form, fragment: Fragment, pixels: Pixels, tile: Tile) -
         return terms.of(tile.batch, pixels.pixel(tile.pixels, pixel), tile.first_filter + filter)
 
     sums = {offset[::-1]: fragment[offset] for offset in fragment.registers}
-    for (filter, pixel), value in _recomputed(form.fallback, OutputTerms, sums, sum_at).items():
+    exact = _recomputed(form.fallback, OutputTerms, sums, sum_at, Reach(CHANNELS, fragment.size[1]))
+    for (filter, pixel), value in exact.items():
         array, index = fragment.registers[pixel, filter]
         array[index] = value
 
 
-def exact_runs(form: Form, box: Box, origin: Sequence[Value], runs: Runs, along: int) -> Runs:
+def exact_runs(
+    form: Form, box: Box, origin: Sequence[Value], runs: Runs, along: int, reach: Reach, spoiled: Value | bool = False
+) -> Runs:
     """A box kernel's runs along one axis, with the sums that are NaN recomputed."""
     if not form.fallback:
         return runs
 
     def sum_at(terms: OutputTerms, offsets: Sequence[Int]) -> Sum:
-        each_axis = zip(box.first, origin, offsets, gaps(form), strict=True)
+        # Unless they seem to depend on the sample, the compiler works these out beforehand, and holds them throughout.
+        each_axis = zip(box.first, [own + (box.sample >> 31) for own in origin], offsets, gaps(form), strict=True)
         filter, *position = (first + (own + offset) * gap for first, own, offset, gap in each_axis)
         inside = (at < extent for at, extent in zip(position, output_extents(form)[1:], strict=True))
         return terms.of((), Pixel(position, box.sample, functools.reduce(operator.and_, inside)), filter)
 
     sums = {moved(offset, along, at): value for offset, run in runs.items() for at, value in enumerate(run)}
-    exact = _recomputed(form.fallback, OutputTerms, sums, sum_at)
+    exact = _recomputed(form.fallback, OutputTerms, sums, sum_at, reach, spoiled)
     return {offset: [exact[moved(offset, along, at)] for at in range(len(run))] for offset, run in runs.items()}
 
 
@@ -142,7 +152,9 @@ def exact_weights(form: Form, sums: Sums, locate: Callable[..., tuple[Value, Val
     """A weight gradient's sums, with those that are NaN recomputed. `locate(*offsets)` gives an index and a mask."""
     if not form.fallback:
         return sums
-    return _recomputed(form.fallback, WeightGradientTerms, sums, lambda terms, offsets: terms.of(*locate(*offsets)))
+    return _recomputed(
+        form.fallback, WeightGradientTerms, sums, lambda terms, offsets: terms.of(*locate(*offsets)), Reach()
+    )
 
 
 def exact_total(fallback: FallbackForm, kind: type[Terms], total: Value, sum_of: Callable[[Terms], Sum]) -> Value:

@@ -12,13 +12,14 @@ Barriers: one after the copies, and one before the next box's.
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from tilewright.kernels import boxed
 from tilewright.kernels.algorithm import BoxWork, Unsuitable, algorithm, always
-from tilewright.kernels.banded import LEAST_TAPS, MOST_SIDE_TAPS, spread_nonfinite
+from tilewright.kernels.banded import LEAST_TAPS, MOST_SIDE_TAPS, has_nonfinite_entry
 from tilewright.kernels.gradients import summed
 from tilewright.lang import (
     Int,
@@ -29,6 +30,7 @@ from tilewright.lang import (
     loop,
     minimum,
     pack,
+    select,
     thread_index,
     warp_index,
 )
@@ -162,5 +164,6 @@ def banded_gradient(form: Form, config: Config, chip: Chip) -> None:
         for _ in summing.boxes([tile * config.filters] * 2):
             for output_row in loop(0, config.rows, name="row"):
                 add_row(output_row)
-        spread_nonfinite(sums)
-        summing.store(dict(weights()), locate)
+        spoiled = has_nonfinite_entry(sums, instruction)
+        # The patch has no padding at its sides. A sum that is NaN gets recomputed, here or when the parts are added.
+        summing.store({place: select(spoiled, math.nan, total) for place, total in weights()}, locate)
