@@ -4,7 +4,7 @@ import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
-from support import Place
+from support import Place, forget_calls
 
 from tilewright.cli.gpus import why_no_gpu
 from tilewright.runtime.engines import gpu
@@ -45,6 +45,12 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("nvrtc") and (reason := why_no_nvrtc()):
         # CI installs the compiler, so its absence there is a failure.
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture(autouse=True)
+def no_kept_calls():
+    """Calls outlast the blocks that they were made in, and some hold a test's own allocator or cache."""
+    forget_calls()
 
 
 @pytest.fixture

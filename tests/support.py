@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 
 import tilewright as tw
+from tilewright.ops import call
 from tilewright.runtime.arrays import PyTorch
 
 ROOT = Path(__file__).parent.parent
@@ -74,6 +75,10 @@ def among_nans(tensor, order, margins):
     return view.copy_(tensor)
 
 
+def forget_calls():
+    call._prepare.cache_clear()
+
+
 @contextlib.contextmanager
 def guarded_allocations(guard_bytes=4096):
     """Puts outputs and workspaces inside NaN-filled buffers, and checks afterwards that the bytes around are whole."""
@@ -87,8 +92,10 @@ def guarded_allocations(guard_bytes=4096):
 
         return allocate
 
+    forget_calls()
     with mock.patch.object(PyTorch, "allocator", allocator):
         yield
+    forget_calls()
     for buffer in buffers:
         assert (buffer[:guard_bytes] == 255).all()
         assert (buffer[-guard_bytes:] == 255).all()

@@ -69,11 +69,11 @@ def test_folding_with_dynamic_shapes_and_an_edited_weight(place):
     assert_as_good_as_eager(compiled(*inputs), model, *inputs)
     assert sorted(place.calls) == [
         "conv2d bias",
-        "conv2d bias alpha activation reflect",
-        "conv2d bias alpha residual activation",
+        "conv2d bias alpha residual shift activation",
+        "conv2d bias alpha shift activation reflect",
         "conv2d bias residual activation",
+        "matmul alpha residual shift",
         "matmul bias activation",
-        "matmul bias alpha residual",
     ]
     model.stem_norm.weight.neg_()
     inputs = place.randn(2, 3, 11, 5), place.randn(2, 16)

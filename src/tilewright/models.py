@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import random
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
-import numpy as np
-
+from tilewright.ops.ahead import deferring
 from tilewright.planning.preferences import tuning
 from tilewright.records import Report, seen
+from tilewright.snapshot import Snapshot
 
 
 def enable() -> None:
@@ -35,24 +34,27 @@ def report() -> Report:
 def warmup(function: Callable[..., Any], /, *arguments: Any, tune: bool = False, **keywords: Any) -> None:
     """Compiles, in parallel, every kernel that `function(*arguments, **keywords)` needs. With `tune`, tunes them too.
 
-    The function does run, with zeros in place of our results. Weights, buffers and random state are then put back.
+    The function does run, and gets true results. Models, optimizers, its arguments and random state are then put back.
     """
-
-    def rehearse() -> None:
-        if "torch" not in sys.modules:
-            function(*arguments, **keywords)
-            return
-        from tilewright.torch.rehearsal import rehearsal
-
-        with rehearsal([arguments, keywords]):
-            function(*arguments, **keywords)
-
     if not callable(function):
         raise TypeError(f"function must be callable, not {function!r}")
-    with ExitStack() as undo, tuning() if tune else nullcontext():
-        # Even importing the progress bar draws a random number.
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state())
-        from tilewright.ops.ahead import compile_ahead
 
-        compile_ahead(rehearse)
+    def run(snapshot: Snapshot) -> None:
+        with snapshot:
+            snapshot.keep([arguments, keywords])
+            function(*arguments, **keywords)
+
+    # The outer snapshot is for the random state alone: even importing the progress bar draws a number.
+    with Snapshot(), tuning() if tune else nullcontext():
+        if "torch" not in sys.modules:
+            return run(Snapshot())
+        from tilewright.torch.snapshot import TorchSnapshot
+        from tilewright.torch.stand_in import stand_in
+
+        # Only this thread's calls are put off, so a backward pass must stay on it.
+        with deferring(stand_in) as deferred, sys.modules["torch"].autograd.set_multithreading_enabled(False):
+            run(TorchSnapshot())
+        deferred.compile()
+        # Tuning needs real operands.
+        if any(call.will_tune for call in deferred.calls):
+            run(TorchSnapshot())

@@ -183,11 +183,12 @@ def _stacked(problem: Problem, piece: Problem, chosen: Sequence[Phases], order: 
         block = (size, outer[0][1]) if outer else None
         return replace(tensor.with_axes(tensor.axes[0], channels, *tensor.axes[2:]), block=block)
 
-    bias, alpha = (by_filter(t, [0] * problem.rank) if t and t.shape else t for t in (problem.bias, problem.alpha))
+    terms = {name: getattr(problem, name) for name in ("shift", "alpha", "bias")}
+    terms = {name: by_filter(term, [0] * problem.rank) for name, term in terms.items() if term and term.shape}
     outputs = _with_outputs(problem, by_pixel)
     *_, along_row = tap_strides = problem.weight.strides[2:]
     weight = by_filter(piece.weight, (*tap_strides[:-1], 0 if piece.interleaving else along_row))
-    return replace(piece, weight=weight, bias=bias, alpha=alpha, output=outputs.output, residual=outputs.residual)
+    return replace(piece, weight=weight, output=outputs.output, residual=outputs.residual, **terms)
 
 
 def phases(problem: Problem) -> list[Problem]:

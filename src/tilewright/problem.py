@@ -218,8 +218,8 @@ class Problem:
     it is `flipped`, the weight's taps count from the last. `structural_padding` only lines up a phase of a transposed
     convolution, so its zeros are no terms of the sums.
 
-    The output is `activation(alpha * sum + bias + beta * residual)`, and zero in any channels that it has beyond K. The
-    residual has its shape. `beta`, and an `alpha` with no dimension, stand for numbers that are passed by value.
+    The output is `activation(alpha * (sum + shift) + bias + beta * residual)`, and zero in any channels that it has
+    beyond K. The residual has its shape. `beta`, and an `alpha` with no dimension, stand for numbers passed by value.
     """
 
     input: Tensor
@@ -241,6 +241,7 @@ class Problem:
     allows_fp16_sums: bool = False
     flipped: bool = False
     interleaving: Interleaving | None = None
+    shift: Tensor | None = None
     structural_padding: bool = False
     fallback: Fallback | None = None
 
@@ -248,7 +249,7 @@ class Problem:
     def operands(self) -> tuple[Tensor, ...]:
         """In the order that a call passes them: the numbers come first, and the output last."""
         scale, scales = (None, self.alpha) if self.alpha and self.alpha.shape else (self.alpha, None)
-        every = scale, self.beta, self.input, self.weight, self.bias, scales, self.residual, self.output
+        every = scale, self.beta, self.input, self.weight, self.bias, scales, self.residual, self.shift, self.output
         return tuple(filter(None, every))
 
     @property

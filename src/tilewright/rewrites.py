@@ -142,5 +142,13 @@ def in_parts(problem: Problem, splits: int) -> Problem:
     for size in (*(size for size, _ in output.batch), splits):
         part = replace(part, batch=(*part.batch, (size, max(part.size, 1))))
     return replace(
-        problem, output=part, splits=splits, bias=None, alpha=None, beta=None, residual=None, activation=None
+        problem,
+        output=part,
+        splits=splits,
+        shift=None,
+        bias=None,
+        alpha=None,
+        beta=None,
+        residual=None,
+        activation=None,
     )

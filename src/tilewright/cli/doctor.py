@@ -15,8 +15,9 @@ import numpy as np
 import tilewright
 from tilewright.cli import outputs
 from tilewright.cli.gpus import library_sees_gpu
-from tilewright.runtime import cache
-from tilewright.runtime.engines import gpu
+from tilewright.planning import tuner
+from tilewright.runtime import cache, dlpack
+from tilewright.runtime.engines import Gpu, gpu, why_no_kernels
 from tilewright.targets import clang
 from tilewright.targets.binary import CompileError
 from tilewright.targets.nvidia import compiler
@@ -80,11 +81,24 @@ def _clang(extra: str, target: str) -> str:
     return f"the clang of ziglang {clang.version(extra)} compiled a kernel"
 
 
+def _timing(card: Gpu, upload: Callable[[np.ndarray], object]) -> str:
+    """Times a product as the tuner would, which asks more of the driver than a call does."""
+    a = upload(np.ones((256, 256), np.float16))
+    kind, plan = dlpack.with_kind("a", a)[1], tilewright.explain(tilewright.matmul, a, a)[0]
+
+    def allocate(size_bytes: int) -> tuple[object, int]:
+        return (array := upload(np.zeros(size_bytes, np.uint8))), kind.address(array)
+
+    (timed,) = tuner.Bench([plan], card, [kind.address(a)] * 2, 0, allocate).race([plan], rounds=3)
+    return f"Tuning can time kernels: a product of 256x256 matrices takes {timed.time_us:.1f} us"
+
+
 def _gpu() -> str:
+    upload: Callable[[np.ndarray], object]
     if library_sees_gpu("torch"):
-        _check_product(lambda array: importlib.import_module("torch").from_numpy(array).cuda())
+        upload = partial(importlib.import_module("torch").as_tensor, device="cuda")
     elif library_sees_gpu("cupy"):
-        _check_product(importlib.import_module("cupy").asarray)
+        upload = importlib.import_module("cupy").asarray
     elif shutil.which("nvidia-smi"):
         raise Absent(
             "NVIDIA's driver is installed, but neither PyTorch nor CuPy sees a GPU. See that nvidia-smi lists one and "
@@ -92,9 +106,13 @@ def _gpu() -> str:
         )
     else:
         raise Absent("no GPU was found. The kernels, bench and tune need one, with its driver and tilewright[torch]")
-    chip = gpu(0).chip
+    if reason := why_no_kernels(0):
+        raise RuntimeError(f"{reason}. Until then, enable() and the backend leave every call with PyTorch")
+    _check_product(upload)
+    card = gpu(0)
+    chip, timing = card.chip, f". {_timing(card, upload)}" if isinstance(card, Gpu) else ""
     kernels = "the Hopper kernels" if chip.generation == 90 else "the portable kernels, which have not been timed on it"
-    return f"a small product is right on {chip.name} ({chip.target}), which takes {kernels}"
+    return f"a small product is right on {chip.name} ({chip.target}), which takes {kernels}{timing}"
 
 
 def _pytorch() -> str:

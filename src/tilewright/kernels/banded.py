@@ -218,5 +218,5 @@ def banded(form: Form, config: Config, chip: Chip) -> None:
             runs[0, column + across, row + down] = [registers[index], registers[index + 1]]
         origin = channel, lane_column, lane_row
         spoiled = geometry.omits_padding and has_nonfinite_entry(sums, instruction)
-        runs = exact_runs(form, box, origin, runs, COLUMNS, Reach(COLUMNS, SIDE), spoiled)
-        StagedWriter(form, config, COLUMNS, buffer, threads).store(box, origin, runs)
+        exact = exact_runs(form, box, origin, runs, COLUMNS, Reach(COLUMNS, SIDE), spoiled)
+        StagedWriter(form, config, COLUMNS, buffer, threads).store(box, origin, exact)

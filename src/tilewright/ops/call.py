@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tilewright import rewrites
-from tilewright.emulator import Run
 from tilewright.ops import host, overlap, trial
-from tilewright.ops.kernel_call import KernelCall, deferred
+from tilewright.ops.ahead import deferral
+from tilewright.ops.kernel_call import KernelCall
 from tilewright.ops.request import Described, Operation, Structure
 from tilewright.planning import preferences
 from tilewright.planning.candidates import candidates
@@ -20,7 +20,7 @@ from tilewright.problem import Problem, Tensor
 from tilewright.runtime import dlpack, emulation
 from tilewright.runtime.arrays import Kind, Signature, kind_of
 from tilewright.runtime.engines import Card, engine_for
-from tilewright.targets import H100
+from tilewright.targets import H100, Chip
 
 Arrays = Sequence[Any]
 
@@ -37,15 +37,19 @@ class Prepared(NamedTuple):
     pieces: Sequence[KernelCall]
 
 
+def _plain(name: str, given: Any) -> Any:
+    """An array of a kind that we know, in plain memory: the one that is given, a view of it, or else a copy."""
+    array, kind = dlpack.with_kind(name, given)
+    return kind.as_plain(name, array) if kind.signature(array)[-1] is None else array
+
+
 def _signatures(names: Sequence[str], arrays: Arrays) -> tuple[Arrays, tuple[Signature, ...]]:
+    """The arrays whose addresses a call may use, with their signatures."""
     signatures = []
     for array in arrays:
-        if (kind := kind_of(type(array))) is None:
-            named = zip(names, arrays, strict=True)
-            return _signatures(
-                names, [each if kind_of(type(each)) else dlpack.adopt(name, each) for name, each in named]
-            )
-        signatures.append(kind.signature(array))
+        if (kind := kind_of(type(array))) is None or (signature := kind.signature(array))[-1] is None:
+            return _signatures(names, [*map(_plain, names, arrays)])
+        signatures.append(signature)
     return arrays, tuple(signatures)
 
 
@@ -88,8 +92,6 @@ def _returning_new(compute: Compute, kind: Kind, new_output: Callable[[], Any]) 
 
     def call(numbers: Sequence[float], arrays: Arrays) -> Any:
         output = new_output()
-        if deferred.get() is not None:
-            output[...] = 0
         compute([*numbers, *map(address, arrays), address(output)])
         return output
 
@@ -111,11 +113,11 @@ def _filling_out(compute: Compute, kind: Kind, tensors: Sequence[Tensor]) -> Cal
 
 @functools.lru_cache(maxsize=4096, typed=True)
 def _prepare(
-    signatures: Sequence[Signature], run: Run | None, wishes: Preferences, precision: str | None, *structure: Any
+    signatures: Sequence[Signature], emulated: Chip | None, wishes: Preferences, precision: str | None, *structure: Any
 ) -> Prepared:
     (problem, result), (operation, names, *_) = describe(structure, signatures, precision), structure
     kind, device = signatures[0][:2]
-    engine, pieces = engine_for(kind.gpu(device), run), operation.pieces(problem) if result.size else []
+    engine, pieces = engine_for(kind.gpu(device), emulated), operation.pieces(problem) if result.size else []
     if isinstance(engine, Card) and engine.chip.vendor == "amd":
         trial.check(engine, kind, device)
     kernel_calls = [KernelCall(piece, kind, device, engine, wishes) for piece in pieces] if engine else []
@@ -126,15 +128,32 @@ def _prepare(
     return Prepared(_returning_new(compute, kind, kind.allocator(result, device)), result, kernel_calls)
 
 
-def _precision(operation: Operation, signature: Signature, asked: str | None) -> str | None:
-    kind, _, dtype = signature[:3]
-    return kind.default_precision(dtype, "conv" if operation.rank else "matmul") if asked is None else asked
+def _settings(
+    operation: Operation, first: Any, precision: str | None, wishes: Preferences
+) -> tuple[Chip | None, Preferences, str | None]:
+    """What a plan depends on besides a call's arguments. Only the first array's own library has a say in it."""
+    if kind := kind_of(type(first)):
+        wishes = wishes.deterministic if kind.is_deterministic() else wishes
+        if precision is None:
+            precision = kind.default_precision(first.dtype, "conv" if operation.rank else "matmul")
+    return emulation.chip, wishes, precision
 
 
 def prepared(structure: Structure, arrays: Arrays, wishes: Preferences) -> Prepared:
-    """For a caller that keeps its own table of calls."""
-    signatures = _signatures(structure[1], arrays)[1]
-    return _prepare(signatures, emulation.current, wishes, _precision(structure[0], signatures[0], None), *structure)
+    """For a caller that keeps its own table of calls, and gives them only plain memory."""
+    return _prepare(_signatures(structure[1], arrays)[1], *_settings(structure[0], arrays[0], None, wishes), *structure)
+
+
+def _returned(result: Any, arrays: Arrays, given: Arrays) -> Any:
+    """A result as its caller expects it, where the call ran on other `arrays` than those that were given."""
+    adopted = not all(kind_of(type(each)) for each in given)
+    if result is not arrays[-1]:
+        return dlpack.hand_back(result, given[0]) if adopted else result
+    if adopted:
+        dlpack.wait_for(result)
+    if kind_of(type(out := given[-1])) and out is not result:
+        out[...] = result
+    return out
 
 
 def execute(
@@ -145,29 +164,28 @@ def execute(
     wishes: Preferences | None = None,
 ) -> Any:
     arrays, signatures = _signatures(structure[1], given)
-    key = (
-        signatures,
-        emulation.current,
-        wishes or preferences.current,
-        _precision(structure[0], signatures[0], precision),
-    )
+    settings = _settings(structure[0], given[0], precision, wishes or preferences.current)
     try:
-        found = _prepare(*key, *structure)
+        found = _prepare(signatures, *settings, *structure)
     except TypeError:
         # An option may be unhashable. Without the cache it is accepted, or refused by its name.
         found = None
-    result = (found or _prepare.__wrapped__(*key, *structure)).call(numbers, arrays)
-    if result is arrays[-1]:
-        return given[-1]
-    return result if arrays[0] is given[0] else dlpack.hand_back(result, given[0])
+    found, result = found or _prepare.__wrapped__(signatures, *settings, *structure), None
+    if (deferred := deferral.get()) is not None:
+        request = structure, tuple(numbers), arrays, settings[-1] or "ieee"
+        result = deferred.result_without(found.pieces, functools.partial(deferred.stand_in, request))
+    if result is None:
+        result = found.call(numbers, arrays)
+    return result if arrays is given else _returned(result, arrays, given)
 
 
 def plans(structure: Structure, arrays: Arrays, precision: str | None) -> list[Plan]:
     """Those of a call's first piece."""
     operation, signatures = structure[0], _signatures(structure[1], arrays)[1]
-    problem, result = describe(structure, signatures, _precision(operation, signatures[0], precision))
+    emulated, wishes, precision = _settings(operation, arrays[0], precision, preferences.current)
+    problem, result = describe(structure, signatures, precision)
     if not result.size:
         return []
     (kind, device, *_), piece = signatures[0], operation.pieces(problem)[0]
-    engine = engine_for(kind.gpu(device), emulation.current)
-    return candidates(piece, engine.chip if engine else H100, preferences.current.forced_for(piece))
+    engine = engine_for(kind.gpu(device), emulated)
+    return candidates(piece, engine.chip if engine else H100, wishes.forced_for(piece), wishes.uses_store)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -76,4 +77,6 @@ def allowances(accumulate: Any, precision: Any) -> dict[str, Any]:
     """What a problem may give up for speed."""
     one_of("precision", precision, (None, "ieee", "tf32"))
     one_of("accumulate", accumulate, ("fp32", "fp16"))
-    return {"allows_tf32": precision == "tf32", "allows_fp16_sums": accumulate == "fp16"}
+    # NVIDIA's switch overrides whatever a program asks of its libraries.
+    allows_tf32 = precision == "tf32" and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
+    return {"allows_tf32": allows_tf32, "allows_fp16_sums": accumulate == "fp16"}

@@ -53,7 +53,7 @@ def _term_dtypes(name: str, input: Tensor, output: Tensor) -> list[str]:
 
 def _check_types(tensors: Tensors, input: Tensor, output: Tensor, activation: Activation | None) -> None:
     exact = output.dtype == "int32"
-    for name in ("bias", "alpha", "residual"):
+    for name in ("shift", "bias", "alpha", "residual"):
         if tensor := tensors.get(name):
             checks.dtype(
                 f"{name} for an int32 output" if exact else name, tensor.dtype, _term_dtypes(name, input, output)
@@ -86,8 +86,10 @@ def complete(
     if not (activation is None or isinstance(activation, Activation)):
         activation = activations.named(activation)
     _check_types(tensors, problem.input, result, activation)
-    if (bias := tensors.get("bias")) and bias.shape != (problem.filters,):
-        raise ValueError(f"bias must have shape {(problem.filters,)}, not {bias.shape}")
+    shift, bias = tensors.get("shift"), tensors.get("bias")
+    for term in (shift, bias):
+        if term and term.shape != (problem.filters,):
+            raise ValueError(f"{term.name} must have shape {(problem.filters,)}, not {term.shape}")
     alpha = _per_filter(tensors["alpha"], problem.filters) if "alpha" in tensors else tensors.get("scale")
     if residual := tensors.get("residual"):
         if layout and len(residual.shape) != len(result.shape):
@@ -95,4 +97,6 @@ def complete(
                 f"residual must be in out_layout {layout}, as {result.shape} is, not of shape {residual.shape}"
             )
         residual = bare(_broadcast(residual, result)).output
-    return replace(problem, bias=bias, alpha=alpha, residual=residual, beta=tensors.get("beta"), activation=activation)
+    return replace(
+        problem, shift=shift, bias=bias, alpha=alpha, residual=residual, beta=tensors.get("beta"), activation=activation
+    )

@@ -72,7 +72,7 @@ def _folded(gradient: Any, pads: Pads, mode: str) -> Any:
             inner[:1] += head.sum(0)
             inner[size - 1 :] += tail.sum(0)
         array = library.moveaxis(inner, 0, axis)
-    return array if type(array) is type(gradient) else dlpack.hand_back(array, gradient)
+    return kind.dense_copy(array)
 
 
 def _through_padding(request: Request) -> Any:
@@ -80,13 +80,22 @@ def _through_padding(request: Request) -> Any:
     (operation, names, numbers, _, size, stride, padding, dilation, groups, mode), _, arrays, precision = request
     if mode == "zeros":
         return perform(request)
-    rank, shape, weight = operation.rank, checks.shape("input_size", size), tuple(arrays[1].shape)
+    rank, shape, weight = (
+        operation.rank,
+        checks.shape("input_size", size),
+        tuple(dlpack.with_kind(names[1], arrays[1])[0].shape),
+    )
     images.check_dimensions(rank, "input", shape)
     images.check_weight(rank, weight, 1)
     pads = window.resolve(shape, weight, stride, padding, dilation, mode)[1]
     padded = *shape[:-rank], *(extent + sum(pad) for extent, pad in zip(shape[-rank:], pads, strict=True))
     structure = operation, names, numbers, None, padded, stride, 0, dilation, groups, "zeros"
-    return _folded(perform((structure, (), arrays, precision)), pads, mode)
+    # Another library's arrays may be immutable, so the result stays one of ours until it is complete.
+    gradient, _ = dlpack.with_kind(names[0], arrays[0])
+    if gradient is arrays[0]:
+        return _folded(perform((structure, (), arrays, precision)), pads, mode)
+    padded_gradient = perform((structure, (), [gradient, arrays[1]], precision or "ieee"))
+    return dlpack.hand_back(_folded(padded_gradient, pads, mode), arrays[0])
 
 
 def _request(operation: Operation, arrays: list[Any], options: Sequence[Any], precision: str | None) -> Request:

@@ -105,6 +105,8 @@ def _epilogue(problem: Problem, sums: NDArray[Any], terms: Mapping[str, Any], ti
     type: Any = np.int32 if problem.output.dtype == "int32" else np.float32
     # int8 sums wrap at 32 bits, as the tensor cores' do.
     value = (sums.astype(np.int64).astype(np.int32) if problem.input.dtype == "int8" else sums).astype(type, copy=False)
+    if problem.shift:
+        value = value + terms["shift"].astype(type)
     if problem.alpha:
         value = value * np.asarray(terms["alpha"], type)
     if problem.bias:
@@ -132,7 +134,8 @@ def _taps(problem: Problem, weight: NDArray[Any]) -> Iterator[tuple[Ints, slice,
             if not 0 <= stored[-1] < weight.shape[-2]:
                 continue
         filters = slice(phase, None, phases)
-        yield tap, filters, weight[..., filters, *stored, :]
+        index: Any = ..., filters, *stored, slice(None)
+        yield tap, filters, weight[index]
 
 
 def _convolve(problem: Problem, operands: Sequence[Any]) -> None:

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright.planning import reuse, store, tuner
@@ -16,27 +14,13 @@ from tilewright.problem import Problem, Tensor
 from tilewright.runtime.arrays import Kind
 from tilewright.runtime.engines import Card, Engine, Gpu, Start
 
-# Only the thread that asked may have its calls put off, since they give no results.
-deferred: ContextVar[list[KernelCall] | None] = ContextVar("deferred", default=None)
-
-
-@contextmanager
-def deferring() -> Iterator[list[KernelCall]]:
-    """Inside this, calls that have never run are only listed."""
-    calls: list[KernelCall] = []
-    token = deferred.set(calls)
-    try:
-        yield calls
-    finally:
-        deferred.reset(token)
-
 
 class KernelCall:
     """Tuning needs real operands, so the plan is settled at the first call."""
 
     def __init__(self, problem: Problem, kind: Kind, device: Any, engine: Engine, wishes: Preferences) -> None:
         self._kind, self._device, self.engine, self._wishes = kind, device, engine, wishes
-        self.plans = candidates(problem, engine.chip, wishes.forced_for(problem))
+        self.plans = candidates(problem, engine.chip, wishes.forced_for(problem), wishes.uses_store)
         if isinstance(engine, Card) and not wishes.tuning and wishes.forced is None:
             self.plans = [reuse.take(self.plans)]
         self._stream = kind.stream_getter(device)
@@ -45,6 +29,12 @@ class KernelCall:
     @property
     def will_tune(self) -> bool:
         return self._wishes.tuning and self.plans[0].measured_us is None and isinstance(self.engine, Gpu)
+
+    @property
+    def can_be_deferred(self) -> bool:
+        """Whether it has never run. A graph that is being captured would keep a stand-in for good."""
+        is_captured = isinstance(self.engine, Gpu) and self.engine.device.is_capturing(self._stream())
+        return self._start is None and not is_captured
 
     def needed_plans(self) -> list[Plan]:
         return tuner.contenders(self.plans) if self.will_tune else self.plans[:1]
@@ -58,9 +48,6 @@ class KernelCall:
         return array, self._kind.address(array)
 
     def _settle(self, inputs: Sequence[int], stream: int) -> Start:
-        if (calls := deferred.get()) is not None:
-            calls.append(self)
-            return lambda operands, stream: None
         plans, engine = self.plans, self.engine
         plan = plans[0]
         if self.will_tune and isinstance(engine, Gpu):

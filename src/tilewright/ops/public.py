@@ -26,13 +26,14 @@ def _concerns_pytorch(torch: Any, arrays: Sequence[Any]) -> bool:
         or state._is_tracing()
         or state._are_functorch_transforms_active()
         or state._is_any_autocast_enabled()
-        or torch.autograd.forward_ad._current_level >= 0
+        or (autograd := torch.autograd).forward_ad._current_level >= 0
+        or autograd.profiler._is_profiler_enabled
     ):
         return True
     for array in arrays:
         if type(array) is not torch.Tensor and type(array) is not torch.nn.Parameter:
             return True
-        if array.requires_grad and torch.is_grad_enabled():
+        if (array.requires_grad and torch.is_grad_enabled()) or not state._has_storage(array):
             return True
     return False
 
@@ -48,7 +49,7 @@ def perform(request: Request) -> Any:
     ):
         from tilewright.ops.autograd import front
 
-        return front.perform(structure, numbers, arrays, precision)
+        return front.perform(request)
     return call.execute(structure, numbers, arrays, precision)
 
 

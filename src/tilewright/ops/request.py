@@ -74,6 +74,7 @@ def request(
     out: Any,
     options: tuple[Any, ...],
     precision: str | None,
+    shift: Any = None,
 ) -> Request:
     names: tuple[str, ...] = operation.names
     scales = []
@@ -91,6 +92,9 @@ def request(
         scales.append(_number("beta", beta))
     elif type(beta) is not float:
         _number("beta", beta)
+    if shift is not None:
+        names += ("shift",)
+        arrays.append(shift)
     if out is not None:
         names += ("out",)
         arrays.append(out)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.ops.kernel_call import KernelCall, deferred
+from tilewright.ops.kernel_call import KernelCall
 from tilewright.planning.preferences import Preferences
 from tilewright.problem import Problem, Tensor, row_major
 from tilewright.runtime.arrays import Kind
@@ -25,12 +25,6 @@ def check(card: Card, kind: Kind, device: Any) -> None:
     values = {"input": a, "weight": b, "output": np.full((ROWS, COLUMNS), np.nan)}
     arrays = [torch.tensor(each, dtype=torch.float16, device=device) for each in values.values()]
     input, weight, output = (Tensor.dense(name, "float16", each.shape, row_major(2)) for name, each in values.items())
-    token = deferred.set(None)
-    try:
-        KernelCall(Problem(input, weight, output), kind, device, card, Preferences()).compute(
-            [*map(kind.address, arrays)]
-        )
-    finally:
-        deferred.reset(token)
+    KernelCall(Problem(input, weight, output), kind, device, card, Preferences()).compute([*map(kind.address, arrays)])
     if not np.array_equal(arrays[-1].cpu().numpy(), a @ b.T):
         raise RuntimeError(f"{card.chip.name} got a small product wrong, so tilewright will not run on it")

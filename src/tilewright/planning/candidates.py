@@ -169,11 +169,11 @@ def _for_chip(problem: Problem, chip: Chip) -> Problem:
     return problem if chip.vendor == "nvidia" else replace(problem, allows_tf32=False, allows_fp16_sums=False)
 
 
-def candidates(problem: Problem, chip: Chip, forced: Forced | None = None) -> list[Plan]:
+def candidates(problem: Problem, chip: Chip, forced: Forced | None = None, uses_store: bool = True) -> list[Plan]:
     """The stored winner, if there is one, and then the rest in the cost model's order."""
     problem = rewrites.simplified(_for_chip(problem, chip))
     plans = _forced_plans(forced, problem, chip) if forced else _every_plan(problem, chip)
-    if winner := store.load(problem, chip):
+    if uses_store and (winner := store.load(problem, chip)):
         for index, plan in enumerate(plans):
             if plan.algorithm is ALGORITHMS.get(winner.kernel) and plan.config == winner.config:
                 plans[index] = replace(plan, measured_us=winner.measured_us)

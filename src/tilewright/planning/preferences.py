@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import Any
 
 from tilewright.kernels import ALGORITHMS, Algorithm
 from tilewright.problem import Problem
+from tilewright.runtime import cache
+from tilewright.runtime.blocks import OpenBlocks
 
 
 @dataclass(frozen=True)
@@ -17,39 +19,67 @@ class Forced:
     algorithm: Algorithm
     config: dict[str, Any]
 
+    def __hash__(self) -> int:
+        return hash((self.algorithm, *self.config))
 
-# Compared by identity, and made anew at every change, so that no plan chosen before a change is reused after it.
+
 @dataclass(frozen=True, eq=False)
 class Preferences:
+    """How plans are chosen. Calls keep their plans by it, and compare it by identity, since that is quickest."""
+
     tuning: bool = False
     forced: Forced | None = None
+    uses_store: bool = True
 
     @cached_property
     def with_tuning(self) -> Preferences:
-        return self if self.tuning else replace(self, tuning=True)
+        return _preferences(True, self.forced)
+
+    @cached_property
+    def deterministic(self) -> Preferences:
+        """Timings differ from run to run, so under these neither tuning nor a stored winner chooses the plan."""
+        return _interned(False, self.forced, False, None)
 
     def forced_for(self, problem: Problem) -> Forced | None:
         """Where there is nothing to multiply, there is no kernel to choose."""
         return self.forced if problem.terms else None
 
 
-current = Preferences()
+@lru_cache(maxsize=256)
+def _interned(tuning: bool, forced: Forced | None, uses_store: bool, store_state: Hashable) -> Preferences:
+    return Preferences(tuning, forced, uses_store)
+
+
+def _preferences(tuning: bool, forced: Forced | None) -> Preferences:
+    """The same object for the same settings, so that plans outlast a block. Untuned ones last until a winner is new."""
+    return _interned(tuning, forced, True, (cache.folder(), None if tuning else _new_winners))
+
+
+def _publish(blocks: list[Forced | None]) -> None:
+    """None stands for a block that asks for tuning."""
+    global current
+    current = _preferences(None in blocks, next(filter(None, reversed(blocks)), None))
+
+
+def notice_new_winner() -> None:
+    global _new_winners
+    _new_winners += 1
+    _blocks.publish()
+
+
+_new_winners, _blocks = 0, OpenBlocks(_publish)
+current = _preferences(False, None)
 
 
 @contextmanager
-def _setting(name: str, value: Any) -> Iterator[None]:
-    global current
-    outer = getattr(current, name)
-    current = replace(current, **{name: value})
-    try:
+def _block(forced: Forced | None) -> Iterator[None]:
+    with _blocks.holding(forced):
         yield
-    finally:
-        current = replace(current, **{name: outer})
 
 
 def tuning() -> AbstractContextManager[None]:
     """Inside this, a GPU call whose problem has no stored winner times its best candidates, and stores the fastest."""
-    return _setting("tuning", True)
+    return _block(None)
 
 
 def force(kernel: str | Algorithm, **config: Any) -> AbstractContextManager[None]:
@@ -63,4 +93,4 @@ def force(kernel: str | Algorithm, **config: Any) -> AbstractContextManager[None
         kernel = ALGORITHMS[kernel]
     if not isinstance(kernel, Algorithm):
         raise TypeError(f"kernel must be a name or a function decorated with @algorithm, not {kernel!r}")
-    return _setting("forced", Forced(kernel, config))
+    return _block(Forced(kernel, config))

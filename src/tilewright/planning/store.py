@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from tilewright.planning import preferences
 from tilewright.problem import Problem, WeightGradient
 from tilewright.runtime import cache
 from tilewright.targets import Chip
@@ -78,6 +79,7 @@ def _waiting() -> list[Path]:
 def save(problem: Problem, chip: Chip, winner: Winner) -> None:
     record = {"version": VERSION, "problem": _subject(problem, chip), "winner": asdict(winner)}
     _unwritten[cache.folder() / _file_name(problem, chip)] = json.dumps(record).encode()
+    preferences.notice_new_winner()
     for path in _waiting():
         if (contents := _unwritten.get(path)) and cache.write(str(path.relative_to(cache.folder())), contents):
             _unwritten.pop(path, None)

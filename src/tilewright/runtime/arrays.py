@@ -5,16 +5,18 @@ from __future__ import annotations
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
-from tilewright.problem import VECTOR_BYTES, Tensor
+from tilewright.problem import FP8_DTYPES, VECTOR_BYTES, Tensor
 
 # All that planning depends on, in the library's own objects so that it is quick to make:
-# (kind, device, dtype, shape, strides, address modulo 16).
+# (kind, device, dtype, shape, strides, address modulo 16). The last is None unless the array is plain memory, whose
+# bytes at its address are its values. No other array is ever read or written by its address.
 Signature = tuple[Any, ...]
 
 
@@ -33,10 +35,21 @@ class Kind(ABC):
 
     def outline(self, array: Any) -> Signature:
         """The signature of an array that may have no memory, as while PyTorch traces."""
-        return self.signature(array)
+        return *self.signature(array)[:-1], 0
+
+    @abstractmethod
+    def as_plain(self, name: str, array: Any) -> Any:
+        """A copy of an array that is not plain memory. Raises if it has no values to copy."""
 
     @abstractmethod
     def describe(self, name: str, signature: Signature) -> Tensor: ...
+
+    @abstractmethod
+    def dtype(self, name: str) -> Any: ...
+
+    @abstractmethod
+    def dense_copy(self, array: Any) -> Any:
+        """With no gaps, and its dimensions in the same order."""
 
     @abstractmethod
     def gpu(self, device: Any) -> int | None:
@@ -50,8 +63,16 @@ class Kind(ABC):
         """A function that gives the handle of the caller's current stream."""
         return lambda: 0
 
-    def is_read_only(self, array: Any) -> bool:
+    @abstractmethod
+    def wait_for(self, array: Any) -> None:
+        """Waits for the caller's stream on an array's device, unless that stream is being captured."""
+
+    def is_deterministic(self) -> bool:
+        """Whether the library's settings ask for the same bits in every process."""
         return False
+
+    @abstractmethod
+    def is_read_only(self, array: Any) -> bool: ...
 
     def announce_write(self, out: Any) -> None:
         """Comes before each write to an array of the caller's."""
@@ -70,7 +91,28 @@ class NumPy(Kind):
         self.library, self.address = np, attrgetter("ctypes.data")
 
     def signature(self, array: Any) -> Signature:
-        return self, "cpu", array.dtype, array.shape, array.strides, self.address(array) % VECTOR_BYTES
+        # Asking NumPy would import its masked arrays.
+        is_masked = type(array) is not np.ndarray and np.any(getattr(array, "mask", False))
+        return (
+            self,
+            "cpu",
+            array.dtype,
+            array.shape,
+            array.strides,
+            None if is_masked else self.address(array) % VECTOR_BYTES,
+        )
+
+    def as_plain(self, name: str, array: Any) -> Any:
+        raise ValueError(f"{name} has masked elements, which have no value: fill them first")
+
+    def dtype(self, name: str) -> Any:
+        return np.dtype(name)
+
+    def dense_copy(self, array: Any) -> Any:
+        return array.copy(order="K")
+
+    def wait_for(self, array: Any) -> None:
+        """The host has no stream."""
 
     def describe(self, name: str, signature: Signature) -> Tensor:
         _, _, dtype, shape, strides_bytes, remainder = signature
@@ -120,7 +162,15 @@ class CuPy(NumPy):
             with self.library.cuda.Device(device):
                 return self.library.empty(shape, dtype)
 
-        return _dense_allocator(empty, tensor)
+        if tensor.dtype not in FP8_DTYPES:
+            return _dense_allocator(empty, tensor)
+        # CuPy allocates no fp8, but lets bytes be viewed as that.
+        new_bytes = _dense_allocator(empty, replace(tensor, dtype="uint8"))
+        return lambda: new_bytes().view(self.dtype(tensor.dtype))
+
+    def wait_for(self, array: Any) -> None:
+        if not (stream := self.library.cuda.get_current_stream(array.device.id)).is_capturing():
+            stream.synchronize()
 
     def stream_getter(self, device: Any) -> Callable[[], int]:
         return lambda: self.library.cuda.get_current_stream(device).ptr
@@ -131,18 +181,64 @@ class PyTorch(Kind):
 
     def __init__(self) -> None:
         self.library = sys.modules["torch"]
-        self.address = self.library.Tensor.data_ptr
+        self.address, flags = self.library.Tensor.data_ptr, self.library._C
+        self._is_deterministic = flags._get_deterministic_algorithms
+        self._is_cudnn_deterministic = flags._get_cudnn_deterministic
+
+    @staticmethod
+    def misalignment(array: Any) -> int | None:
+        """The address modulo 16, or None if the tensor is not plain memory.
+
+        A lazily negated one holds its values' opposites. A ZeroTensor, or one whose storage has been freed, has only
+        its offset for an address. Sparse, nested and wrapped ones have no address at all.
+        """
+        try:
+            address: int = array.data_ptr()
+            if (
+                array.is_neg()
+                or array.is_nested
+                or (address == array.storage_offset() * array.itemsize and array.numel())
+            ):
+                return None
+        except RuntimeError:
+            return None
+        return address % VECTOR_BYTES
 
     def signature(self, array: Any) -> Signature:
-        return self, array.device, array.dtype, array.shape, array.stride(), array.data_ptr() % VECTOR_BYTES
+        if (remainder := self.misalignment(array)) is None:
+            return self, array.device, array.dtype, None, None, None
+        return self, array.device, array.dtype, array.shape, array.stride(), remainder
+
+    def as_plain(self, name: str, array: Any) -> Any:
+        self._check_device(name, array.device)
+        if array.layout != self.library.strided or array.is_nested:
+            kind = "nested" if array.is_nested else str(array.layout).removeprefix("torch.")
+            raise TypeError(f"{name} must be a dense tensor, not a {kind} one")
+        if array._is_zerotensor():
+            if name == "out":
+                raise ValueError("out is read-only: it is a ZeroTensor")
+            return self.dense_copy(array)
+        if array.is_neg() and self.misalignment(array._neg_view()) is not None:
+            return self.dense_copy(array)
+        raise ValueError(f"{name} has no memory behind it: its storage may have been freed")
+
+    def dtype(self, name: str) -> Any:
+        return getattr(self.library, name)
+
+    def dense_copy(self, array: Any) -> Any:
+        return array.clone()
+
+    @staticmethod
+    def _check_device(name: str, device: Any) -> None:
+        if device.type not in ("cpu", "cuda"):
+            raise ValueError(f"{name} must be on the CPU or a CUDA device, not on {device}")
 
     def outline(self, array: Any) -> Signature:
         return self, array.device, array.dtype, array.shape, array.stride(), 0
 
     def describe(self, name: str, signature: Signature) -> Tensor:
         _, device, dtype, shape, strides, remainder = signature
-        if device.type not in ("cpu", "cuda"):
-            raise ValueError(f"{name} must be on the CPU or a CUDA device, not on {device}")
+        self._check_device(name, device)
         return Tensor(name, str(dtype).removeprefix("torch."), tuple(shape), strides, _alignment_bytes(remainder))
 
     def gpu(self, device: Any) -> int | None:
@@ -164,6 +260,17 @@ class PyTorch(Kind):
         # torch.cuda.current_stream() takes 6 us, which is half of a whole call.
         return partial(self.library._C._cuda_getCurrentRawStream, device.index)
 
+    def wait_for(self, array: Any) -> None:
+        cuda = self.library.cuda
+        if array.is_cuda and not cuda.is_current_stream_capturing():
+            cuda.current_stream(array.device).synchronize()
+
+    def is_deterministic(self) -> bool:
+        return self._is_deterministic() or self._is_cudnn_deterministic()
+
+    def is_read_only(self, array: Any) -> bool:
+        return False
+
     def announce_write(self, out: Any) -> None:
         # Autograd then refuses to use the values that it saved from before.
         self.library.autograd.graph.increment_version(out)
@@ -173,11 +280,9 @@ class PyTorch(Kind):
             return None
         # The older `allow_tf32` raises if it is read after these have been set.
         backends = self.library.backends
-        return (
-            "tf32"
-            if (backends.cudnn.conv if flag == "conv" else backends.cuda.matmul).fp32_precision == "tf32"
-            else None
-        )
+        # Without cuDNN, PyTorch convolves by matrix products.
+        settings = backends.cudnn.conv if flag == "conv" and backends.cudnn.enabled else backends.cuda.matmul
+        return "tf32" if settings.fp32_precision == "tf32" else None
 
 
 _CLASSES = {("numpy", "ndarray"): NumPy, ("cupy", "ndarray"): CuPy, ("torch", "Tensor"): PyTorch}

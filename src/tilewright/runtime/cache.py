@@ -15,7 +15,11 @@ from typing import IO
 def folder() -> Path:
     if chosen := os.environ.get("TILEWRIGHT_CACHE"):
         return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tilewright"
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tilewright"
+    except RuntimeError:
+        # A container may run as a user who has no home folder.
+        return Path(tempfile.gettempdir()) / f"tilewright-{os.geteuid() if hasattr(os, 'geteuid') else 'cache'}"
 
 
 def digest(*parts: object) -> str:

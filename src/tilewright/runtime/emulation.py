@@ -7,9 +7,25 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from tilewright.emulator import Run
-from tilewright.targets import named_chip
+from tilewright.runtime.blocks import OpenBlocks
+from tilewright.targets import Chip, named_chip
 
-current: Run | None = None
+# The chip of the latest block that is open. Plans are kept by it, so they outlast the block.
+chip: Chip | None = None
+_runs: list[Run] = []
+
+
+def _publish(runs: list[Run]) -> None:
+    global chip, _runs
+    chip, _runs = runs[-1].chip if runs else None, runs
+
+
+_blocks = OpenBlocks(_publish)
+
+
+def run_on(emulated: Chip) -> Run:
+    """The run that records launches on this chip. Another thread may have just ended the last one."""
+    return next((run for run in reversed(_runs) if run.chip == emulated), None) or Run(emulated)
 
 
 @contextmanager
@@ -18,14 +34,9 @@ def emulate(target: str = "sm90", sms: int = 2) -> Iterator[Run]:
 
     The default chip is tiny, so that persistent loops wrap even on small problems. A fault raises `KernelFault`.
     """
-    global current
     if not isinstance(sms, int):
         raise TypeError(f"sms must be an integer, not {sms!r}")
     if sms < 1:
         raise ValueError(f"sms must be at least 1, not {sms}")
-    run = Run(replace(named_chip(target), name=f"emulated {target}", sms=sms))
-    outer, current = current, run
-    try:
+    with _blocks.holding(Run(replace(named_chip(target), name=f"emulated {target}", sms=sms))) as run:
         yield run
-    finally:
-        current = outer

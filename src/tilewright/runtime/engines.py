@@ -10,9 +10,10 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, Protocol
 
-from tilewright.emulator import Buffer, Run
-from tilewright.lang import Kernel, Launch
+from tilewright.emulator import Buffer
+from tilewright.lang import Kernel, Launch, grid, trace
 from tilewright.problem import Tensor
+from tilewright.runtime import emulation
 from tilewright.runtime.binaries import binaries
 from tilewright.targets import Chip, named_chip
 from tilewright.targets.amd import driver as hip
@@ -38,8 +39,8 @@ class Engine(Protocol):
 
 
 class Emulator:
-    def __init__(self, run: Run) -> None:
-        self._run, self.chip = run, run.chip
+    def __init__(self, chip: Chip) -> None:
+        self.chip = chip
 
     def load(self, kernels: Iterable[Kernel]) -> None:
         """It runs them as they were traced."""
@@ -51,7 +52,7 @@ class Emulator:
                 for tensor, address in zip([*inputs, *outputs], addresses, strict=True)
             }
             for launch in launches:
-                self._run.launch(launch, buffers)
+                emulation.run_on(self.chip).launch(launch, buffers)
 
         return start
 
@@ -107,16 +108,22 @@ def gpu(index: int) -> Card:
     return card
 
 
+def _trial_kernel() -> None:
+    grid(lambda _: 1, threads=64)
+
+
+@cache
 def why_no_kernels(index: int) -> str | None:
+    """None if a kernel can be compiled for this GPU and loaded. Trying one finds every cause, known to us or not."""
     try:
-        gpu(index)
-    except NotImplementedError as error:
-        return str(error)
+        gpu(index).load([trace(_trial_kernel)])
+    except (RuntimeError, ImportError, OSError) as error:
+        return " ".join(str(error).split())
     return None
 
 
-def engine_for(gpu_index: int | None, emulation: Run | None) -> Engine | None:
+def engine_for(gpu_index: int | None, emulated: Chip | None) -> Engine | None:
     """None for host arrays outside `emulate`."""
     if gpu_index is not None:
         return gpu(gpu_index)
-    return Emulator(emulation) if emulation else None
+    return Emulator(emulated) if emulated else None

@@ -22,11 +22,14 @@ def launch(function: Callable[[Chip], None], /, **arrays: Any) -> None:
         given = {name: type(array).__name__ for name, array in arrays.items()}
         raise TypeError(f"launch needs arrays that are all PyTorch, all CuPy or all NumPy, not {given}")
     signatures = {name: kind.signature(array) for name, array in arrays.items()}
+    for name, signature in signatures.items():
+        if signature[-1] is None:
+            raise ValueError(f"{name} must be plain memory, whose bytes are its values: pass a dense copy of it")
     devices = {signature[1] for signature in signatures.values()}
     if len(devices) > 1:
         raise ValueError(f"launch needs arrays on one device, not on {sorted(map(str, devices))}")
     device = devices.pop()
-    if (engine := engine_for(kind.gpu(device), emulation.current)) is None:
+    if (engine := engine_for(kind.gpu(device), emulation.chip)) is None:
         raise ValueError("a kernel runs on host arrays only inside tilewright.emulate()")
 
     tensors = {name: kind.describe(name, signature) for name, signature in signatures.items()}

@@ -37,7 +37,7 @@ class Chip:
     def threads(self) -> int:
         """How many a multiprocessor holds."""
         if self.vendor == "nvidia":
-            return {75: 1024, 80: 2048, 90: 2048}.get(self.generation, 1536)
+            return {75: 1024, 80: 2048, 90: 2048, 100: 2048, 103: 2048}.get(self.generation, 1536)
         return (32 if self.vendor == "amd" else 16) * self.lanes
 
     def resident_blocks(self, threads: int, registers: int, shared_bytes: int) -> int:

@@ -1,6 +1,6 @@
-"""The function from sums to outputs: `activation(alpha * sum + bias + beta * residual)`. Every kernel applies it, once.
+"""The function from sums to outputs: `activation(alpha * (sum + shift) + bias + beta * residual)`.
 
-It works in fp32, or for an int32 output in integers.
+Every kernel applies it, once. It works in fp32, or for an int32 output in integers.
 """
 
 from __future__ import annotations
@@ -90,6 +90,8 @@ class Epilogue:
 
     def apply(self, total: Value, terms: Terms, residual: Value | None) -> Value:
         value, type = total.to(self.type), self.type
+        if "shift" in terms:
+            value += terms["shift"].to(type)
         if (alpha := terms.get("alpha", self._alpha)) is not None:
             value *= alpha.to(type)
         if "bias" in terms:

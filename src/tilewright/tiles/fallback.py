@@ -52,7 +52,7 @@ def _any_nonfinite(values: Sequence[Value]) -> Value:
     """One instruction takes two values. Their product may overflow and raise a false alarm, which costs only time."""
     pairs, chains = list(zip(values[::2], [*values[1::2], values[0]], strict=False)), []
     for (a, b), *rest in (pairs[first::_CHAINS] for first in range(min(_CHAINS, len(pairs)))):
-        chains.append(functools.reduce(lambda chain, pair: multiply_add(*pair, chain), rest, a * b))
+        chains.append(functools.reduce(lambda chain, pair: multiply_add(pair[0], pair[1], chain), rest, a * b))
     return is_nan(sum(chains[1:], chains[0]) * 0.0)
 
 
@@ -122,7 +122,7 @@ def exact_fragment(form: Form, fragment: Fragment, pixels: Pixels, tile: Tile) -
         pixel, filter = (sum(each) for each in zip(fragment.origin, fragment.lane, offsets[::-1], strict=True))
         return terms.of(tile.batch, pixels.pixel(tile.pixels, pixel), tile.first_filter + filter)
 
-    sums = {offset[::-1]: fragment[offset] for offset in fragment.registers}
+    sums: Sums = {offset[::-1]: fragment[offset] for offset in fragment.registers}
     exact = _recomputed(form.fallback, OutputTerms, sums, sum_at, Reach(CHANNELS, fragment.size[1]))
     for (filter, pixel), value in exact.items():
         array, index = fragment.registers[pixel, filter]

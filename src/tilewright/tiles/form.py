@@ -189,7 +189,7 @@ def _panel_rows(layer: Problem) -> int:
 @lru_cache(maxsize=256)
 def form_of(problem: Problem) -> Form:
     types = element_type(problem.input.dtype), element_type(problem.filter_dtype)
-    per_filter = (term for term in (problem.alpha, problem.bias) if term and term.shape)
+    per_filter = (term for term in (problem.shift, problem.alpha, problem.bias) if term and term.shape)
     padded = (size + sum(pad) for size, pad in zip(problem.input_size, problem.padding, strict=True))
     terms = problem.terms / problem.splits
     group = (problem.channels, problem.group_filters) if problem.groups > 1 else None

@@ -11,34 +11,49 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch._inductor.compile_fx import compile_fx
+from torch._inductor import custom_graph_pass
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 
-import tilewright.ops
 from tilewright.runtime import emulation
+from tilewright.runtime.engines import why_no_kernels
 from tilewright.torch.padding import fold_padding
 from tilewright.torch.rewrite import rewrite
+from tilewright.torch.strides import keep_visible_strides
 
 _HOOK = "post_grad_custom_pre_pass"
+_SOURCES = tuple(sorted(map(str, Path(__file__).parent.parent.rglob("*.py"))))
+
+# Inductor tells a pass of this class whether the graph is for inference. Older versions have no such class.
+_InferenceAware: Any = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", None)
 
 
-class _Rewrite(CustomGraphPass):
+class _Rewrite(_InferenceAware or CustomGraphPass):  # type: ignore[misc]
     """Runs after the passes that the user has put at the same hook."""
 
-    def __init__(self, earlier: Any) -> None:
+    def __init__(self, earlier: Any, gpus: Sequence[int]) -> None:
         self._earlier = earlier if isinstance(earlier, list | tuple) else list(filter(None, [earlier]))
+        self._gpus = gpus
 
-    def __call__(self, graph: Any) -> None:
+    def __call__(self, graph: Any, is_inference: bool = False) -> None:
         for each in self._earlier:
-            each(graph)
+            if isinstance(each, _InferenceAware or ()):
+                each(graph, is_inference=is_inference)
+            else:
+                each(graph)
         rewrite(graph)
 
     def uuid(self) -> Any:
-        """For Inductor's cache of compiled graphs. None turns that off."""
+        """For Inductor's cache of compiled graphs: all that the rewrite depends on. None turns that cache off."""
         earlier = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self._earlier]
-        folders = Path(__file__).parent, Path(tilewright.ops.__file__).parent
-        sources = get_hash_for_files(tuple(sorted(str(path) for folder in folders for path in folder.rglob("*.py"))))
-        return None if None in earlier else (sources, emulation.current and emulation.current.chip.target, *earlier)
+        places = emulation.chip and emulation.chip.target, *map(why_no_kernels, self._gpus)
+        return None if None in earlier else (get_hash_for_files(_SOURCES), *places, *earlier)
+
+
+def _compile_piece(module: Any, examples: Sequence[Any], **keywords: Any) -> Any:
+    """Inductor's compiler for one forward or backward graph."""
+    keep_visible_strides(module, examples, keywords.get("is_backward", False))
+    return compile_fx_inner(module, examples, **keywords)
 
 
 def compile_graph(
@@ -46,7 +61,9 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """`mode` and `options` are Inductor's."""
     settings = torch._TorchCompileInductorWrapper(mode, options, None).config
-    settings[_HOOK] = _Rewrite(settings.get(_HOOK, getattr(torch._inductor.config, _HOOK)))
+    values = (node.meta.get("example_value") for node in module.graph.nodes)
+    gpus = sorted({each.device.index for each in values if isinstance(each, torch.Tensor) and each.is_cuda})
+    settings[_HOOK] = _Rewrite(settings.get(_HOOK, getattr(torch._inductor.config, _HOOK)), gpus)
     fold_padding(module.graph)
     module.recompile()
-    return compile_fx(module, examples, config_patches=settings)
+    return compile_fx(module, examples, inner_compile=_compile_piece, config_patches=settings)

@@ -1,8 +1,9 @@
-"""What follows a convolution or a product in a graph, as far as it fits `activation(alpha * sum + bias + residual)`."""
+"""What follows a convolution or a product in a graph, as far as it fits our epilogue."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +16,11 @@ from tilewright.torch.pointwise import activations_from
 
 _aten = torch.ops.aten
 _ADD, _SUBTRACT, _MULTIPLY, _DIVIDE = _aten.add.Tensor, _aten.sub.Tensor, _aten.mul.Tensor, _aten.div.Tensor
+_SCALES = _MULTIPLY, _DIVIDE
+
+# The layer's own bias (b), further shifts (s) and scales (m), as the epilogue can take them: it adds, scales and adds.
+# Only a batch norm's mean and the bias before it are added to each other first.
+_ORDERS = re.compile("b?s?m+s?|[bs]?s?")
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,7 @@ class Chain:
     head: Node
     end: Node
     axis: int
+    has_bias: bool
     views: tuple[Node, ...] = ()
     steps: tuple[tuple[Any, Any], ...] = ()
     residual: tuple[Node, tuple[Node, ...]] | None = None
@@ -46,18 +53,33 @@ class Chain:
             waiting = waiting - {node} | set(readers(node))
         return found
 
-    def epilogue(self, bias: Any, tensors: Mapping[Node, Any], zeros: Callable[[], Any]) -> tuple[Any, Any, Any]:
-        """The bias, alpha and residual, from the operands' tensors. `zeros` gives one for each channel."""
-        alpha: Any = 1.0
+    @property
+    def keeps_its_order(self) -> bool:
+        """Whether the epilogue can take the steps as they come. Another order could make a NaN, or lose a rounding."""
+        letters = "b" * self.has_bias + "".join("m" if target in _SCALES else "s" for target, _ in self.steps)
+        return bool(_ORDERS.fullmatch(letters))
+
+    def terms(self, like: Any, bias: Any, tensors: Mapping[Node, Any]) -> tuple[Any, Any, Any]:
+        """The epilogue's shift, alpha and bias, from the layer's own bias and the operands' tensors."""
+        filters, alpha = value(self.head).shape[1], 1.0
+        before: list[Any] = [bias] if self.has_bias else []
+        after: list[Any] = []
+        addends = before
         for target, operand in self.steps:
             term = tensors[operand].flatten().float() if isinstance(operand, Node) else operand
-            if target in (_MULTIPLY, _DIVIDE):
-                term = term if target == _MULTIPLY else 1 / term
-                alpha, bias = alpha * term, bias if bias is None else bias.float() * term
+            if target in _SCALES:
+                alpha, addends = alpha * (term if target == _MULTIPLY else 1 / term), after
             else:
-                bias = target(zeros() if bias is None else bias.float(), term)
+                term = term if isinstance(operand, Node) else like.new_full((1,), term, dtype=torch.float32)
+                addends.append((term if target == _ADD else -term).expand(int(filters)))
+        if addends is before:
+            before, after = before[:-1], before[-1:]
+        return sum(before[1:], before[0]) if before else None, alpha, after[0] if after else None
+
+    def residual_in(self, tensors: Mapping[Node, Any]) -> Any:
+        """The residual's tensor, shaped as the head's result."""
         if self.residual is None:
-            return bias, alpha, None
+            return None
         node, views = self.residual
         residual = tensors[node]
         for view in views[::-1]:
@@ -65,7 +87,7 @@ class Chain:
                 residual = residual.movedim(list(range(residual.dim())), view.args[1])
             else:
                 residual = residual.flatten(0, -2)
-        return bias, alpha, residual
+        return residual
 
 
 def _viewed(chain: Chain, node: Node) -> Chain | None:
@@ -93,9 +115,9 @@ def _combined(chain: Chain, node: Node) -> Chain | None:
     if own is not chain.end or other is own or not same(value(node).shape, value(own).shape):
         return None
     step = replace(chain, end=node, steps=(*chain.steps, (node.target, other)))
-    in_order = chain.residual is None or node.target in (_ADD, _SUBTRACT)
+    in_order = chain.residual is None and step.keeps_its_order
     if not isinstance(other, Node):
-        if other == (1 if node.target in (_MULTIPLY, _DIVIDE) else 0):
+        if other == (1 if node.target in _SCALES else 0):
             return replace(chain, end=node)
         return step if in_order and other != 0 else None
     if not isinstance(operand := value(other), torch.Tensor) or operand.device != value(own).device:
@@ -104,7 +126,8 @@ def _combined(chain: Chain, node: Node) -> Chain | None:
         return step if in_order else None
     if node.target != _ADD or chain.residual or (chain.views and not same(operand.shape, value(own).shape)):
         return None
-    if other.target == CONVERT and value(other.args[0]).dtype == value(chain.head).dtype:
+    is_widened = other.target == CONVERT and operand.dtype == torch.float32
+    if is_widened and value(other.args[0]).dtype == value(chain.head).dtype:
         other = other.args[0]
     fits = value(other).dtype in (value(chain.head).dtype, torch.float32)
     return replace(chain, end=node, residual=(other, chain.views)) if fits else None
@@ -122,7 +145,10 @@ def _longer(chain: Chain) -> Chain | None:
 def _chains(chain: Chain | None) -> Iterator[Chain]:
     while chain:
         yield chain
-        yield from (replace(chain, end=end, activation=found) for end, found in activations_from(chain.end))
+        yield from (
+            replace(chain, end=end, activation=found)
+            for end, found in activations_from(chain.end, value(chain.head).dtype)
+        )
         chain = _longer(chain)
 
 
@@ -131,6 +157,6 @@ def _is_whole(chain: Chain) -> bool:
     return value(chain.end).dtype == value(chain.head).dtype and all(each > chain.end for each in chain.measurers)
 
 
-def longest(head: Node) -> Chain:
-    found = filter(_is_whole, _chains(Chain(head, head, axis=1)))
+def longest(head: Node, has_bias: bool) -> Chain:
+    found = filter(_is_whole, _chains(Chain(head, head, 1, has_bias)))
     return max(found, key=lambda each: (each.end, each.activation is None, -len(each.steps)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,7 @@ from tilewright.records import Record, Settings, seen
 from tilewright.runtime import emulation
 from tilewright.runtime.arrays import PyTorch
 from tilewright.runtime.engines import why_no_kernels
+from tilewright.torch.nodes import depends_on_data
 
 
 @dataclass
@@ -105,13 +107,17 @@ def _layouts(operands: dict[str, Tensor]) -> Settings:
 def _why_not_these(tensors: Sequence[Any]) -> str | None:
     if (dtype := checks.dtype_name(tensors[0].dtype)) not in checks.FLOATS:
         return f"it is in {dtype}"
+    if depends_on_data(tensors):
+        return "its sizes depend on data"
     return "it is empty" if any(0 in each.shape for each in tensors) else None
 
 
 def why_not_there(tensor: Any) -> str | None:
     if tensor.is_cuda:
-        return why_no_kernels(tensor.device.index)
-    return None if tensor.is_cpu and emulation.current else f"it is on the {tensor.device.type.upper()}"
+        if reason := why_no_kernels(tensor.device.index):
+            warnings.warn(f"tilewright leaves the convolutions on {tensor.device} with PyTorch: {reason}", stacklevel=1)
+        return reason
+    return None if tensor.is_cpu and emulation.chip else f"it is on the {tensor.device.type.upper()}"
 
 
 def why_not_ours(*tensors: Any) -> str | None:

@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.utils._pytree import tree_leaves
+
+from tilewright.ops.request import OPERATIONS
 
 CONVERT = torch.ops.prims.convert_element_type.default
+
+# Our own convolutions, which a graph holds where padding has been folded.
+PADDED = {getattr(torch.ops.tilewright, name).default: OPERATIONS[name] for name in ("conv1d", "conv2d", "conv3d")}
+CONVOLUTIONS = {torch.ops.aten.convolution.default, torch.ops.aten.convolution_backward.default, *PADDED}
 
 
 def value(node: Node) -> Any:
@@ -21,9 +29,16 @@ def same(first: Any, second: Any) -> bool:
     return bool(statically_known_true(sym_eq(first, second)))
 
 
-def hint(size: Any) -> int:
-    """What a size is in the call that is being compiled."""
-    return int(size if isinstance(size, int) else size.node.hint)
+def hint(size: Any) -> float:
+    """What a size is in the call that is being compiled. One that depends on data counts as larger than any other."""
+    known = size if isinstance(size, int) else size.node.hint
+    return math.inf if known is None else int(known)
+
+
+def depends_on_data(values: Any) -> bool:
+    """Whether a size among these tensors' is known only once the graph runs, so that nothing may be asked about it."""
+    tensors = [each for each in tree_leaves(values) if isinstance(each, torch.Tensor)]
+    return any(hint(size) == math.inf for each in tensors for size in each.shape)
 
 
 def measurers(node: Node) -> list[Node]:

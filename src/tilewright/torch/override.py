@@ -12,9 +12,8 @@ from typing import Any
 
 import torch
 
-from tilewright.ops import kernel_call
+from tilewright.ops.ahead import Deferral, deferral
 from tilewright.planning import preferences
-from tilewright.problem import VECTOR_BYTES
 from tilewright.records import seen
 from tilewright.runtime import emulation
 from tilewright.runtime.arrays import PyTorch
@@ -27,7 +26,7 @@ _FP32 = torch.float32
 _library: Any = None
 _routes: dict[Any, Route] = {}
 _kind = PyTorch()
-_signature, _deferred = _kind.signature, kernel_call.deferred.get
+_signature, _misalignment, _deferral = _kind.signature, _kind.misalignment, deferral.get
 _is_cudnn_tuning, _is_cudnn_enabled = torch._C._get_cudnn_benchmark, torch._C._get_cudnn_enabled
 
 
@@ -39,21 +38,22 @@ def _key(input: Any, weight: Any, third: Any, options: Sequence[Any]) -> tuple[A
         input.stride(),
         input.dtype,
         input.get_device(),
-        input.data_ptr() % VECTOR_BYTES,
+        _misalignment(input),
         weight.shape,
         weight.stride(),
         dtype := weight.dtype,
         weight.get_device(),
-        weight.data_ptr() % VECTOR_BYTES,
+        _misalignment(weight),
         third is not None and _signature(third),
         (*stride, None, *padding, None, *dilation, None, *extra),
         transposed,
         groups,
-        emulation.current,
+        emulation.chip,
         preferences.current,
         dtype is _FP32 and _kind.default_precision(dtype, "conv"),
         _is_cudnn_tuning(),
         _is_cudnn_enabled(),
+        _kind.is_deterministic(),
     )
 
 
@@ -64,12 +64,23 @@ def _remembered(key: Any, route: Route) -> Route:
     return route
 
 
+def _deferred(deferred: Deferral, route: Route, arrays: Sequence[Any], theirs: Callable[[], Any]) -> Any:
+    """A call during `warmup`, which the report does not count."""
+    result = deferred.result_without(route.pieces, theirs) if route.run else theirs()
+    return route.run((), arrays) if route.run and result is None else result
+
+
 def _forward(original: Callable[..., Any]) -> Callable[..., Any]:
     def convolution(input: Any, weight: Any, bias: Any, *options: Any) -> Any:
+        if (deferred := _deferral()) and deferred.is_standing_in:
+            return original(input, weight, bias, *options)
         arrays = (input, weight) if bias is None else (input, weight, bias)
         key = _key(input, weight, bias, options)
-        record, run = _routes.get(key) or _remembered(key, forward_route(Layer(input, weight, *options), bias))
-        record.count += _deferred() is None
+        route = _routes.get(key) or _remembered(key, forward_route(Layer(input, weight, *options), bias))
+        if deferred:
+            return _deferred(deferred, route, arrays, partial(original, input, weight, bias, *options))
+        record, run, _ = route
+        record.count += 1
         return run((), arrays) if run else original(input, weight, bias, *options)
 
     return convolution
@@ -77,13 +88,16 @@ def _forward(original: Callable[..., Any]) -> Callable[..., Any]:
 
 def _backward(original: Callable[..., Any]) -> Callable[..., Any]:
     def convolution_backward(gradient: Any, input: Any, weight: Any, *others: Any) -> Any:
-        options, wanted = others[1:-1], others[-1]
+        if (deferred := _deferral()) and deferred.is_standing_in:
+            return original(gradient, input, weight, *others)
+        arrays, options, wanted = (gradient, input, weight), others[1:-1], others[-1]
         key = _key(input, weight, gradient, options), *wanted
-        record, run = _routes.get(key) or _remembered(
-            key, backward_route(Layer(input, weight, *options), gradient, wanted)
-        )
-        record.count += _deferred() is None
-        return run((), (gradient, input, weight)) if run else original(gradient, input, weight, *others)
+        route = _routes.get(key) or _remembered(key, backward_route(Layer(input, weight, *options), gradient, wanted))
+        if deferred:
+            return _deferred(deferred, route, arrays, partial(original, *arrays, *others))
+        record, run, _ = route
+        record.count += 1
+        return run((), arrays) if run else original(*arrays, *others)
 
     return convolution_backward
 

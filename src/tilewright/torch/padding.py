@@ -1,7 +1,11 @@
-"""Folds `F.pad` into the convolution that follows it, in a graph of calls as the user wrote them."""
+"""Folds `F.pad` into the convolution that follows it, in a graph of calls as the user wrote them.
+
+A padded copy may have another layout than its input, and pass that on. The fold is made only where no stride changes.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 
 from tilewright.ops import conv, window
 from tilewright.torch.layer import why_not_ours
+from tilewright.torch.nodes import same
 
 _PADS = torch._C._nn.pad, F.pad
 _OURS = {torch.conv1d: conv.conv1d, torch.conv2d: conv.conv2d, torch.conv3d: conv.conv3d}
@@ -37,24 +42,49 @@ def _follows(node: Any, earlier: Any) -> bool:
     return between is earlier
 
 
+def _visible_strides(function: Callable[..., Any], examples: Sequence[Any], differentiated: bool) -> list[Any]:
+    """Those of a function's result and of its gradients, but for dimensions of size one."""
+    leaves = [each.detach().requires_grad_(differentiated and each.requires_grad) for each in examples]
+    with examples[0].fake_mode, torch.enable_grad():
+        tensors = [result := function(leaves[0], leaves[1].to(leaves[0].dtype))]
+        if wanted := [each for each in leaves if each.requires_grad]:
+            tensors += torch.autograd.grad(result, wanted, torch.empty_like(result))
+    return [
+        stride for each in tensors for size, stride in zip(each.shape, each.stride(), strict=True) if not same(size, 1)
+    ]
+
+
 def _fold(node: Any) -> None:
-    pad, weight, bias, stride, padding, dilation, groups = _conv_arguments(*node.args, **node.kwargs)
-    if pad.target not in _PADS or len(pad.users) > 1 or not _follows(node, pad):
+    pad, weight, bias, stride, padding, dilation, groups = arguments = _conv_arguments(*node.args, **node.kwargs)
+    uses = sum(each is pad for each in arguments)
+    if pad.target not in _PADS or len(pad.users) > 1 or uses > 1 or not _follows(node, pad):
         return
     input, sides, mode, value = _pad_arguments(*pad.args, **pad.kwargs)
-    examples = [each.meta["example_value"] for each in (input, weight)]
+    examples = [each.meta["example_value"] for each in (input, weight, bias) if each is not None]
     rank = examples[1].dim() - 2
     # A subclass, or a tensor that torch.func has wrapped, may know only PyTorch's own convolution.
-    if any(type(each) is not FakeTensor for each in examples):
+    if any(type(each) is not FakeTensor for each in examples) or why_not_ours(*examples):
         return
-    if value or not _are_sizes(sides) or not _are_sizes(padding) or len(sides) > 2 * rank or why_not_ours(*examples):
+    if value or not all(map(_are_sizes, (sides, stride, padding, dilation, groups))) or len(sides) > 2 * rank:
         return
-    sides, own = [*sides, *[0] * (2 * rank - len(sides))], window.integers("padding", padding, rank, least=0)
-    if mode == "zeros" or not any(own):
-        pairs = zip(sides[-2::-2], sides[::-2], own, strict=True)
-        padding = tuple((before + both, after + both) for before, after, both in pairs)
+    every_side, own = [*sides, *[0] * (2 * rank - len(sides))], window.integers("padding", padding, rank, least=0)
+    if mode != "zeros" and any(own):
+        return
+    pairs = zip(every_side[-2::-2], every_side[::-2], own, strict=True)
+    folded = stride, tuple((before + both, after + both) for before, after, both in pairs), dilation, groups
+
+    def theirs(x: Any, w: Any) -> Any:
+        return node.target(
+            F.pad(x, sides, mode.replace("zeros", "constant")), w, None, stride, padding, dilation, groups
+        )
+
+    def ours(x: Any, w: Any) -> Any:
+        return _OURS[node.target](x, w, None, *folded, padding_mode=mode)
+
+    differentiated = node.meta["example_value"].requires_grad
+    if same(*(_visible_strides(each, examples[:2], differentiated) for each in (theirs, ours))):
         node.target, node.kwargs = _OURS[node.target], {"padding_mode": mode}
-        node.args = input, weight, bias, stride, padding, dilation, groups
+        node.args = input, weight, bias, *folded
         node.graph.erase_node(pad)
 
 

@@ -39,17 +39,24 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
 }
 
 
-def _function(node: Node) -> Callable[..., Any] | None:
-    """Integers would need their own rounding, and keywords change what an operation means."""
-    function = _FUNCTIONS.get(getattr(node.target, "overloadpacket", None))
-    if function is None or node.kwargs:
-        return None
-    dtype = value(node).dtype
-    exact = dtype in (torch.float16, torch.bfloat16, torch.float32) or (dtype == torch.bool and node.target != CONVERT)
-    return function if exact else None
+_COMPARISONS = _aten.lt, _aten.le, _aten.gt, _aten.ge
+
+# Ours are good to 1e-6 absolutely, which near their zeros is less than fp32 promises.
+_ROUGH = _aten.erf, _aten.sin, _aten.cos, _aten.log, _aten.log2
 
 
-def _traced(start: Node, nodes: list[Node]) -> Activation | None:
+def _is_fp32_arithmetic(node: Node, dtype: Any) -> bool:
+    """Whether the epilogue computes the same as this node, but for rounding to the layer's own `dtype`.
+
+    Masks add as a logical or, other types have their own rounding, and keywords change what an operation means.
+    """
+    packet = getattr(node.target, "overloadpacket", None)
+    if packet not in _FUNCTIONS or node.kwargs:
+        return False
+    return packet in _COMPARISONS or value(node).dtype in (dtype, torch.float32)
+
+
+def _traced(start: Node, nodes: list[Node], dtype: Any) -> Activation | None:
     def activation(argument: Any) -> Any:
         values = {start: argument}
         for node in nodes:
@@ -60,19 +67,25 @@ def _traced(start: Node, nodes: list[Node]) -> Activation | None:
         found = activations.traced(activation)
     except TypeError:
         return None
-    return activations.named("gelu") if found == _GELU else found
+    if found == _GELU:
+        return activations.named("gelu")
+    is_rough = any(node.target.overloadpacket in _ROUGH for node in nodes)
+    return None if is_rough and dtype == torch.float32 else found
 
 
-def activations_from(start: Node) -> Iterator[tuple[Node, Activation]]:
-    """Each node that is a function of `start` alone, and through which all of `start`'s uses go."""
+def activations_from(start: Node, dtype: Any) -> Iterator[tuple[Node, Activation]]:
+    """Each node that is a function of `start` alone, and through which all of `start`'s uses go.
+
+    `dtype` is that of the layer's result.
+    """
     nodes: list[Node] = []
     waiting = set(readers(start))
     while waiting:
         node = min(waiting)
-        if not _function(node) or not {start, *nodes}.issuperset(node.all_input_nodes):
+        if not _is_fp32_arithmetic(node, dtype) or not {start, *nodes}.issuperset(node.all_input_nodes):
             return
         nodes.append(node)
         waiting.remove(node)
-        if not waiting and (activation := _traced(start, nodes)):
+        if not waiting and (activation := _traced(start, nodes, dtype)):
             yield node, activation
         waiting.update(readers(node))

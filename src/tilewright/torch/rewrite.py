@@ -22,24 +22,22 @@ from tilewright.runtime import emulation
 from tilewright.runtime.engines import engine_for
 from tilewright.torch.chains import Chain, longest
 from tilewright.torch.layer import Layer, why_not_ours
-from tilewright.torch.nodes import hint, same, value
+from tilewright.torch.nodes import CONVOLUTIONS, PADDED, same, value
 
 _aten = torch.ops.aten
-_PADDED = {getattr(torch.ops.tilewright, name).default: OPERATIONS[name] for name in ("conv1d", "conv2d", "conv3d")}
-_CONVOLUTIONS = {_aten.convolution.default, _aten.convolution_backward.default, *_PADDED}
+
+# The operators whose results' strides follow from their operands'.
+_FOLLOWING_LAYOUTS = "aten", "prims", "tilewright"
 
 # By whether the channels come last. A product has no such choice.
 _LAYOUTS = {True: "NHWC", False: "NCHW", None: None}
-
-# These read a tensor's memory by its strides, so that tensor must keep its layout.
-_BY_STRIDES = _aten.as_strided, _aten.as_strided_scatter, _aten.resize, _aten.view, _aten.view_as_complex
 
 
 def _in_a_row(nodes: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
     """The nodes that a convolution reaches, from neighbour to neighbour."""
     reached: set[Node] = set()
     for node in nodes:
-        if node in reached or node.target in _CONVOLUTIONS:
+        if node in reached or node.target in CONVOLUTIONS:
             reached.update(neighbours(node))
     return reached
 
@@ -52,21 +50,6 @@ def _laid_out(tensor: Any, last: bool) -> Any:
     return tensor.movedim(1, -1).contiguous().movedim(-1, 1) if last else tensor.contiguous()
 
 
-def _laid_out_like(tensor: Any, model: Any) -> Any:
-    order = sorted(range(model.dim()), key=lambda axis: -hint(model.stride(axis)))
-    return tensor.permute(order).contiguous().movedim(list(range(model.dim())), order)
-
-
-def _read_by_strides(nodes: Sequence[Node]) -> set[Node]:
-    """With those that they are views of."""
-    found: set[Node] = set()
-    for node in nodes[::-1]:
-        is_view = node in found and getattr(node.target, "is_view", False)
-        if is_view or getattr(node.target, "overloadpacket", None) in _BY_STRIDES:
-            found.add(node.args[0])
-    return found
-
-
 def _is_stored(node: Node) -> bool:
     """Otherwise Inductor computes it, and writes it in any layout at little cost."""
     return node.op != "call_function"
@@ -75,7 +58,6 @@ def _is_stored(node: Node) -> bool:
 class _Rewriter:
     def __init__(self, graph: Any) -> None:
         self._graph, nodes = graph, list(graph.nodes)
-        self._pinned = _read_by_strides(nodes)
         # Channels-last is faster, but pays for its conversions only where convolutions follow each other.
         self._connected = _in_a_row(nodes, lambda node: node.users)
         self._connected |= _in_a_row(nodes[::-1], lambda node: node.all_input_nodes)
@@ -88,29 +70,21 @@ class _Rewriter:
             self._refresh(node)
             if node.target == _aten.convolution_backward.default:
                 self._replace_gradients(node)
-            elif node.target in _CONVOLUTIONS:
+            elif node.target in CONVOLUTIONS:
                 self._replace_convolution(node)
             elif node.target in (_aten.mm.default, _aten.addmm.default):
                 self._replace_product(node)
         self._graph.eliminate_dead_code()
 
     def _refresh(self, node: Node) -> None:
-        """A new layout carries on through the operations that follow it."""
-        plain = node.target is operator.getitem or getattr(node.target, "namespace", None) in ("aten", "prims")
+        """A new layout carries on through the operations that follow it, as far as strides.py lets it."""
+        plain = node.target is operator.getitem or getattr(node.target, "namespace", None) in _FOLLOWING_LAYOUTS
         if plain and not self._changed.isdisjoint(node.all_input_nodes) and "unbacked_bindings" not in node.meta:
             arguments, keywords = map_arg((node.args, node.kwargs), value)
             with detect_fake_mode(arguments):
                 was, node.meta["val"] = node.meta.get("val"), node.target(*arguments, **keywords)
-            self._announce(node, was if node in self._pinned else None)
-
-    def _announce(self, node: Node, pinned_to: Any) -> None:
-        """That its layout may have changed. If it is `pinned_to` a tensor's, its readers get a copy in that one."""
-        self._changed.add(node)
-        if pinned_to is not None:
-            users = list(node.users)
-            copy = self._traced(lambda tensors: _laid_out_like(tensors[node], pinned_to), [node], before=node.next)
-            for user in users:
-                user.replace_input_with(node, copy)
+            if not (isinstance(was, torch.Tensor) and same(was.stride(), value(node).stride())):
+                self._changed.add(node)
 
     def _traced(self, function: Callable[..., Any], operands: Sequence[Node], before: Node) -> Any:
         """The nodes for what `function` returns. It gets a tensor for each operand, by node."""
@@ -126,7 +100,7 @@ class _Rewriter:
 
     def _put(self, new: Node, old: Node) -> None:
         old.replace_all_uses_with(new)
-        self._announce(new, value(old) if old in self._pinned else None)
+        self._changed.add(new)
         unused = [old]
         while unused:
             if not (node := unused.pop()).users and not node._erased and node.op == "call_function":
@@ -138,13 +112,13 @@ class _Rewriter:
 
         def fused(tensors: dict[Node, Any]) -> Any:
             first, second, bias = (each and tensors[each] for each in operands)
-            filters = value(chain.head).shape[1]
-            bias, alpha, residual = chain.epilogue(bias, tensors, lambda: first.new_zeros(int(filters)).float())
+            shift, alpha, bias = chain.terms(first, bias, tensors)
+            residual = chain.residual_in(tensors)
             if last and not _is_stored(operands[0]):
                 first = _laid_out(first, last)
             if last is not None and residual is not None:
                 residual = residual[(None,) * (first.dim() - residual.dim())].movedim(1, -1 if last else 1)
-            own = recipe._replace(activation=chain.activation).with_options(out_layout=_LAYOUTS[last])
+            own = recipe._replace(activation=chain.activation, shift=shift).with_options(out_layout=_LAYOUTS[last])
             result = public.perform(own.request([first, second, bias, alpha, residual]))
             return result.movedim(-1, 1) if last else result
 
@@ -160,11 +134,13 @@ class _Rewriter:
 
     def _replace_convolution(self, node: Node) -> None:
         operands, arguments = node.args[:3], map_arg(node.args, value)
-        if node.target in _PADDED:
-            recipe, (input, weight, _, *fused) = operators.read(_PADDED[node.target], arguments)
+        if node.target in PADDED:
+            recipe, (input, weight, _, *fused) = operators.read(PADDED[node.target], arguments)
             named = (recipe.options[name] for name in ("in_layout", "out_layout", "out_dtype"))
-            is_bare = recipe.alpha == 1 and all(each is None for each in (*fused, recipe.activation, *named))
-            if not is_bare or input.dim() != weight.dim() or why_not_ours(input):
+            is_bare = recipe.alpha == 1 and all(
+                each is None for each in (*fused, recipe.shift, recipe.activation, *named)
+            )
+            if not is_bare or input.dim() != weight.dim() or why_not_ours(input, weight):
                 return
         else:
             layer = Layer(*arguments[:2], *arguments[3:])
@@ -172,14 +148,16 @@ class _Rewriter:
                 return
             recipe = layer.recipe
         pays = recipe.operation.rank > 1 and node in self._connected
-        self._fuse(longest(node), recipe, operands, pays or _is_channels_last(value(node)))
+        self._fuse(
+            longest(node, has_bias=operands[2] is not None), recipe, operands, pays or _is_channels_last(value(node))
+        )
 
     def _replace_product(self, node: Node) -> None:
         """Our bare products only tie with cuBLAS, and only on Hopper. The gain is the pass that fusing saves."""
         *bias, a, b = node.args
         if node.kwargs or why_not_ours(value(a), value(b)) or value(a).itemsize != 2:
             return
-        engine, chain = engine_for(value(a).device.index, emulation.current), longest(node)
+        engine, chain = engine_for(value(a).device.index, emulation.chip), longest(node, has_bias=bool(bias))
         aligned = all(isinstance(size, int) and size % 8 == 0 for size in value(b).shape)
         suits = aligned and all(value(each).shape == value(b).shape[1:] for each in bias)
         if suits and engine and engine.chip.target == "sm90" and (chain.activation or chain.residual):

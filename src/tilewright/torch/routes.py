@@ -9,8 +9,10 @@ from tilewright.ops import call
 from tilewright.ops.autograd.operators import wishes
 from tilewright.ops.autograd.products import untransposed
 from tilewright.ops.autograd.recipe import Recipe
+from tilewright.ops.kernel_call import KernelCall
 from tilewright.ops.request import OPERATIONS
 from tilewright.records import Record
+from tilewright.runtime.arrays import PyTorch
 from tilewright.torch.layer import Layer, dense_result, described, why_not_there
 
 
@@ -19,13 +21,14 @@ class Route(NamedTuple):
 
     record: Record
     run: call.Call | None = None
+    pieces: Sequence[KernelCall] = ()
 
 
-def _prepared(recipe: Recipe, tensors: Sequence[Any], last: bool, kernels: list[str]) -> call.Call:
-    """Its result is dense, with the channels `last` or first. The names of its kernels join the list."""
+def _prepared(recipe: Recipe, tensors: Sequence[Any], last: bool, pieces: list[KernelCall]) -> call.Call:
+    """Its result is dense, with the channels `last` or first. Its pieces join the list."""
     structure, _, arrays, _ = recipe.request([*tensors, None, None, None][:5])
     prepared = call.prepared(structure, arrays, wishes())
-    kernels += [piece.plans[0].kernel for piece in prepared.pieces if not piece.will_tune] or ["the tuner's choice"]
+    pieces += prepared.pieces
     ours, wanted = prepared.result, dense_result(prepared.result.shape, last)
     shape, strides = wanted.shape, wanted.strides
     if ours.strides == strides:
@@ -38,6 +41,10 @@ def _prepared(recipe: Recipe, tensors: Sequence[Any], last: bool, kernels: list[
 def _refusal(layer: Layer, bias: Any, gradient: Any = None) -> str | None:
     if reason := layer.why_no_problem(bias, gradient):
         return reason
+    if any(
+        PyTorch.misalignment(each) is None for each in (layer.input, layer.weight, bias, gradient) if each is not None
+    ):
+        return "its operands are not plain memory"
     try:
         layer.is_channels_last(bias)
         shape = layer.recipe.describe([layer.input, layer.weight, bias, None, None])[1].shape
@@ -46,8 +53,9 @@ def _refusal(layer: Layer, bias: Any, gradient: Any = None) -> str | None:
     return None if gradient is None or gradient.shape == shape else "its gradient has the wrong shape"
 
 
-def _why_ours(kernels: Sequence[str]) -> str:
-    return "by " + ", ".join(dict.fromkeys(kernels))
+def _why_ours(pieces: Sequence[KernelCall]) -> str:
+    kernels = ["the tuner's choice" if piece.will_tune else piece.plans[0].kernel for piece in pieces]
+    return "by " + ", ".join(dict.fromkeys(kernels or ["a sum"]))
 
 
 def forward_route(layer: Layer, bias: Any) -> Route:
@@ -56,15 +64,15 @@ def forward_route(layer: Layer, bias: Any) -> Route:
     problems = [layer.problem("", bias, input=described(layer.input), weight=described(layer.weight))]
     if reason := why_not_there(layer.input):
         return Route(layer.record("", "PyTorch", reason, problems))
-    kernels: list[str] = []
-    run = _prepared(layer.recipe, [layer.input, layer.weight, bias], layer.is_channels_last(bias), kernels)
-    return Route(layer.record("", "tilewright", _why_ours(kernels), problems), run)
+    pieces: list[KernelCall] = []
+    run = _prepared(layer.recipe, [layer.input, layer.weight, bias], layer.is_channels_last(bias), pieces)
+    return Route(layer.record("", "tilewright", _why_ours(pieces), problems), run, pieces)
 
 
 def backward_route(layer: Layer, gradient: Any, wanted: Sequence[bool]) -> Route:
     if reason := _refusal(layer, None, gradient):
         return Route(layer.record("_backward", "PyTorch", reason))
-    kernels: list[str] = []
+    pieces: list[KernelCall] = []
     last, rank, recipe = layer.is_channels_last(), layer.weight.dim() - 2, layer.recipe
     dense, others, dtype = dense_result(gradient.shape, last), (0, *range(2, rank + 2)), gradient.dtype
     # As in PyTorch, a gradient that lies otherwise is copied: it may be one broadcast value.
@@ -87,7 +95,7 @@ def backward_route(layer: Layer, gradient: Any, wanted: Sequence[bool]) -> Route
     names = f"conv{rank}d" + "_input" * (not layer.transposed), f"conv{rank}d_weight"
     shapes, examples = (layer.input.shape, layer.weight.shape), operands(gradient, layer.input, layer.weight)
     to_input, to_weight = [
-        needed and _prepared(recipe._replace(operation=OPERATIONS[name]).with_options(size=shape), pair, last, kernels)
+        needed and _prepared(recipe._replace(operation=OPERATIONS[name]).with_options(size=shape), pair, last, pieces)
         for needed, name, shape, pair in zip(wanted, names, shapes, examples, strict=False)
     ]
 
@@ -99,4 +107,4 @@ def backward_route(layer: Layer, gradient: Any, wanted: Sequence[bool]) -> Route
             arrays[0].sum(others, dtype=dtype) if wanted[2] else None,
         )
 
-    return Route(layer.record("_backward", "tilewright", _why_ours(kernels or ["a sum"]), problems), run)
+    return Route(layer.record("_backward", "tilewright", _why_ours(pieces), problems), run, pieces)

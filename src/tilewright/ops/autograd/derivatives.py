@@ -40,7 +40,7 @@ def _shows_its_slope(activation: Any) -> bool:
     return name in _FROM_OUTPUT and all(parameter >= 0 for parameter in parameters)
 
 
-def _activate(activation: Any, value: Any) -> Any:
+def activate(activation: Any, value: Any) -> Any:
     name, parameters = _split(activation)
     if isinstance(name, Activation):
         return name.follow(
@@ -110,7 +110,7 @@ class Derivatives:
             name, parameters = _split(activation)
             return _FROM_OUTPUT[name](values, self._output, *parameters)
         argument = public.perform(self._recipe._replace(activation=None).request(self._tensors))
-        return torch.func.vjp(partial(_activate, activation), argument)[1](values)[0]
+        return torch.func.vjp(partial(activate, activation), argument)[1](values)[0]
 
     def _laid_out(self, gradient: Any) -> Any:
         """As the output was. The gradient of a plain sum is one broadcast value, which the fast kernels do not read."""

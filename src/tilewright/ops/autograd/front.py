@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from tilewright.ops import call, public
-from tilewright.ops.autograd import derivatives, operators
+from tilewright.ops.autograd import derivatives, flops, operators
 from tilewright.ops.autograd.recipe import Recipe, Tensors
-from tilewright.ops.request import Structure
+from tilewright.ops.request import OPERATIONS, Request
 
 _HALVES = torch.float16, torch.bfloat16
 
@@ -34,7 +34,8 @@ class _Transformed(torch.autograd.Function):
 
     @staticmethod
     def forward(recipe: Recipe, *tensors: Any) -> Any:
-        return call.execute(*recipe.request(tensors))
+        is_traced = _is_traced([each for each in tensors if each is not None])
+        return operators.run(recipe, tensors) if is_traced else call.execute(*recipe.request(tensors))
 
     @staticmethod
     def setup_context(context: Any, inputs: Tensors, output: Any) -> None:
@@ -57,15 +58,26 @@ class _Transformed(torch.autograd.Function):
         return torch.stack([one(index) for index in range(info.batch_size)]), 0
 
 
+@torch.compiler.allow_in_graph
+def _transformed_in_graph(name: str, *arguments: Any) -> Any:
+    """`_Transformed` on an operator's arguments. Dynamo cannot trace into it, but the tracers after Dynamo can."""
+    recipe, tensors = operators.read(OPERATIONS[name], arguments)
+    return _Transformed.apply(recipe, *tensors)
+
+
 def _is_traced(tensors: Tensors) -> bool:
     """Whether PyTorch needs to see an operator, since it records the call, or the tensors may have no memory."""
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
         return True
-    return not {torch.Tensor, torch.nn.Parameter}.issuperset(map(type, tensors))
+    plain = {torch.Tensor, torch.nn.Parameter}.issuperset(map(type, tensors))
+    return not plain or not all(map(torch._C._has_storage, tensors)) or any(map(torch._is_functional_tensor, tensors))
 
 
 def _is_transformed() -> bool:
-    """By `torch.func`, or by forward-mode differentiation."""
+    """By `torch.func`, or by forward-mode differentiation. `functionalize` takes only operators."""
+    if torch._C._are_functorch_transforms_active() and not torch.compiler.is_dynamo_compiling():
+        functorch = torch._C._functorch
+        return bool(functorch.peek_interpreter_stack().key() != functorch.TransformType.Functionalize)
     return bool(torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0)
 
 
@@ -86,28 +98,23 @@ def _check_differentiable(name: str, tensor: Any) -> None:
         raise NotImplementedError(f"a gradient is needed, but there is none where {name} is {tensor.dtype}")
 
 
-def perform(structure: Structure, numbers: Sequence[float], arrays: Tensors, precision: str | None) -> Any:
-    operation, names, kinds, activation, *options = structure
-    given = dict(zip(names, arrays, strict=True))
-    scales = {kind[0]: each for kind, each in zip(kinds, numbers, strict=True)}
-    recipe = Recipe(
-        operation, dict(zip(operation.options, options, strict=True)), activation, precision=precision, **scales
-    )
-    tensors: Tensors = [given.get(name) for name in (*operation.names, "bias", "alpha", "residual")]
-    traced, transformed = _is_traced(arrays), not torch.compiler.is_dynamo_compiling() and _is_transformed()
-    needs_gradient = torch.is_grad_enabled() and any(array.requires_grad for array in arrays)
+def _perform(request: Request, traced: bool) -> Any:
+    (recipe, tensors, out), transformed = Recipe.of(request), _is_transformed()
+    needs_gradient = torch.is_grad_enabled() and any(array.requires_grad for array in request[2])
 
-    if (out := given.get("out")) is not None:
+    if out is not None:
         if needs_gradient or transformed:
             raise NotImplementedError("a gradient may be needed, but there is none through out=: use torch.no_grad()")
         if not traced:
-            return call.execute(structure, numbers, arrays, precision)
+            return call.execute(*request)
         return out.copy_(operators.run(recipe.with_options(out_dtype=out.dtype), tensors))
 
     tensors = _autocast(tensors)
     if needs_gradient:
-        _check_differentiable(operation.names[0], tensors[0])
-    if transformed:
+        _check_differentiable(recipe.operation.names[0], tensors[0])
+    if transformed and torch.compiler.is_dynamo_compiling():
+        output = _transformed_in_graph(recipe.operation.name, *operators.arguments(recipe, tensors))
+    elif transformed:
         output = _Transformed.apply(recipe, *tensors)
     elif traced:
         output = operators.run(recipe, tensors)
@@ -116,3 +123,14 @@ def perform(structure: Structure, numbers: Sequence[float], arrays: Tensors, pre
     if needs_gradient:
         _check_differentiable("the output", output)
     return output
+
+
+def perform(request: Request) -> Any:
+    (operation, *_), _, arrays, _ = request
+    if (traced := _is_traced(arrays)) and not torch.compiler.is_dynamo_compiling():
+        flops.tell_open_counters()
+    if traced or not torch.autograd.profiler._is_profiler_enabled:
+        return _perform(request, traced)
+    # The profiler shows an operator by itself, and this gives any other call the same name.
+    with torch._C._profiler._RecordFunctionFast(f"tilewright::{operation.name}", list(arrays)):
+        return _perform(request, traced)

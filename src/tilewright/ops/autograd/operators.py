@@ -21,7 +21,7 @@ from tilewright.planning import preferences
 from tilewright.planning.preferences import Preferences
 
 _TENSORS = "Tensor first, Tensor second, Tensor? bias, Tensor? scales, Tensor? residual"
-_SCHEMA = f"({_TENSORS}, Scalar alpha, Scalar beta, SymInt[] size, str options) -> Tensor"
+_SCHEMA = f"({_TENSORS}, Scalar alpha, Scalar beta, SymInt[] size, str options, Tensor? shift=None) -> Tensor"
 
 _library = torch.library.Library("tilewright", "DEF")
 
@@ -44,12 +44,15 @@ def _as_text(names: tuple[str, ...], values: list[Any]) -> str:
     return json.dumps(dict(zip(names, values, strict=True)), default=_spelled)
 
 
-def run(recipe: Recipe, tensors: Tensors) -> Any:
+def arguments(recipe: Recipe, tensors: Tensors) -> Tensors:
     options: dict[str, Any] = recipe.options | {"activation": recipe.activation, "precision": recipe.precision}
     size = options.pop("size", ())
     text = _as_text(tuple(options), _constant(list(options.values())))
-    operator = getattr(torch.ops.tilewright, recipe.operation.name)
-    return operator(*tensors, *_constant([recipe.alpha, recipe.beta]), list(size), text)
+    return *tensors, *_constant([recipe.alpha, recipe.beta]), list(size), text, recipe.shift
+
+
+def run(recipe: Recipe, tensors: Tensors) -> Any:
+    return getattr(torch.ops.tilewright, recipe.operation.name)(*arguments(recipe, tensors))
 
 
 @lru_cache(maxsize=1024)
@@ -61,9 +64,10 @@ def _from_text(text: str) -> dict[str, Any]:
 
 
 def read(operation: Operation, arguments: Tensors) -> tuple[Recipe, Tensors]:
-    *tensors, alpha, beta, size, text = arguments
+    # PyTorch leaves out a last argument that is at its default.
+    tensors, (alpha, beta, size, text, *shift) = arguments[:5], arguments[5:]
     options: dict[str, Any] = _from_text(text) | {"size": tuple(size)}
-    return Recipe(operation, options, options["activation"], alpha, beta, options["precision"]), tensors
+    return Recipe(operation, options, options["activation"], alpha, beta, options["precision"], *shift), tensors
 
 
 def wishes() -> Preferences:
@@ -72,7 +76,7 @@ def wishes() -> Preferences:
 
 
 def _compute(operation: Operation, *arguments: Any) -> Any:
-    if torch.autograd.forward_ad._current_level >= 0:
+    if torch.autograd.forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled():
         raise NotImplementedError(f"the operator would drop tangents, so call tilewright's {operation.name} untraced")
     recipe, tensors = read(operation, arguments)
     return call.execute(*recipe.request(tensors), wishes())
@@ -85,12 +89,15 @@ def _fake(operation: Operation, *arguments: Any) -> Any:
 
 
 def _save(operation: Operation, ctx: Any, inputs: Tensors, output: Any) -> None:
-    ctx.save_for_backward(*derivatives.save(ctx, *read(operation, inputs), output))
+    recipe, tensors = read(operation, inputs)
+    if recipe.shift is not None:
+        raise NotImplementedError("a gradient is needed, but there is none through shift")
+    ctx.save_for_backward(*derivatives.save(ctx, recipe, tensors, output))
 
 
 def _backward(context: Any, gradient: Any) -> tuple[Any, ...]:
     gradients = derivatives.Derivatives(context).backward(gradient, context.needs_input_grad[:5])
-    return *gradients, None, None, None, None
+    return *gradients, *[None] * len(context.needs_input_grad[5:])
 
 
 for _operation in OPERATIONS.values():

@@ -20,12 +20,24 @@ class Recipe(NamedTuple):
     alpha: float = 1.0
     beta: float = 1.0
     precision: str | None = None
+    # A tensor that is added to each filter's sums before alpha scales them. Only the backend has one, past autograd.
+    shift: Any = None
+
+    @classmethod
+    def of(cls, request: Request) -> tuple[Recipe, Tensors, Any]:
+        """A request's recipe, its five tensors and its `out`."""
+        (operation, names, kinds, activation, *options), numbers, arrays, precision = request
+        given = dict(zip(names, arrays, strict=True))
+        scales = {kind[0]: each for kind, each in zip(kinds, numbers, strict=True)}
+        named = dict(zip(operation.options, options, strict=True))
+        recipe = cls(operation, named, activation, precision=precision, shift=given.get("shift"), **scales)
+        return recipe, [given.get(name) for name in (*operation.names, "bias", "alpha", "residual")], given.get("out")
 
     def request(self, tensors: Tensors) -> Request:
         first, second, bias, alpha, residual = tensors
         epilogue = bias, self.alpha if alpha is None else alpha, residual, self.beta, self.activation, None
         options = tuple(self.options[name] for name in self.operation.options)
-        return request(self.operation, [first, second], *epilogue, options, self.precision)
+        return request(self.operation, [first, second], *epilogue, options, self.precision, self.shift)
 
     def describe(self, tensors: Tensors) -> Described:
         """The tensors need no memory."""

@@ -33,9 +33,23 @@ def version() -> tuple[int, int]:
     return major, minor
 
 
-def options(target: str) -> tuple[str, ...]:
+def _known_generations() -> list[int]:
+    version()
+    return list(_call(_nvrtc().nvrtcGetSupportedArchs))
+
+
+def _architecture(target: str) -> str:
+    """A chip also runs the code of an earlier one of its major version, which an older NVRTC may know instead."""
+    generation = int(target.removeprefix("sm"))
+    usable = [each for each in _known_generations() if generation // 10 * 10 <= each <= generation]
+    if not usable:
+        raise CompileError("NVRTC {}.{} cannot compile for {}: install a later one".format(*version(), target))
     # wgmma and setmaxnreg exist only in the architecture-specific form of sm90.
-    architecture = {"sm90": "sm_90a"}.get(target, target.replace("sm", "sm_"))
+    return f"sm_{max(usable)}" + ("a" if target == "sm90" else "")
+
+
+def options(target: str) -> tuple[str, ...]:
+    architecture = _architecture(target)
     # Warnings 177 and 550 are about unused variables, which traced parts leave for the compiler to remove.
     return f"--gpu-architecture={architecture}", "--std=c++17", "--diag-suppress=177,550", "--ptxas-options=--verbose"
 

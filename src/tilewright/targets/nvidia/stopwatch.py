@@ -2,19 +2,36 @@
 
 from __future__ import annotations
 
+import ctypes
 import statistics
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import cache
 from typing import Any
 
 from cuda.bindings import driver as cu
 
-from tilewright.targets.nvidia.driver import Device, call
+from tilewright.targets.nvidia.driver import Device, DriverError, call
 
 
 def copy(gpu: Device, destination: int, source: int, size_bytes: int, stream: int) -> None:
     with gpu.current():
         call(cu.cuMemcpyDtoDAsync, destination, source, size_bytes, stream)
+
+
+@cache
+def _event_elapsed_time() -> Any:
+    """The function as CUDA 12.0 has it. cuda-bindings 13 would call a later version, which drivers before 12.8 lack."""
+    address, _ = call(cu.cuGetProcAddress, b"cuEventElapsedTime", 12000, 0)
+    handle = ctypes.c_void_p
+    return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_float), handle, handle)(int(address))
+
+
+def _elapsed_us(start: Any, end: Any) -> float:
+    milliseconds = ctypes.c_float()
+    if status := _event_elapsed_time()(milliseconds, int(start), int(end)):
+        raise DriverError(f"cuEventElapsedTime failed with {cu.CUresult(status).name}")
+    return 1e3 * milliseconds.value
 
 
 def median_times_us(gpu: Device, contenders: Sequence[Callable[[int], None]], rounds: int, after: int) -> list[float]:
@@ -44,7 +61,7 @@ def median_times_us(gpu: Device, contenders: Sequence[Callable[[int], None]], ro
             call(cu.cuGraphLaunch, graph, stream)
             call(cu.cuEventRecord, end, stream)
             call(cu.cuEventSynchronize, end)
-            return 1e3 * float(call(cu.cuEventElapsedTime, start, end))
+            return _elapsed_us(start, end)
 
         times = [[time_us(graph) for graph in graphs] for _ in range(rounds)]
         return [statistics.median(column) for column in zip(*times, strict=True)]

@@ -1,0 +1,100 @@
+"""Keeps the strides that a program can see, although the backend makes the tensors between layers channels-last.
+
+It runs while a graph's nodes still have the strides that eager PyTorch gives them, and asks for those wherever they
+matter. Inductor later removes each such copy that changes nothing.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._guards import detect_fake_mode
+from torch.fx import Node
+from torch.utils._pytree import tree_leaves
+
+from tilewright.torch.nodes import CONVOLUTIONS, depends_on_data, hint, same, value
+
+_aten = torch.ops.aten
+
+# PyTorch's own operations whose meaning depends on where a tensor's elements lie. So does a view as another type.
+_BY_STRIDES = {
+    *(_aten.as_strided, _aten.as_strided_copy, _aten.as_strided_scatter, _aten._reshape_alias, _aten._unsafe_view),
+    *(_aten.resize, _aten.resize_as, _aten.set_, _aten.sym_stride, _aten.sym_storage_offset, _aten.view_as_complex),
+}
+
+
+def _sees_strides(node: Node) -> bool:
+    """Any operator from elsewhere may read memory as it likes. Random numbers are dealt out in memory's order."""
+    target = node.target
+    if node.op != "call_function" or target is operator.getitem or not hasattr(target, "namespace"):
+        return False
+    if target.namespace not in ("aten", "prims", "tilewright"):
+        return True
+    is_random = torch.Tag.nondeterministic_seeded in target.tags
+    return (
+        is_random
+        or target.overloadpacket in _BY_STRIDES
+        or target == _aten.view.dtype
+        or depends_on_data(node.meta.get("val"))
+    )
+
+
+def _base(node: Node) -> Node:
+    """The node whose memory this one views, or else itself."""
+    source = node.args[0] if node.target is operator.getitem else node
+    return _base(source.args[0]) if getattr(source.target, "is_view", False) else node
+
+
+def _seen_by(node: Node, is_backward: bool) -> list[Node]:
+    """The operands whose strides matter. Inductor restores a forward graph's results itself, unless they are views."""
+    if _sees_strides(node) or (is_backward and node.op == "output"):
+        return list(node.all_input_nodes)
+    visible = (tree_leaves(node.args)[index] for index in node.meta.get("user_visible_output_idxs", ()))
+    return [each for each in visible if isinstance(each, Node) and _base(each) is not each]
+
+
+def _restore(node: Node) -> None:
+    """Gives all of a node's users a copy with its present order of dimensions."""
+    tensor, graph, users = value(node), node.graph, list(node.users)
+    order = sorted(range(tensor.dim()), key=lambda axis: -hint(tensor.stride(axis)))
+    steps: list[tuple[Any, ...]] = [(_aten.clone.default, (), {"memory_format": torch.contiguous_format})]
+    if order != sorted(order):
+        back = [order.index(axis) for axis in range(len(order))]
+        steps = [(_aten.permute.default, (order,), {}), *steps, (_aten.permute.default, (back,), {})]
+    copy = node
+    with graph.inserting_before(next(each for each in graph.nodes if each in users)), detect_fake_mode([tensor]):
+        for target, arguments, keywords in steps:
+            copy = graph.call_function(target, (copy, *arguments), keywords)
+            copy.meta["val"] = tensor = target(tensor, *arguments, **keywords)
+    for user in users:
+        user.replace_input_with(node, copy)
+
+
+def _restore_where_seen(graph: Any, moved: set[Node], is_backward: bool) -> None:
+    """`moved` has the inputs that arrive in another layout."""
+    seen: dict[Node, None] = {}
+    for node in graph.nodes:
+        inputs = moved.intersection(node.all_input_nodes)
+        seen |= dict.fromkeys(_base(each) for each in _seen_by(node, is_backward) if each in inputs)
+        if inputs or node.target in CONVOLUTIONS:
+            moved.add(node)
+    for node in seen:
+        if node in moved and isinstance(tensor := node.meta.get("val"), torch.Tensor) and tensor.dim() > 1:
+            _restore(node)
+
+
+def keep_visible_strides(module: Any, examples: Sequence[Any], is_backward: bool) -> None:
+    """A backward graph's `examples` have the strides in which the forward one really left the tensors that it saved."""
+    inputs = zip(module.graph.find_nodes(op="placeholder"), examples, strict=False)
+    moved = {
+        node
+        for node, example in inputs
+        if is_backward and isinstance(example, torch.Tensor) and not same(example.stride(), value(node).stride())
+    }
+    for each in module.modules():
+        if isinstance(each, torch.fx.GraphModule):
+            _restore_where_seen(each.graph, moved, is_backward)
+            each.recompile()

@@ -1,0 +1,199 @@
+"""Drawn graphs around convolutions and products, through the backend and in eager PyTorch.
+
+Values, Infs, NaNs, types and strides must agree, in results and in gradients. The operands are small integers, which
+every type multiplies exactly, so that comparisons and roundings have one right answer. A new rewrite adds its steps to
+`STEPS`, and `--draws 10` takes ten times as many graphs.
+"""
+
+import functools
+import math
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from nonfinite import assert_same_values, plant
+from support import TOLERANCES, Place
+
+from tilewright.ops import call
+
+CHANNELS = 8
+
+# How many graphs are compiled as one, for inference and for training. Much of a compilation's time is fixed.
+GRAPHS = {False: 8, True: 2}
+
+
+@torch.library.custom_op("tests::in_memory_order", mutates_args=(), tags=(torch.Tag.needs_fixed_stride_order,))
+def in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
+    """Reads a dense tensor's memory from start to end, as a CUDA extension would."""
+    return tensor.new_empty(0).set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape).clone()
+
+
+in_memory_order.register_fake(lambda tensor: tensor.new_empty(tensor.shape))
+in_memory_order.register_autograd(
+    lambda context, gradient: in_memory_order((gradient * context.saved_tensors[0].sign()).contiguous()),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+)
+
+
+class Draw(random.Random):
+    """Each step is drawn as a function of the value so far and of the graph's `inputs`, to which it may add."""
+
+    def __init__(self, seed, place, training):
+        super().__init__(seed)
+        self.place, self.training, self.inputs = place, training, []
+        self.dtype = self.choice([torch.float32, torch.float32, torch.float16, torch.bfloat16])
+        # PyTorch's own kernels differ on what padding makes of a gradient that is not finite.
+        self.special = not training and self.random() < 0.5
+
+    def input(self, *shape, dtype=None, special=False, most=2):
+        tensor = torch.randint(-most, most + 1, shape, device=self.place.device).to(dtype or self.dtype)
+        if len(shape) == 4 and self.random() < 0.3:
+            tensor = tensor.contiguous(memory_format=torch.channels_last)
+        if special and self.special and tensor.is_floating_point():
+            plant(tensor, self, count=2)
+        self.inputs.append(tensor.requires_grad_(self.training and tensor.is_floating_point()))
+        return len(self.inputs) - 1
+
+    def convolution(self):
+        taps, groups = self.choice([1, 3]), self.choice([1, 1, CHANNELS])
+        w, b = self.input(CHANNELS, CHANNELS // groups, taps, taps, most=1), self.choice([None, self.input(CHANNELS)])
+        mode = self.choice([None, None, "constant", "reflect", "replicate", "circular"])
+        sides = self.choice([(1, 1, 1, 1), (2, 0, 0, 2)]) if taps == 3 else (0, 0)
+
+        def step(y, inputs):
+            bias = None if b is None else inputs[b]
+            if mode and taps == 3:
+                return F.conv2d(F.pad(y, sides, mode), inputs[w], bias, groups=groups)
+            return F.conv2d(y, inputs[w], bias, padding=taps // 2, groups=groups)
+
+        return step
+
+    def linear(self):
+        w, b = self.input(CHANNELS, CHANNELS, most=1), self.input(CHANNELS)
+        return lambda y, inputs: F.linear(y.permute(0, 2, 3, 1), inputs[w], inputs[b]).permute(0, 3, 1, 2)
+
+    def broadcast(self):
+        """Divisors are 0, 1, 2 and their opposites, so quotients are exact too."""
+        shape = self.choice([(CHANNELS, 1, 1)] * 4 + [(), (2, CHANNELS, 1, 1), (2, CHANNELS, 4, 6), (6,)])
+        operation = self.choice([torch.add, torch.add, torch.sub, torch.mul, *[torch.div] * self.special])
+        dtype = self.choice([None] * 4 + [torch.int32, torch.bool]) if operation is not torch.sub else None
+        other = self.input(*shape, dtype=dtype, special=len(shape) > 0)
+        return lambda y, inputs: operation(y, inputs[other])
+
+    def number(self):
+        operation, number = self.choice([torch.add, torch.sub, torch.mul, torch.div]), self.choice([1, 2, -0.5])
+        # Inductor itself drops a product with 0.
+        number = self.choice([number, math.inf if operation is torch.mul else 0]) if self.special else number
+        return lambda y, inputs: operation(y, number)
+
+    def rounding(self):
+        """To whole numbers, by a constant too large for fractions. Inductor itself does not round 16-bit values so."""
+        large = 1.5 * 2**23 if self.dtype == torch.float32 else 2
+        return lambda y, inputs: (y * 0.25 + large) - large
+
+    def converted_residual(self):
+        other, dtype = self.input(2, CHANNELS, 4, 6), self.choice([torch.int32, torch.bool])
+        return lambda y, inputs: y + (inputs[other] * 0.75).to(dtype)
+
+    def masks(self):
+        return self.choice(
+            [
+                lambda y, inputs: y * ((y > 0) + (y > 1)),
+                lambda y, inputs: y * ((y > 0) * (y < 3)) + (y <= -1),
+                lambda y, inputs: torch.where(torch.maximum(y > 1, y < -1), y, -y),
+                lambda y, inputs: (y > 0).to(y.dtype) + (y >= 2).to(y.dtype) + y,
+                lambda y, inputs: y + (y * 0.75).to(torch.int32).clamp(-4, 4) if not self.special else y,
+            ]
+        )
+
+    def activation(self):
+        function = self.choice([F.relu, F.relu6, torch.abs, lambda y: F.leaky_relu(y, 0.5), lambda y: y.clamp(-3, 5)])
+        return lambda y, inputs: function(y)
+
+    def view(self):
+        return self.choice(
+            [
+                lambda y, inputs: y.contiguous().view(2, -1).flip(1).view(y.shape),
+                lambda y, inputs: y.transpose(2, 3).reshape(y.shape),
+                lambda y, inputs: y.contiguous(memory_format=torch.channels_last),
+                lambda y, inputs: torch.cat(y.chunk(2, 1)[::-1], 1),
+                lambda y, inputs: (y + 1).as_strided(y.shape, (1, 2, 16, 64)) * 1,
+            ]
+        )
+
+    def custom_operator(self):
+        return lambda y, inputs: in_memory_order(y.contiguous())
+
+    def graph(self):
+        """Two layers, each with a few steps after it. Between them values are clamped, which keeps the sums exact."""
+        x, steps = self.input(2, CHANNELS, 4, 6, special=True), []
+        for _ in range(2):
+            steps.append(self.linear() if self.random() < 0.2 else self.convolution())
+            steps += [step(self) for step in self.choices(STEPS, k=self.randint(1, 3))]
+            steps.append(lambda y, inputs: y.clamp(-2, 2))
+        ending = self.choice([lambda y: [y], lambda y: [y], lambda y: [y[:, :3], y[:, 3:].transpose(1, 2)]])
+
+        def graph(inputs):
+            y = inputs[x]
+            for step in steps[:-1]:
+                y = step(y, inputs)
+            return ending(y)
+
+        return graph, self.inputs
+
+
+STEPS = [Draw.broadcast] * 5 + [Draw.number, Draw.activation] * 2
+STEPS += [Draw.rounding, Draw.converted_residual, Draw.masks, Draw.view, Draw.custom_operator]
+
+
+def visible_strides(tensor):
+    return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+
+
+def outcome(function, inputs, training):
+    """Each graph's results, and then its gradients."""
+    results = function(inputs)
+    if not training:
+        return results
+    flat = [each for own in results for each in own]
+    leaves = [each for own in inputs for each in own if each.requires_grad]
+    found = dict(
+        zip(leaves, torch.autograd.grad(flat, leaves, [*map(torch.ones_like, flat)], allow_unused=True), strict=True)
+    )
+    return [
+        [*own, *(found[each] for each in given if found.get(each) is not None)]
+        for own, given in zip(results, inputs, strict=True)
+    ]
+
+
+def pytest_generate_tests(metafunc):
+    metafunc.parametrize("number", range(metafunc.config.getoption("draws")))
+
+
+@pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])
+@pytest.mark.parametrize("where", ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_drawn_graphs(where, training, number, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    if where == "emulator":
+        # The rewrites are what is tested, so their calls may take the host path, which is far quicker.
+        monkeypatch.setattr(call, "engine_for", lambda *_: None)
+    torch.compiler.reset()
+    with Place(where) as place:
+        draws = [Draw(f"{training} {number} {index}", place, training) for index in range(GRAPHS[training])]
+        graphs, inputs = zip(*(draw.graph() for draw in draws), strict=True)
+
+        def function(inputs):
+            return [graph(own) for graph, own in zip(graphs, inputs, strict=True)]
+
+        compiled = outcome(torch.compile(function, backend="tilewright", fullgraph=True), inputs, training)
+        assert call._prepare.cache_info().currsize
+    eager = outcome(function, inputs, training)
+    plain = functools.cache(lambda: outcome(torch.compile(function), inputs, training))
+    for index, (ours, theirs) in enumerate(zip(compiled, eager, strict=True)):
+        for position, (actual, expected) in enumerate(zip(ours, theirs, strict=True)):
+            note, strides = f"graph {index}, tensor {position}", visible_strides(actual)
+            assert actual.dtype == expected.dtype, note
+            assert_same_values(actual.detach(), expected.detach().double(), 4 * TOLERANCES[actual.dtype], note)
+            # PyTorch's tracing itself mistakes a few strides, such as those of a reflection's gradient.
+            assert strides == visible_strides(expected) or strides == visible_strides(plain()[index][position]), note
