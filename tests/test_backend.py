@@ -1,16 +1,19 @@
 """The `torch.compile` backend: what it folds, and that the results stay right."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
+from operators import in_memory_order
 from support import Place
 from torch import nn
 
 import tilewright as tw
 from tilewright.cli.networks import with_real_norms
 from tilewright.ops import call
+from tilewright.torch import backend
 
 
 @pytest.fixture(params=["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -115,6 +118,77 @@ def test_a_tensor_that_is_read_by_its_strides_keeps_its_layout(place):
     x, w = place.randn(1, 4, 4, 4), place.randn(4, 4, 2, 2)
     torch.testing.assert_close(torch.compile(model, backend="tilewright")(x, w), model(x, w), atol=0.05, rtol=0.01)
     assert place.calls == ["conv2d"] * 2
+
+
+def whole(place, *shape):
+    """Small integers, which every type multiplies exactly."""
+    return torch.randint(-3, 4, shape, device=place.device).float()
+
+
+def by_channel(term):
+    return term.view(-1, 1, 1)
+
+
+PROGRAMS = {
+    "a custom operator": lambda x, w, b: in_memory_order(F.conv2d(F.conv2d(x, w).relu(), w, b).contiguous()),
+    "a sum of masks": lambda x, w, b: (y := F.conv2d(x, w, b)) * ((y > 0) + (y > 1)),
+    "a division by zero": lambda x, w, b: F.conv2d(x, w, b + 0.5) / by_channel(b + 2),
+    "an infinite scale": lambda x, w, b: (F.conv2d(x, w, b) - by_channel(b / 2)) * by_channel(1 / (b - 1)) + 1,
+    "rounding by a number": lambda x, w, b: (F.conv2d(x / 8, w, b / 4) + 12582912.0) - 12582912.0,
+    "rounding by a tensor": lambda x, w, b: (F.conv2d(x / 8, w, b / 4) + (c := by_channel(b + 12582912))) - c,
+    "a truncated residual": lambda x, w, b: F.conv2d(x, w, b) + (x / 2).int(),
+    "a view after a circular pad": lambda x, w, b: F.conv2d(
+        F.pad(x.contiguous(memory_format=torch.channels_last), (1, 1, 1, 1), "circular"), w
+    ).view(2, -1),
+    "a pad that is used twice": lambda x, w, b: F.conv2d(padded := F.pad(x, (1, 1, 1, 1)), padded),
+    "a view as the result": lambda x, w, b: F.conv2d(F.conv2d(x, w), w)[:, 1:],
+    "sizes that depend on data": lambda x, w, b: F.linear(F.conv2d(F.conv2d(x, w), w)[x[:, 0, 0, 0] < 9], w[..., 0, 0]),
+}
+
+
+@torch.no_grad()
+def test_a_program_keeps_its_meaning(place):
+    """They are compiled as one, since much of a compilation's time is fixed. Each has its own operands."""
+    bias = torch.tensor([1.0, -2, 3, 1], device=place.device)
+    inputs = {name: (whole(place, 2, 4, 4, 4), whole(place, 4, 4, 1, 1), bias) for name in PROGRAMS}
+
+    def every(inputs):
+        return {name: program(*inputs[name]) for name, program in PROGRAMS.items()}
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        ours = torch.compile(every, backend="tilewright", fullgraph=True)(inputs)
+    torch.testing.assert_close(ours, every(inputs), rtol=1e-6, atol=0, equal_nan=True, check_stride=True)
+
+
+def test_gradients_keep_their_strides(place):
+    def gradients(function):
+        return torch.autograd.grad(function(*leaves).square().sum(), leaves)
+
+    def model(x, first, second):
+        return F.conv2d(F.conv2d(F.pad(x * x, (1, 1, 1, 1), "reflect"), first).relu(), second)
+
+    leaves = [whole(place, *shape).sign().requires_grad_() for shape in ((2, 4, 4, 4), (4, 4, 3, 3), (4, 4, 2, 2))]
+    ours = gradients(torch.compile(model, backend="tilewright"))
+    torch.testing.assert_close(ours, gradients(model), rtol=2e-3, atol=0, check_stride=True)
+
+
+@torch.no_grad()
+def test_a_users_pass_learns_that_the_graph_is_for_inference(place):
+    if not (base := getattr(torch._inductor.custom_graph_pass, "CustomInferenceAwareGraphPass", None)):
+        pytest.skip("this PyTorch has no such pass")
+    told = []
+    own = type(
+        "Own", (base,), {"__call__": lambda _, graph, is_inference: told.append(is_inference), "uuid": lambda _: None}
+    )
+    compiled = torch.compile(
+        lambda x: F.conv1d(x, x), backend="tilewright", options={"post_grad_custom_pre_pass": own()}
+    )
+    assert compiled(torch.ones(2, 2, 2, device=place.device)).eq(4).all()
+    assert (told, place.calls) == ([True], ["conv1d"])
+
+
+def test_inductors_cache_key_covers_all_our_source():
+    assert set(backend._SOURCES) == set(map(str, Path(tw.__file__).parent.rglob("*.py")))
 
 
 def test_an_unknown_option_is_refused():

@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from nonfinite import assert_same_values, plant
+from operators import in_memory_order
 from support import TOLERANCES, Place
 
 from tilewright.ops import call
@@ -21,19 +22,6 @@ CHANNELS = 8
 
 # How many graphs are compiled as one, for inference and for training. Much of a compilation's time is fixed.
 GRAPHS = {False: 8, True: 2}
-
-
-@torch.library.custom_op("tests::in_memory_order", mutates_args=(), tags=(torch.Tag.needs_fixed_stride_order,))
-def in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
-    """Reads a dense tensor's memory from start to end, as a CUDA extension would."""
-    return tensor.new_empty(0).set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape).clone()
-
-
-in_memory_order.register_fake(lambda tensor: tensor.new_empty(tensor.shape))
-in_memory_order.register_autograd(
-    lambda context, gradient: in_memory_order((gradient * context.saved_tensors[0].sign()).contiguous()),
-    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
-)
 
 
 class Draw(random.Random):

@@ -88,6 +88,7 @@ def check_compiles_cleanly(plans, target, most=None):
         binary = compiler.compile_source(source, target)
         assert "spill stores" in binary.log
         assert binary.spilled_bytes == 0, plan
+        assert "waiting_sums" in source or " 0 bytes stack frame" in binary.log, plan
         assert not re.search("warning|Performance Loss", binary.log), (plan, binary.log)
         assert "#include" not in source
 
@@ -120,6 +121,14 @@ def test_a_newer_chip_takes_the_portable_kernel():
     plans = candidates(problem, replace(named_chip("sm89"), target="sm120"))
     assert {plan.kernel for plan in plans} == {"portable"}
     check_compiles_cleanly(plans[:1], "sm120")
+
+
+def test_spilled_bytes_count_once():
+    with tw.force("portable"):
+        plan = max(FORMS["3x3"](), key=lambda each: each.config["warp_filters"] * each.config["warp_pixels"])
+    binary = compiler.compile_source(re.sub(r"(__launch_bounds__\(\d+), 1", r"\1, 4", plan.source), "sm90")
+    assert f" {binary.spilled_bytes} bytes spill stores" in binary.log
+    assert binary.spilled_bytes > 0
 
 
 def test_no_kernel_holds_ptx_or_cpp():

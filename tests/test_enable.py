@@ -1,8 +1,5 @@
-"""`enable`, `report` and `warmup`, on plain calls and small modules."""
+"""`enable` and `report`, on plain calls and small modules."""
 
-import copy
-import random
-import threading
 import warnings
 
 import pytest
@@ -111,74 +108,6 @@ def test_with_the_rest_of_pytorch(kernels, use):
         theirs = USES[use](model, x)
     assert ran_on_ours()
     assert (ours - theirs).norm() < (2e-2 if use == "autocast" else 1e-5) * theirs.norm()
-
-
-def test_warmup_leaves_everything_as_it_was(kernels):
-    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Dropout(), nn.Conv2d(8, 2, 1)).to(kernels.device)
-    optimizer, average = torch.optim.Adam(model.parameters()), copy.deepcopy(model).requires_grad_(False)
-    model[3].bias.grad = torch.ones_like(model[3].bias)
-
-    def step(x, *, generator):
-        model(x.add_(random.random() + torch.rand(1, generator=generator).item())).sum().backward()
-        optimizer.step()
-        average[0].weight.data.lerp_(model[0].weight.data + 1, 0.5)
-
-    def state():
-        gradients = [each.grad for each in model.parameters()]
-        randomness = torch.get_rng_state(), generator.get_state(), random.getstate()[1]
-        return copy.deepcopy(
-            [model.state_dict(), average.state_dict(), dict(optimizer.state), gradients, randomness, x]
-        )
-
-    x, generator = kernels.randn(2, 3, 5, 5, dtype=torch.float32), torch.Generator()
-    before = state()
-    with enabled():
-        tw.warmup(step, x, generator=generator)
-    torch.testing.assert_close(state(), before, rtol=0, atol=0)
-    assert not tw.report()
-    assert not kernels.run or not kernels.run.launches
-
-
-class Growing(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.length, self.lazy = 0, nn.LazyLinear(2)
-
-    def forward(self, x):
-        if len(x) > self.length:
-            self.length = len(x)
-            self.register_buffer("table", torch.arange(len(x)))
-        return self.lazy(x + self.table)
-
-
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_warmup_among_modules_that_are_lazy_scripted_or_empty():
-    model, scripted = Growing(), torch.jit.script(nn.BatchNorm1d(2))
-    with torch.device("meta"):
-        empty = nn.BatchNorm1d(2)
-    tw.warmup(lambda: scripted(model(torch.ones(3)).expand(2, 2)))
-    assert (model.length, scripted.num_batches_tracked, empty.running_mean.is_meta) == (0, 0, True)
-    assert model(torch.ones(3)).shape == (2,)
-
-
-def test_warmup_does_not_put_off_another_threads_calls():
-    results = []
-    thread = threading.Thread(target=lambda: results.append(tw.matmul(torch.ones(2, 3), torch.ones(3))))
-    with Place("emulator"):
-        tw.warmup(lambda: (thread.start(), thread.join(), results.append(tw.matmul(torch.ones(2, 5), torch.ones(5)))))
-    assert [each.tolist() for each in results] == [[3, 3], [0, 0]]
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("tune", [False, True])
-def test_after_warmup_nothing_compiles(empty_cache, monkeypatch, tune):
-    model = nn.Sequential(nn.Conv2d(8, 24 + 8 * tune, (1, 5)), nn.ReLU()).cuda().half()
-    x = Place("gpu").randn(2, 8, 9, 9)
-    with enabled():
-        tw.warmup(model, x, tune=tune)
-        monkeypatch.setattr("tilewright.runtime.binaries.binary", None)
-        assert_close(model(x), copy.deepcopy(model).double()(x.double()))
-    assert (empty_cache / "tuning").exists() == tune
 
 
 @pytest.mark.gpu

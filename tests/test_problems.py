@@ -1,5 +1,7 @@
 """Problems as the commands take them: our short form, other tools' lines, tables and logs."""
 
+import itertools
+import random
 import time
 
 import pytest
@@ -100,6 +102,28 @@ def test_the_short_form(problem, shape, strides):
             " --alpha=0.5 --beta=2",
             ["matmul m=8 n=16 k=32 b=column-major dtype=int8 out_dtype=int8 alpha=0.5 beta=2"],
         ),
+        (
+            "cutlass_profiler --operation=Gemm --gemm_kind=universal --A=f16:col --B=*:row --dist=uniform,min:0,max:3"
+            " --use-pdl --save-workspace=incorrect --sort-results-flops-per-sec --allocations=C:1,D:2",
+            ["matmul m=1024 n=1024 k=1024 a=column-major"],
+        ),
+        (
+            "cutlass_profiler --kernels=cutlass_simt_sgemm_128x128_nt --problem-size::m=8 --n=16,24 --k=8:16:8",
+            [f"matmul m=8 n={n} k={k} a=column-major dtype=fp32" for n in (16, 24) for k in (8, 16)],
+        ),
+        ("cutlass_profiler --kernels=tensorop*fprop --input_h=9", ["conv2d c=64 k=64 size=9x16 taps=3 padding=1"]),
+        # The logger's -k is one group's. It shows in the line's start, or where the groups do not divide it.
+        *(
+            (
+                f"{start}MIOpenDriver convfp16 -n 1 -c 8 -H 5 -W 5 {filters} -m trans -g 2 -F 1 -t 1",
+                [f"conv_transpose2d c=8 k={total} size=5 taps=3 groups=2 layout=channels-first"],
+            )
+            for start, filters, total in [
+                ("MIOpen(HIP): Command [LogCmdConvolution] ./bin/", "-k 4", 8),
+                ("", "-k 3", 6),
+                ("", "--out_channels 4", 4),
+            ]
+        ),
     ],
 )
 def test_other_tools_lines(line, expected):
@@ -131,7 +155,11 @@ def test_other_tools_lines(line, expected):
         ("MIOpenDriver conv -! 8", "cannot take 'd=8'"),
         ("cutlass_profiler --operation=Conv2d --conv_mode=conv", "flips the filter"),
         ("cutlass_profiler --operation=Conv2d --p=1", "an output's size, not padding"),
-        ("cutlass_profiler --operation=Conv2d --n=1,2,4", "n must be a whole number"),
+        ("cutlass_profiler --operation=Conv2d --n=4:1", "a range with no value"),
+        ("cutlass_profiler --operation=Gemm --gemm_kind=planar_complex", "--gemm_kind must be one of"),
+        ("cutlass_profiler --operation=Gemm --m", "written as --name=value"),
+        ("cutlass_profiler --k=8", "--operation must be one of"),
+        ("MIOpenDriver conv -c 8 -W 5 -k 4 -m trans -g 2", "ambiguous.*--out_channels 8 if this line was logged"),
         ("cutlass_profiler --operation=Conv2d --kernels=*dgrad*", "not known here, and might change the problem"),
         ("cutlass_profiler --operation=Conv2d --conv_kind=dgrad --alpha=2", "cannot take 'alpha=2'"),
     ],
@@ -149,6 +177,7 @@ def test_bad_problems(problem, message):
         ("conv1d c=1 k=1 size=1 taps=1 padding=1000000000 n=9999", r"the limit is 2\^40"),
         ("conv2d c=1 k=1 size=999 taps=999", "past the limit of 65536"),
         ("conv_transpose2d c=1 k=1 size=2 taps=200 stride=200", "more phases than the limit"),
+        ("cutlass_profiler --m=1:2000000000 --n=1:2000000000", "more problems than the limit"),
     ],
     ids=lambda text: text[:40],
 )
@@ -204,7 +233,7 @@ def test_a_table_as_a_spreadsheet_saves_it(tmp_path, form):
     [
         ("", "has no header such as"),
         (CLEAN.split()[0], "has no rows below its header"),
-        (CLEAN.encode("utf-16"), "is not UTF-8 text"),
+        (bytes([0x81, 0x8D, 0x90]), "is not text in UTF-8, UTF-16 or Windows-1252"),
         (CLEAN.replace("stride", "step"), "line 1: the column 'step' is no setting"),
         (CLEAN.replace("stride", "N"), "two columns give n"),
         (CLEAN.replace("3000", '"3,000"'), "line 3: size must be a whole number in plain digits, not '3,000'"),
@@ -251,6 +280,29 @@ matmul m=1 n=2 k=3
     ]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("name", ["entrée", "Größe €", "côté «2»"])
+def test_names_keep_their_letters_in_each_encoding(tmp_path, name, encoding):
+    (case,) = problems.read([str(file_with(tmp_path, f"op;name;m;n;k\nmatmul;{name};1;2;3\n".encode(encoding)))])
+    assert (case.name, case.text) == (name, "matmul m=1 n=2 k=3")
+
+
+@pytest.mark.parametrize("problem", ["matmul m=1 n=2 k=3", "cutlass_profiler --m=1 --n=2 --k=3"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "[12:00] INFO {}",
+        "2026-05-01T12:00:00,123Z step=4 rank0:{}",
+        "\x1b[32m{}\x1b[0m",
+        "\x1b[2K\x1b[1;38;5;208mWARN\x1b(B\x1b[m {}",
+        'INFO "{}"',
+    ],
+)
+def test_a_log_may_put_anything_before_a_problem(tmp_path, line, problem):
+    log = f"INFO schedule linear lr=0.1\n$ cutlass_profiler --operation=Gemm --help\n{line.format(problem)}\n"
+    assert texts(file_with(tmp_path, log)) == ["matmul m=1 n=2 k=3"]
+
+
 def test_huge_files_are_refused_quickly(tmp_path):
     with (path := tmp_path / "large.log").open("wb") as file:
         file.truncate(files.MOST_BYTES + 1)
@@ -284,6 +336,30 @@ def test_a_saved_report_names_the_very_problems_that_ran(tmp_path, monkeypatch, 
         for piece in case.pieces:
             candidates(piece, H100)
     assert looked_up == by_the_model
+
+
+def test_every_saved_report_opens(tmp_path, monkeypatch):
+    """Its layers may pass the limits on those that are typed, and their operands may lie anyhow."""
+    monkeypatch.setattr(problems, "MOST_PROBLEMS", 10)
+    draw = random.Random(0)
+
+    def operand(*shape):
+        tensor = torch.ones(shape[0], *shape[2:], shape[1]).movedim(-1, 1)
+        return draw.choice([tensor, tensor.contiguous(), tensor[..., :1].expand(shape)]).detach().requires_grad_()
+
+    with enabled():
+        torch.conv2d(operand(1, 1, 70, 70), operand(2, 1, 70, 70), stride=70).sum().backward()
+        torch.conv1d(operand(1, 1, 70_000), operand(1, 1, 70_000)).sum().backward()
+        for rank, transposed, _ in itertools.product((1, 2, 3), (False, True), range(10)):
+            x, w = (
+                operand(draw.randint(1, 2), 2, *draw.choices((4, 5), k=rank)),
+                operand(2, 2, *draw.choices((1, 3), k=rank)),
+            )
+            window = [[draw.randint(least, least + 1)] * rank for least in (1, 0)]
+            extra = [draw.randrange(window[0][0]) * transposed] * rank
+            torch.convolution(x, w, None, *window, [1] * rank, transposed, extra, 1).square().sum().backward()
+    tw.report().save(tmp_path / "seen.csv")
+    assert len(texts(tmp_path / "seen.csv")) > 150
 
 
 def test_a_report_of_version_1_opens():

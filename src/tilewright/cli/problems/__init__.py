@@ -13,11 +13,12 @@ from tilewright.cli.problems.case import Case, case_of
 from tilewright.cli.problems.files import Entry
 from tilewright.cli.problems.settings import Given
 from tilewright.cli.problems.values import quoted
+from tilewright.records import MOST_PROBLEMS_EACH, MOST_RECORDS
 
 __all__ = ["SUITE", "Case", "read", "type_and_layout"]
 
 SUITE = Path(__file__).parent.parent / "suite.csv"
-MOST_PROBLEMS = 10_000
+MOST_PROBLEMS, MOST_REPORTED = 10_000, MOST_RECORDS * MOST_PROBLEMS_EACH
 
 # The settings that a command's flags lay over a problem.
 Flags = Callable[[Given], Given]
@@ -54,7 +55,7 @@ def _entries(source: str) -> Iterable[Entry]:
     if os.path.exists(source):
         return files.entries(Path(source))
     if lines.is_command(source):
-        return [("", given) for given in lines.problems(source)]
+        return (("", given) for given in lines.problems(source))
     families = ", ".join(dict.fromkeys(given["family"] for given in suite))
     raise ValueError(f"{quoted(source)} is no file, no operation such as conv2d, and no layer or family ({families})")
 
@@ -83,8 +84,9 @@ def read(arguments: Sequence[str], flags: Flags = lambda given: {}) -> list[Case
                     raise ValueError(f"{name}={changes[name]} contradicts the flag that makes it {flagged[name]}")
             given = settings.overlaid(given, flagged)
             distinct.setdefault(tuple(given.items()), (place, given))
-            if len(distinct) > MOST_PROBLEMS:
-                raise ValueError(f"there are more problems than the limit of {MOST_PROBLEMS}")
+            most = MOST_REPORTED if settings.REPORTED in given else MOST_PROBLEMS
+            if len(distinct) > most:
+                raise ValueError(f"there are more problems than the limit of {most}")
     cases: dict[tuple[str, ...], Case] = {}
     for place, given in distinct.values():
         with files.at(place):

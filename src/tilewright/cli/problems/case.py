@@ -19,7 +19,10 @@ from tilewright.planning.plan import Plan
 from tilewright.problem import Ints, Problem, Tensor, channels_last, row_major, sum_dtype
 from tilewright.targets import Chip
 
-MOST_TAPS, MOST_PHASES, MOST_ARRAY_BYTES = 2**16, 512, 2**40
+MOST_ARRAY_BYTES = 2**40
+
+# The most taps and phases. These catch a slip of the finger before it costs minutes. A report's layers have really run.
+_LIMITS, _REPORTED_LIMITS = (2**16, 2**12), (2**31, 2**20)
 
 _ORDERS = {"channels-last": channels_last, "channels-first": row_major, "row-major": row_major}
 _ORDERS["column-major"] = lambda rank: (0, 1)
@@ -102,14 +105,14 @@ def _product(found: dict[str, Any], dtype: str) -> Case:
     return Case(OPERATIONS["matmul"], arrays, DEFAULTS)
 
 
-def _convolution(kind: Kind, found: dict[str, Any], dtype: str) -> Case:
+def _convolution(kind: Kind, found: dict[str, Any], dtype: str, most_taps: int, most_phases: int) -> Case:
     c, k, groups, taps = (found[name] for name in ("c", "k", "groups", "taps"))
     if c % groups or k % groups:
         raise ValueError(f"groups={groups} must divide c={c} and k={k}")
-    if math.prod(taps) > MOST_TAPS:
-        raise ValueError(f"a filter of {math.prod(taps)} taps is past the limit of {MOST_TAPS}")
-    if (kind.is_transposed or kind.gradient) and math.prod(map(min, taps, found["stride"])) > MOST_PHASES:
-        raise ValueError(f"stride {found['stride']} cuts taps {taps} into more phases than the limit of {MOST_PHASES}")
+    if math.prod(taps) > most_taps:
+        raise ValueError(f"a filter of {math.prod(taps)} taps is past the limit of {most_taps}")
+    if (kind.is_transposed or kind.gradient) and math.prod(map(min, taps, found["stride"])) > most_phases:
+        raise ValueError(f"stride {found['stride']} cuts taps {taps} into more phases than the limit of {most_phases}")
     if kind.is_transposed and isinstance(found["padding"], str):
         raise ValueError(f"a transposed convolution takes padding in numbers, not {found['padding']!r}")
     outer, inner = (c, k) if kind.is_transposed else (k, c)
@@ -160,7 +163,8 @@ def case_of(given: Given) -> Case:
     """Raises ValueError or TypeError if the settings are no problem that we can run."""
     kind, found = settings.read(given)
     dtype, text = TYPES[found["dtype"]], settings.short_form(kind, found)
-    case = _convolution(kind, found, dtype) if kind.rank else _product(found, dtype)
+    limits = _REPORTED_LIMITS if settings.REPORTED in given else _LIMITS
+    case = _convolution(kind, found, dtype, *limits) if kind.rank else _product(found, dtype)
     case = _gradient(case, kind, found) if kind.gradient else _with_epilogue(case, found)
     # Control characters would steer the terminal.
     name, family = (

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import charset_normalizer
+
 from tilewright.cli.problems import lines, settings
 from tilewright.cli.problems.settings import Given
 from tilewright.cli.problems.values import quoted
@@ -17,6 +19,9 @@ from tilewright.records import FILE_VERSION
 
 MOST_BYTES = 32 << 20
 MOST_LINES_ABOVE_HEADER = 100
+
+# A table has too few letters to tell one code page from another, so only the commonest is on offer.
+ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 # Columns that say nothing about the problem.
 _REMARKS = {"count", "comment", "comments", "description", "note", "notes", "remark", "remarks", "version"}
@@ -42,10 +47,10 @@ def _text(path: Path) -> str:
         contents = file.read(MOST_BYTES + 1)
     if len(contents) > MOST_BYTES:
         raise ValueError(f"{path} is larger than the limit of {MOST_BYTES >> 20} MiB: keep only its distinct problems")
-    try:
-        return contents.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text at byte {error.start}: save it as CSV UTF-8") from None
+    decoded = charset_normalizer.from_bytes(contents, threshold=1, cp_isolation=ENCODINGS).best()
+    if decoded is None:
+        raise ValueError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252: save it as CSV UTF-8")
+    return lines.without_colours(str(decoded))
 
 
 def _find_header(text: str) -> tuple[int, str] | None:
@@ -82,7 +87,8 @@ def _row(names: list[str], cells: list[str]) -> Given:
         raise ValueError(f"this release reads version {FILE_VERSION} of the format, not {quoted(row['version'])}")
     for name in row.keys() & {"alpha", "beta"}:
         row[name] = _DECIMAL_COMMA.sub(r"\1.\2", row[name])
-    return {name: cell for name, cell in row.items() if name not in _REMARKS}
+    given = {name: cell for name, cell in row.items() if name not in _REMARKS}
+    return given | {settings.REPORTED: "yes"} if "version" in row else given
 
 
 def _table(path: Path, text: str, header_index: int, delimiter: str) -> Iterator[Entry]:
@@ -111,8 +117,8 @@ def _log(path: Path, text: str) -> Iterator[Entry]:
         if whole and not whole.startswith("#") and lines.has_problem(whole) and whole not in seen:
             seen.add(whole)
             with at(place := f"{path}, line {first}"):
-                found = list(lines.problems(whole))
-            yield from ((place, given) for given in found)
+                for given in lines.problems(whole):
+                    yield place, given
 
 
 def entries(path: Path) -> Iterator[Entry]:

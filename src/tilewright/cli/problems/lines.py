@@ -9,33 +9,50 @@ from collections.abc import Iterator
 from tilewright.cli.problems import cutlass, miopen, settings
 from tilewright.cli.problems.settings import Given
 
-_PROGRAMS = {"MIOpenDriver": miopen.problems, "cutlass_profiler": cutlass.problems}
-_CALL = re.compile(rf"\b({'|'.join(_PROGRAMS)})(?:\.exe)?(?:\s+|$)")
+_CALL = re.compile(r"\b(MIOpenDriver|cutlass_profiler)(?:\.exe)?(?:\s+|$)")
 
 # Other lines of a log may name the programs too, as do MIOpenDriver's commands for pooling and norms.
-_PROBLEM = re.compile(r"\bMIOpenDriver(\.exe)?\s+conv|\bcutlass_profiler(\.exe)?\s+--(?!help|version)")
+_PROBLEM = re.compile(
+    r"\bMIOpenDriver(\.exe)?\s+conv|\bcutlass_profiler(\.exe)?(?=\s+--)(?!.*\s--(help|version|device-info)\b)"
+)
+
+# A word, and the name of a setting after it. A log may put anything before them, such as a time and a level.
+_SHORT_FORM = re.compile(r"\b(\w+)(?=\s+([\w-]+)=)")
 _SHELL_SYNTAX = re.compile(r"[#|&;]|[12]?>")
-_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
+_TERMINAL_CODES = re.compile(r"\x1b(\[[0-9;:?]*[A-Za-z]|\(B)")
+
+
+def without_colours(text: str) -> str:
+    return _TERMINAL_CODES.sub("", text)
 
 
 def is_command(line: str) -> bool:
-    return bool(_CALL.search(line))
+    return bool(_CALL.search(without_colours(line)))
+
+
+def _short_form_start(line: str) -> int | None:
+    """Further on in a line an operation's name may be any word, as in "linear lr=0.1", so a setting must follow it."""
+    found = (each for each in _SHORT_FORM.finditer(line) if settings.kind_named(each[1]))
+    return next(
+        (each.start() for each in found if not each.start() or settings.name_of(each[2]) in settings.NAMES), None
+    )
 
 
 def has_problem(line: str) -> bool:
-    first, second, *_ = *line.split(maxsplit=2), "", ""
-    return bool(_PROBLEM.search(line) or (settings.kind_named(first) and "=" in second))
+    return bool(_PROBLEM.search(line)) or _short_form_start(line) is not None
 
 
 def _words(text: str) -> list[str]:
     """Not by a shell's rules, since MIOpen logs flags such as -# and -$ bare."""
-    words = itertools.takewhile(lambda word: not _SHELL_SYNTAX.match(word), _COLOURS.sub("", text).split())
+    words = itertools.takewhile(lambda word: not _SHELL_SYNTAX.match(word), text.split())
     return [re.sub("[\"']|;$", "", word) for word in words if word != "\\"]
 
 
 def problems(line: str) -> Iterator[Given]:
-    if call := _CALL.search(line):
-        yield from _PROGRAMS[call[1]](_words(line[call.end() :]))
-    else:
-        op, *words = _words(line)
+    if not (call := _CALL.search(line := without_colours(line))):
+        op, *words = _words(line[_short_form_start(line) :])
         yield settings.from_words([f"op={op}", *words])
+    elif call[1] == "MIOpenDriver":
+        yield from miopen.problems(_words(line[call.end() :]), is_logged="MIOpen(" in line[: call.start()])
+    else:
+        yield from cutlass.problems(_words(line[call.end() :]))

@@ -65,8 +65,23 @@ def _flags(words: list[str]) -> Given:
     return {name: default for name, default in _FLAGS.values() if default} | given
 
 
-def problems(words: list[str]) -> Iterator[Given]:
-    """`words` follow the program's name."""
+def _transposed_filters(given: Given, flags: list[str], is_logged: bool) -> str:
+    """The driver's -k counts all of a layer's filters, but in a transposed layer MIOpen's logger writes one group's."""
+    filters, groups = (values.positive(name, given[name]) for name in ("k", "groups"))
+    logged_order = ["-W", "-k", "-m", "-g"]
+    if groups == 1 or [flag for flag in flags if flag in logged_order] != logged_order:
+        return given["k"]
+    if not is_logged and filters % groups == 0:
+        raise ValueError(
+            f"-k {filters} is ambiguous in a transposed layer with -g {groups}: MIOpen logs one group's filters, "
+            f"but its driver reads the total. Write --out_channels {filters * groups} if this line was logged, and "
+            f"otherwise --out_channels {filters}"
+        )
+    return str(filters * groups)
+
+
+def problems(words: list[str], is_logged: bool) -> Iterator[Given]:
+    """`words` follow the program's name. A line `is_logged` if it still has the start that MIOpen's logger gave it."""
     command = values.one_of(*_DTYPES)("MIOpenDriver's command", "".join(words[:1]))
     given = {"size": "32", "taps": "3", "dtype": _DTYPES[command]} | _flags(words[1:])
 
@@ -84,6 +99,9 @@ def problems(words: list[str]) -> Iterator[Given]:
     layouts = [f"{role}_layout" for role in ("input", "weight", "output")]
     if len(distinct := {values.layout(name, given[name]) for name in layouts}) == 1:
         given = {name: text for name, text in given.items() if name not in layouts} | {"layout": distinct.pop()}
+
+    if mode == "trans":
+        given["k"] = _transposed_filters(given, words[1::2], is_logged)
 
     op = f"conv{'_transpose' * (mode == 'trans')}{rank}d"
     for bit, suffix in _PASSES.items():

@@ -56,6 +56,9 @@ _BY_AXIS = {axis: name for name, setting in _EVERY.items() for axis in setting.a
 
 ALIASES = {"operation": "op", "pad": "padding", "g": "groups", "batch": "n", "model": "family"}
 LABELS = "name", "family"
+
+# Marks a row of a saved report. No table or line can spell it.
+REPORTED = "from a report"
 NAMES = {"op", *_EVERY, *_BY_AXIS, *LABELS}
 
 # What a setting decides anew, when it is laid over others.
@@ -151,7 +154,11 @@ def _each_axis(name: str, setting: Setting, rank: int, texts: Given) -> Any:
 
 def read(given: Given) -> tuple[Kind, dict[str, Any]]:
     """The operation, and the value of each of its settings. Those that are left open are None."""
-    texts = {name: text.lower().replace(" ", "") for name, text in _as_product(given).items() if name not in LABELS}
+    texts = {
+        name: text.lower().replace(" ", "")
+        for name, text in _as_product(given).items()
+        if name not in (*LABELS, REPORTED)
+    }
     if not (kind := kind_named(op := texts.pop("op", ""))):
         raise ValueError(
             "op must be matmul, conv1d to conv3d, conv_transpose1d to conv_transpose3d, or a convolution with _input "

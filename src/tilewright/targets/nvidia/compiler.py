@@ -39,9 +39,9 @@ def _known_generations() -> list[int]:
 
 
 def _architecture(target: str) -> str:
-    """A chip also runs the code of an earlier one of its major version, which an older NVRTC may know instead."""
+    """A chip also runs the code of the first chip of its major version, which an older NVRTC may know instead."""
     generation = int(target.removeprefix("sm"))
-    usable = [each for each in _known_generations() if generation // 10 * 10 <= each <= generation]
+    usable = {generation, generation // 10 * 10}.intersection(_known_generations())
     if not usable:
         raise CompileError("NVRTC {}.{} cannot compile for {}: install a later one".format(*version(), target))
     # wgmma and setmaxnreg exist only in the architecture-specific form of sm90.
