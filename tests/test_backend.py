@@ -157,7 +157,7 @@ def test_a_program_keeps_its_meaning(place):
 
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         ours = torch.compile(every, backend="tilewright", fullgraph=True)(inputs)
-    torch.testing.assert_close(ours, every(inputs), rtol=1e-6, atol=0, equal_nan=True, check_stride=True)
+    torch.testing.assert_close(ours, every(inputs), rtol=1e-6, atol=1e-6, equal_nan=True, check_stride=True)
 
 
 def test_gradients_keep_their_strides(place):

@@ -136,7 +136,7 @@ def test_a_gpu_that_nothing_compiles_for_is_left_with_pytorch(nvrtc_12_8, forget
 @pytest.mark.parametrize("way", ["enable", "backend"])
 def test_without_nvrtc_a_model_still_runs(forgetful, monkeypatch, way):
     monkeypatch.setattr(compiler, "version", mock.Mock(side_effect=compiler.CompileError("NVRTC could not be loaded")))
-    engines.why_no_kernels.cache_clear()
+    monkeypatch.setattr(engines.gpu(0), "_functions", {})
     x, w, _ = Place("gpu").layer(1, 8, 6, 7, 8, 3, 2)
     convolve = torch.compile(lambda x, w: F.conv2d(x, w), backend="tilewright") if way == "backend" else F.conv2d
     with (

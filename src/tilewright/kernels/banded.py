@@ -48,7 +48,7 @@ from tilewright.tiles.box_loaders import column_run, input_lead, load_patch, loa
 from tilewright.tiles.box_memory import CHANNELS, COLUMNS, ROWS, SharedBox
 from tilewright.tiles.box_writers import StagedWriter, staging
 from tilewright.tiles.boxes import Box, BoxTiling, own_box
-from tilewright.tiles.fallback import Reach, exact_runs, is_nan
+from tilewright.tiles.fallback import Reach, exact_staged, is_nan
 from tilewright.tiles.form import Form, form_of
 from tilewright.tiles.patches import Patches, buffers_bytes
 from tilewright.tiles.promotion import clear
@@ -216,7 +216,8 @@ def banded(form: Form, config: Config, chip: Chip) -> None:
         for ((column, row), registers), index in itertools.product(sums.items(), range(0, instruction.registers, 2)):
             down, across = instruction.register_offset(index)
             runs[0, column + across, row + down] = [registers[index], registers[index + 1]]
-        origin = channel, lane_column, lane_row
+        writer, origin = StagedWriter(form, config, COLUMNS, buffer, threads), (channel, lane_column, lane_row)
+        writer.stage(origin, runs)
         spoiled = geometry.omits_padding and has_nonfinite_entry(sums, instruction)
-        exact = exact_runs(form, box, origin, runs, COLUMNS, Reach(COLUMNS, SIDE), spoiled)
-        StagedWriter(form, config, COLUMNS, buffer, threads).store(box, origin, exact)
+        exact_staged(form, writer, box, origin, runs, Reach(COLUMNS, SIDE), spoiled)
+        writer.store_staged(box)

@@ -43,7 +43,7 @@ from tilewright.tiles.box_loaders import load_patch, load_taps, patch_spread
 from tilewright.tiles.box_memory import CHANNELS, COLUMNS, SharedBox
 from tilewright.tiles.box_writers import Runs, StagedWriter, staging
 from tilewright.tiles.boxes import Box, BoxTiling, own_box, sweeps
-from tilewright.tiles.fallback import Reach, exact_runs
+from tilewright.tiles.fallback import Reach, exact_staged
 from tilewright.tiles.form import Form, form_of
 from tilewright.tiles.patches import Patches, buffers_bytes
 from tilewright.tiles.promotion import clear
@@ -187,6 +187,7 @@ def paired(form: Form, config: Config, chip: Chip) -> None:
 
     for buffer, box in patches:
         runs = _multiply(form, config, chip, buffer + corner, entries)
-        origin = filter, column + within, row
-        runs = exact_runs(form, box, origin, runs, CHANNELS, Reach(CHANNELS, 2))
-        StagedWriter(form, config, CHANNELS, buffer, threads).store(box, origin, runs)
+        writer, origin = StagedWriter(form, config, CHANNELS, buffer, threads), (filter, column + within, row)
+        writer.stage(origin, runs)
+        exact_staged(form, writer, box, origin, runs, Reach(CHANNELS, 2))
+        writer.store_staged(box)

@@ -46,9 +46,8 @@ def skipped_rows(form: Form, chip: Chip) -> None:
     chunks = parameter("row_chunks", lambda problem: ceil_div(problem.channels, width) * math.prod(row_taps))
     grid(lambda problem: problem.filters * rows, THREADS)
     filter, row, thread = block_index() // rows, block_index() % rows, thread_index()
-    follow_previous_kernel(chip)
 
-    # Each weight times zero, added up.
+    # Each weight times zero, added up. The mainloop has waited for whatever wrote them, so this may overlap its end.
     probe = Variable("probe", 0.0)
     for first in loop(0, chunks, THREADS * CHUNKS_IN_FLIGHT, "first_chunk"):
         loaded = []
@@ -59,6 +58,7 @@ def skipped_rows(form: Form, chip: Chip) -> None:
         for value in (each for chunk in loaded for each in unpack(finish_chunk(chunk, type, None), type)):
             probe.set(multiply_add(value.to(f32), 0.0, probe))
 
+    follow_previous_kernel(chip)
     with when(any_lane(is_nan(probe))):
         value = epilogue.apply(constant(math.nan, f32), epilogue.terms(filter), None).to(form.output.type)
         for tile in loop(0, parameter("tiles", runs.count), name="tile"):

@@ -40,7 +40,7 @@ class Prepared(NamedTuple):
 def _plain(name: str, given: Any) -> Any:
     """An array of a kind that we know, in plain memory: the one that is given, a view of it, or else a copy."""
     array, kind = dlpack.with_kind(name, given)
-    return kind.as_plain(name, array) if kind.signature(array)[-1] is None else array
+    return array if kind.is_plain(array) else kind.as_plain(name, array)
 
 
 def _signatures(names: Sequence[str], arrays: Arrays) -> tuple[Arrays, tuple[Signature, ...]]:
@@ -128,20 +128,18 @@ def _prepare(
     return Prepared(_returning_new(compute, kind, kind.allocator(result, device)), result, kernel_calls)
 
 
-def _settings(
-    operation: Operation, first: Any, precision: str | None, wishes: Preferences
-) -> tuple[Chip | None, Preferences, str | None]:
-    """What a plan depends on besides a call's arguments. Only the first array's own library has a say in it."""
-    if kind := kind_of(type(first)):
-        wishes = wishes.deterministic if kind.is_deterministic() else wishes
-        if precision is None:
-            precision = kind.default_precision(first.dtype, "conv" if operation.rank else "matmul")
-    return emulation.chip, wishes, precision
+def _precision(operation: Operation, first: Any, asked: str | None) -> str | None:
+    """Unless one is asked for, the first array's own library decides. One that came through DLPack has no say."""
+    if asked is None and (kind := kind_of(type(first))):
+        return kind.default_precision(first.dtype, "conv" if operation.rank else "matmul")
+    return asked
 
 
 def prepared(structure: Structure, arrays: Arrays, wishes: Preferences) -> Prepared:
     """For a caller that keeps its own table of calls, and gives them only plain memory."""
-    return _prepare(_signatures(structure[1], arrays)[1], *_settings(structure[0], arrays[0], None, wishes), *structure)
+    signatures, precision = _signatures(structure[1], arrays)[1], _precision(structure[0], arrays[0], None)
+    wishes = wishes.deterministic if signatures[0][0].is_deterministic() else wishes
+    return _prepare(signatures, emulation.chip, wishes, precision, *structure)
 
 
 def _returned(result: Any, arrays: Arrays, given: Arrays) -> Any:
@@ -164,28 +162,31 @@ def execute(
     wishes: Preferences | None = None,
 ) -> Any:
     arrays, signatures = _signatures(structure[1], given)
-    settings = _settings(structure[0], given[0], precision, wishes or preferences.current)
+    (kind, _, dtype, _, _, _), wishes = signatures[0], wishes or preferences.current
+    wishes = wishes.deterministic if kind.is_deterministic() else wishes
+    # Only fp32 has a choice of precision, and this spares other calls the asking.
+    precision = _precision(structure[0], given[0], precision) if dtype.itemsize == 4 else precision
     try:
-        found = _prepare(signatures, *settings, *structure)
+        found = _prepare(signatures, emulation.chip, wishes, precision, *structure)
     except TypeError:
         # An option may be unhashable. Without the cache it is accepted, or refused by its name.
         found = None
-    found, result = found or _prepare.__wrapped__(signatures, *settings, *structure), None
+    found = found or _prepare.__wrapped__(signatures, emulation.chip, wishes, precision, *structure)
     if (deferred := deferral.get()) is not None:
-        request = structure, tuple(numbers), arrays, settings[-1] or "ieee"
-        result = deferred.result_without(found.pieces, functools.partial(deferred.stand_in, request))
-    if result is None:
-        result = found.call(numbers, arrays)
+        stand_in = functools.partial(deferred.stand_in, (structure, tuple(numbers), arrays, precision or "ieee"))
+        if (result := deferred.result_without(found.pieces, stand_in)) is not None:
+            return _returned(result, arrays, given)
+    result = found.call(numbers, arrays)
     return result if arrays is given else _returned(result, arrays, given)
 
 
 def plans(structure: Structure, arrays: Arrays, precision: str | None) -> list[Plan]:
     """Those of a call's first piece."""
     operation, signatures = structure[0], _signatures(structure[1], arrays)[1]
-    emulated, wishes, precision = _settings(operation, arrays[0], precision, preferences.current)
-    problem, result = describe(structure, signatures, precision)
+    problem, result = describe(structure, signatures, _precision(operation, arrays[0], precision))
     if not result.size:
         return []
     (kind, device, *_), piece = signatures[0], operation.pieces(problem)[0]
-    engine = engine_for(kind.gpu(device), emulated)
+    wishes = preferences.current.deterministic if kind.is_deterministic() else preferences.current
+    engine = engine_for(kind.gpu(device), emulation.chip)
     return candidates(piece, engine.chip if engine else H100, wishes.forced_for(piece), wishes.uses_store)

@@ -11,6 +11,7 @@ from typing import Any, ParamSpec
 from tilewright.ops import call
 from tilewright.ops.request import Request
 from tilewright.planning.plan import Plan
+from tilewright.runtime.arrays import NoStorage
 
 P = ParamSpec("P")
 
@@ -21,7 +22,7 @@ def _concerns_pytorch(torch: Any, arrays: Sequence[Any]) -> bool:
     """Whether it may trace, transform, cast or differentiate the call. Every call asks, so this is one flat test."""
     state = torch._C
     if (
-        torch.compiler.is_compiling()
+        torch.compiler.is_dynamo_compiling()
         or state._len_torch_dispatch_stack()
         or state._is_tracing()
         or state._are_functorch_transforms_active()
@@ -30,12 +31,17 @@ def _concerns_pytorch(torch: Any, arrays: Sequence[Any]) -> bool:
         or autograd.profiler._is_profiler_enabled
     ):
         return True
-    for array in arrays:
-        if type(array) is not torch.Tensor and type(array) is not torch.nn.Parameter:
-            return True
-        if (array.requires_grad and torch.is_grad_enabled()) or not state._has_storage(array):
+    plain, is_recording = (torch.Tensor, torch.nn.Parameter), torch.is_grad_enabled()
+    for array in arrays:  # noqa: SIM110  (a generator would take a microsecond)
+        if type(array) not in plain or (is_recording and array.requires_grad):
             return True
     return False
+
+
+def _through_pytorch(request: Request) -> Any:
+    from tilewright.ops.autograd import front
+
+    return front.perform(request)
 
 
 def perform(request: Request) -> Any:
@@ -47,10 +53,11 @@ def perform(request: Request) -> Any:
         # Arrays of mixed kinds go on, to be refused by name.
         and all(isinstance(array, torch.Tensor) for array in arrays)
     ):
-        from tilewright.ops.autograd import front
-
-        return front.perform(request)
-    return call.execute(structure, numbers, arrays, precision)
+        return _through_pytorch(request)
+    try:
+        return call.execute(structure, numbers, arrays, precision)
+    except NoStorage:
+        return _through_pytorch(request)
 
 
 def public(

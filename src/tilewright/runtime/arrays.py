@@ -19,6 +19,13 @@ from tilewright.problem import FP8_DTYPES, VECTOR_BYTES, Tensor
 # bytes at its address are its values. No other array is ever read or written by its address.
 Signature = tuple[Any, ...]
 
+# No offset into a tensor is this large, and nearly every real address is, which spares most calls a closer look.
+LEAST_USUAL_ADDRESS = 1 << 40
+
+
+class NoStorage(ValueError):
+    """A tensor wraps others, as a batched gradient does, so only PyTorch's dispatcher can reach its values."""
+
 
 def _alignment_bytes(remainder: int) -> int:
     return remainder & -remainder or VECTOR_BYTES
@@ -36,6 +43,9 @@ class Kind(ABC):
     def outline(self, array: Any) -> Signature:
         """The signature of an array that may have no memory, as while PyTorch traces."""
         return *self.signature(array)[:-1], 0
+
+    def is_plain(self, array: Any) -> bool:
+        return self.signature(array)[-1] is not None
 
     @abstractmethod
     def as_plain(self, name: str, array: Any) -> Any:
@@ -185,40 +195,34 @@ class PyTorch(Kind):
         self._is_deterministic = flags._get_deterministic_algorithms
         self._is_cudnn_deterministic = flags._get_cudnn_deterministic
 
-    @staticmethod
-    def misalignment(array: Any) -> int | None:
-        """The address modulo 16, or None if the tensor is not plain memory.
-
-        A lazily negated one holds its values' opposites. A ZeroTensor, or one whose storage has been freed, has only
-        its offset for an address. Sparse, nested and wrapped ones have no address at all.
-        """
-        try:
-            address: int = array.data_ptr()
-            if (
-                array.is_neg()
-                or array.is_nested
-                or (address == array.storage_offset() * array.itemsize and array.numel())
-            ):
-                return None
-        except RuntimeError:
-            return None
-        return address % VECTOR_BYTES
-
     def signature(self, array: Any) -> Signature:
-        if (remainder := self.misalignment(array)) is None:
-            return self, array.device, array.dtype, None, None, None
-        return self, array.device, array.dtype, array.shape, array.stride(), remainder
+        """A lazily negated tensor holds its values' opposites. A ZeroTensor, or one whose storage has been freed, has
+        only its offset for an address. Sparse, nested and wrapped ones lack an address, a shape or strides."""
+        try:
+            address = array.data_ptr()
+            if (
+                address >= LEAST_USUAL_ADDRESS
+                or address != array.storage_offset() * array.itemsize
+                or not array.numel()
+            ):
+                remainder = None if array.is_neg() else address % VECTOR_BYTES
+                return self, array.device, array.dtype, array.shape, array.stride(), remainder
+        except RuntimeError:
+            pass
+        return self, array.device, array.dtype, None, None, None
 
     def as_plain(self, name: str, array: Any) -> Any:
         self._check_device(name, array.device)
         if array.layout != self.library.strided or array.is_nested:
             kind = "nested" if array.is_nested else str(array.layout).removeprefix("torch.")
             raise TypeError(f"{name} must be a dense tensor, not a {kind} one")
+        if not self.library._C._has_storage(array):
+            raise NoStorage(f"{name} wraps other tensors, and has no memory of its own")
         if array._is_zerotensor():
             if name == "out":
                 raise ValueError("out is read-only: it is a ZeroTensor")
             return self.dense_copy(array)
-        if array.is_neg() and self.misalignment(array._neg_view()) is not None:
+        if array.is_neg() and self.is_plain(array._neg_view()):
             return self.dense_copy(array)
         raise ValueError(f"{name} has no memory behind it: its storage may have been freed")
 
@@ -300,4 +304,10 @@ def _kind_of(array_type: type) -> Kind | None:
     return None
 
 
-kind_of: Callable[[type], Kind | None] = cache(_kind_of)
+class _Kinds(dict[type, Kind | None]):
+    def __missing__(self, array_type: type) -> Kind | None:
+        return self.setdefault(array_type, _kind_of(array_type))
+
+
+# Every call asks for each of its arrays, and a dict is three times as quick as a cached function.
+kind_of: Callable[[type], Kind | None] = _Kinds().__getitem__

@@ -124,19 +124,27 @@ class StagedWriter(RunWriter):
     """The block gathers its sums in `buffer`, which may be the patch, and then takes runs that suit the output."""
 
     def __init__(self, form: Form, tiling: BoxTiling, along: int, buffer: Value, threads: int) -> None:
-        self._spread, self._staging = staged_spread(form, tiling, threads), staging(form, tiling, along)
+        self._spread, self.staging = staged_spread(form, tiling, threads), staging(form, tiling, along)
         self._buffer = buffer
         super().__init__(form, tiling, self._spread.along)
 
     def store(self, box: Box, origin: Sequence[Value], runs: Runs, filter_stop: Int | None = None) -> None:
-        spread, staged, thread = self._spread, self._staging, box.thread
+        self.stage(origin, runs, filter_stop)
+        self.store_staged(box)
+
+    def address(self, origin: Sequence[Value], offset: Sequence[Int]) -> Value:
+        return self._buffer + self.staging.offset(origin) + self.staging.offset(offset)
+
+    def stage(self, origin: Sequence[Value], runs: Runs, filter_stop: Int | None = None) -> None:
         sync_block()
-        corner = self._buffer + staged.offset(origin)
+        corner = self.address(origin, ())
         for offset, sums in runs.items():
             wanted = True if filter_stop is None else origin[CHANNELS] + offset[CHANNELS] < filter_stop
-            staged.write(corner + staged.offset(offset), sums, wanted)
-        sync_block()
+            self.staging.write(corner + self.staging.offset(offset), sums, wanted)
 
+    def store_staged(self, box: Box) -> None:
+        spread, staged, thread = self._spread, self.staging, box.thread
+        sync_block()
         with when(thread < spread.busy_threads):
             origin = spread.origin(thread)
             corner = self._buffer + staged.offset(origin)

@@ -2,10 +2,7 @@
 
 Some plans multiply by zeros that are no terms of the sum: the zeros of a banded or block-diagonal matrix, of a ragged
 tile, or around the input of a transposed convolution's phase. Such a product is 0 or NaN, so a sum is right unless it
-is NaN. A thread screens its sums, and adds up each NaN again from its own terms (tiles/terms.py). Meanwhile the sums
-wait in local memory, which lets one loop visit them all and leaves the registers to the slow path.
-
-A kernel that leaves out terms which are zeros says when its sums are `spoiled` by that. They then all count as NaN.
+is NaN. A thread screens its sums, and adds up each NaN again from its own terms (tiles/terms.py).
 
 A NaN ends a sum, and the term that ended one is tried first for the next. So a tensor that is full of NaN costs one
 term for each output.
@@ -14,15 +11,28 @@ term for each output.
 from __future__ import annotations
 
 import functools
-import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
-from tilewright.lang import Int, LocalArray, Value, Variable, f32, loop, minimum, multiply_add, select, sync_warp, when
+from tilewright.lang import (
+    Int,
+    LocalArray,
+    Value,
+    Variable,
+    f32,
+    load,
+    loop,
+    minimum,
+    multiply_add,
+    select,
+    store,
+    sync_warp,
+    when,
+)
 from tilewright.problem import Ints
 from tilewright.tiles.box_memory import CHANNELS, moved
-from tilewright.tiles.box_writers import Runs
+from tilewright.tiles.box_writers import Runs, StagedWriter
 from tilewright.tiles.boxes import Box, gaps, output_extents
 from tilewright.tiles.form import IEEE_PROMOTION_TERMS, FallbackForm, Form
 from tilewright.tiles.fragment import Fragment
@@ -56,9 +66,11 @@ def _any_nonfinite(values: Sequence[Value]) -> Value:
     return is_nan(sum(chains[1:], chains[0]) * 0.0)
 
 
-def _added_up(own: Sum, culprit: Variable) -> Value:
-    """The sum, in fp32 and in order. If it becomes NaN, `culprit` is set to the term that made it so."""
-    total, ended = Variable("exact_sum", 0.0), Variable("ended", False)
+def _exact(own: Sum, culprit: Variable) -> Value:
+    """The sum, in fp32 and in order. `culprit` is the term to try first, and is set to any that makes the sum NaN."""
+    total = Variable("exact_sum", own.term(culprit))
+    ended = Variable("ended", is_nan(total))
+    total.set(select(ended, total, 0.0))
     for first in loop(0, own.count, IEEE_PROMOTION_TERMS, "first_term", done=ended):
         part = Variable("part", 0.0)
         for index in loop(first, minimum(first + IEEE_PROMOTION_TERMS, own.count), name="term", done=ended):
@@ -78,39 +90,46 @@ def _nth(offsets: Sequence[int], index: Int) -> Int:
     return index * step + offsets[0] if run == len(offsets) else index % run * step + _nth(offsets[::run], index // run)
 
 
+def _places(sums: Sums) -> Iterator[tuple[Value, list[Int]]]:
+    """A run-time loop over the sums, which gives each one's number and offsets."""
+    axes = list(zip(*sums, strict=True))
+    assert all(_nth(offsets, slot) == each for offsets in axes for slot, each in enumerate(offsets))
+    for slot in loop(0, len(sums), name="slot"):
+        yield slot, [_nth(offsets, slot) for offsets in axes]
+
+
+def _are_suspect(fallback: FallbackForm, sums: Sums, reach: Reach) -> Value:
+    """One sum tells for all that an input reaches, and a weight reaches all its filter's."""
+    screened = [
+        value
+        for place, value in sums.items()
+        if (fallback.adds_zero_terms and place[reach.axis] % reach.length == 0)
+        or (fallback.structural_padding and not any(place[1:]))
+    ]
+    return _any_nonfinite(screened)
+
+
 Terms = TypeVar("Terms", OutputTerms, WeightGradientTerms)
 
 
 def _recomputed(
-    fallback: FallbackForm,
-    kind: type[Terms],
-    sums: Sums,
-    sum_at: Callable[[Terms, Sequence[Int]], Sum],
-    reach: Reach,
-    spoiled: Value | bool = False,
-) -> dict[Ints, Value]:
-    results, axes = {place: Variable("sum", value) for place, value in sums.items()}, list(zip(*sums, strict=True))
-    assert all(_nth(offsets, slot) == each for offsets in axes for slot, each in enumerate(offsets))
-    # One sum tells for all that an input reaches, and a weight reaches all its filter's.
-    screened = [
-        value
-        for place, value in results.items()
-        if (fallback.adds_zero_terms and place[reach.axis] % reach.length == 0)
-        or (fallback.structural_padding and not any(place[1:]))
-    ]
-    with when(_any_nonfinite(screened) | spoiled):
+    fallback: FallbackForm, kind: type[Terms], sums: Sums, sum_at: Callable[[Terms, Sequence[Int]], Sum], reach: Reach
+) -> Sums:
+    """For sums in registers. They wait in local memory, so that one loop can visit them and has registers to spare."""
+    results = {place: Variable("sum", value) for place, value in sums.items()}
+    with when(_are_suspect(fallback, results, reach)):
         terms, waiting = kind(fallback), LocalArray("waiting_sums", f32, len(sums))
         culprit = Variable("culprit", terms.middle)
         for index, value in enumerate(results.values()):
-            waiting[index] = select(spoiled, math.nan, value)
-        for slot in loop(0, len(sums), name="slot"):
-            own = sum_at(terms, [_nth(offsets, slot) for offsets in axes])
-            with when(own.wanted & ~is_nan(own.term(culprit))), when(is_nan(waiting[slot])):
-                waiting[slot] = _added_up(own, culprit)
+            waiting[index] = value
+        for slot, offsets in _places(sums):
+            own = sum_at(terms, offsets)
+            with when(own.wanted & is_nan(waiting[slot])):
+                waiting[slot] = _exact(own, culprit)
         for index, value in enumerate(results.values()):
             value.set(waiting[index])
     sync_warp()
-    return dict(results)
+    return results
 
 
 def exact_fragment(form: Form, fragment: Fragment, pixels: Pixels, tile: Tile) -> None:
@@ -129,32 +148,54 @@ def exact_fragment(form: Form, fragment: Fragment, pixels: Pixels, tile: Tile) -
         array[index] = value
 
 
-def exact_runs(
-    form: Form, box: Box, origin: Sequence[Value], runs: Runs, along: int, reach: Reach, spoiled: Value | bool = False
-) -> Runs:
+def _by_place(runs: Runs, along: int) -> Sums:
+    return {moved(offset, along, at): value for offset, run in runs.items() for at, value in enumerate(run)}
+
+
+def _sum_in_box(form: Form, box: Box, origin: Sequence[Value], terms: OutputTerms, offsets: Sequence[Int]) -> Sum:
+    # Unless they seem to depend on the sample, the compiler works these out beforehand, and holds them throughout.
+    each_axis = zip(box.first, [own + (box.sample >> 31) for own in origin], offsets, gaps(form), strict=True)
+    filter, *position = (first + (own + offset) * gap for first, own, offset, gap in each_axis)
+    inside = (at < extent for at, extent in zip(position, output_extents(form)[1:], strict=True))
+    return terms.of((), Pixel(position, box.sample, functools.reduce(operator.and_, inside)), filter)
+
+
+def exact_runs(form: Form, box: Box, origin: Sequence[Value], runs: Runs, along: int, reach: Reach) -> Runs:
     """A box kernel's runs along one axis, with the sums that are NaN recomputed."""
     if not form.fallback:
         return runs
-
-    def sum_at(terms: OutputTerms, offsets: Sequence[Int]) -> Sum:
-        # Unless they seem to depend on the sample, the compiler works these out beforehand, and holds them throughout.
-        each_axis = zip(box.first, [own + (box.sample >> 31) for own in origin], offsets, gaps(form), strict=True)
-        filter, *position = (first + (own + offset) * gap for first, own, offset, gap in each_axis)
-        inside = (at < extent for at, extent in zip(position, output_extents(form)[1:], strict=True))
-        return terms.of((), Pixel(position, box.sample, functools.reduce(operator.and_, inside)), filter)
-
-    sums = {moved(offset, along, at): value for offset, run in runs.items() for at, value in enumerate(run)}
-    exact = _recomputed(form.fallback, OutputTerms, sums, sum_at, reach, spoiled)
+    sum_at = functools.partial(_sum_in_box, form, box, origin)
+    exact = _recomputed(form.fallback, OutputTerms, _by_place(runs, along), sum_at, reach)
     return {offset: [exact[moved(offset, along, at)] for at in range(len(run))] for offset, run in runs.items()}
+
+
+def exact_staged(
+    form: Form,
+    writer: StagedWriter,
+    box: Box,
+    origin: Sequence[Value],
+    runs: Runs,
+    reach: Reach,
+    spoiled: Value | bool = False,
+) -> None:
+    """The same in place, for runs that the writer has staged. If they are `spoiled`, all are recomputed."""
+    if not form.fallback:
+        return
+    sums = _by_place(runs, writer.staging.along)
+    with when(_are_suspect(form.fallback, sums, reach) | spoiled):
+        terms = OutputTerms(form.fallback)
+        culprit = Variable("culprit", terms.middle)
+        for _, offsets in _places(sums):
+            own, address = _sum_in_box(form, box, origin, terms, offsets), writer.address(origin, offsets)
+            with when(own.wanted & (is_nan(load(f32, address)) | spoiled)):
+                store(address, _exact(own, culprit))
 
 
 def exact_weights(form: Form, sums: Sums, locate: Callable[..., tuple[Value, Value]]) -> Sums:
     """A weight gradient's sums, with those that are NaN recomputed. `locate(*offsets)` gives an index and a mask."""
     if not form.fallback:
         return sums
-    return _recomputed(
-        form.fallback, WeightGradientTerms, sums, lambda terms, offsets: terms.of(*locate(*offsets)), Reach()
-    )
+    return _recomputed(form.fallback, WeightGradientTerms, sums, lambda terms, at: terms.of(*locate(*at)), Reach())
 
 
 def exact_total(fallback: FallbackForm, kind: type[Terms], total: Value, sum_of: Callable[[Terms], Sum]) -> Value:
@@ -162,7 +203,6 @@ def exact_total(fallback: FallbackForm, kind: type[Terms], total: Value, sum_of:
     exact = Variable("exact_total", total)
     with when(is_nan(total)):
         terms = kind(fallback)
-        own, culprit = sum_of(terms), Variable("culprit", terms.middle)
-        with when(own.wanted & ~is_nan(own.term(culprit))):
-            exact.set(_added_up(own, culprit))
+        with when((own := sum_of(terms)).wanted):
+            exact.set(_exact(own, Variable("culprit", terms.middle)))
     return exact

@@ -14,9 +14,10 @@ import torch
 
 from tilewright.ops.ahead import Deferral, deferral
 from tilewright.planning import preferences
+from tilewright.problem import VECTOR_BYTES
 from tilewright.records import seen
 from tilewright.runtime import emulation
-from tilewright.runtime.arrays import PyTorch
+from tilewright.runtime.arrays import LEAST_USUAL_ADDRESS, PyTorch
 from tilewright.torch.layer import Layer
 from tilewright.torch.routes import Route, backward_route, forward_route
 
@@ -26,34 +27,34 @@ _FP32 = torch.float32
 _library: Any = None
 _routes: dict[Any, Route] = {}
 _kind = PyTorch()
-_signature, _misalignment, _deferral = _kind.signature, _kind.misalignment, deferral.get
+_deferral, _is_deterministic = deferral.get, _kind.is_deterministic
 _is_cudnn_tuning, _is_cudnn_enabled = torch._C._get_cudnn_benchmark, torch._C._get_cudnn_enabled
 
 
+def _outline(tensor: Any) -> tuple[Any, ...]:
+    """A quicker signature. The dispatcher has made lazy tensors plain, so only an odd address needs the full one."""
+    address = tensor.data_ptr()
+    if address < LEAST_USUAL_ADDRESS:
+        return _kind.signature(tensor)
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), address % VECTOR_BYTES
+
+
 def _key(input: Any, weight: Any, third: Any, options: Sequence[Any]) -> tuple[Any, ...]:
-    """All that a route depends on. It is on the path of every call, and a flat tuple is the quickest to look up."""
+    """All that a route depends on. It is on the path of every call."""
     stride, padding, dilation, transposed, extra, groups = options
     return (
-        input.shape,
-        input.stride(),
-        input.dtype,
-        input.get_device(),
-        _misalignment(input),
-        weight.shape,
-        weight.stride(),
-        dtype := weight.dtype,
-        weight.get_device(),
-        _misalignment(weight),
-        third is not None and _signature(third),
+        _outline(input),
+        _outline(weight),
+        third is not None and _outline(third),
         (*stride, None, *padding, None, *dilation, None, *extra),
         transposed,
         groups,
         emulation.chip,
         preferences.current,
-        dtype is _FP32 and _kind.default_precision(dtype, "conv"),
+        weight.dtype is _FP32 and _kind.default_precision(_FP32, "conv"),
         _is_cudnn_tuning(),
         _is_cudnn_enabled(),
-        _kind.is_deterministic(),
+        _is_deterministic(),
     )
 
 

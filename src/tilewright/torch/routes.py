@@ -41,9 +41,7 @@ def _prepared(recipe: Recipe, tensors: Sequence[Any], last: bool, pieces: list[K
 def _refusal(layer: Layer, bias: Any, gradient: Any = None) -> str | None:
     if reason := layer.why_no_problem(bias, gradient):
         return reason
-    if any(
-        PyTorch.misalignment(each) is None for each in (layer.input, layer.weight, bias, gradient) if each is not None
-    ):
+    if any(not PyTorch().is_plain(each) for each in (layer.input, layer.weight, bias, gradient) if each is not None):
         return "its operands are not plain memory"
     try:
         layer.is_channels_last(bias)

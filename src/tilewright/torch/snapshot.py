@@ -122,7 +122,7 @@ class TorchSnapshot(Snapshot):
 
     def _keep_values(self, tensor: Any) -> bool:
         """Says whether the tensor is plain memory."""
-        if torch._subclasses.fake_tensor.is_fake(tensor) or _kind.misalignment(tensor) is None:
+        if torch._subclasses.fake_tensor.is_fake(tensor) or not _kind.is_plain(tensor):
             return False
         reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
         start, storage = tensor.storage_offset() * tensor.itemsize, tensor.untyped_storage()

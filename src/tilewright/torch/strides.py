@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch._guards import detect_fake_mode
+from torch._inductor import lowering
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
@@ -27,11 +28,16 @@ _BY_STRIDES = {
 
 
 def _sees_strides(node: Node) -> bool:
-    """Any operator from elsewhere may read memory as it likes. Random numbers are dealt out in memory's order."""
+    """An operator that Inductor does not write itself may read memory as it likes, or misstate its result's strides.
+
+    Random numbers are dealt out in memory's order.
+    """
     target = node.target
     if node.op != "call_function" or target is operator.getitem or not hasattr(target, "namespace"):
         return False
-    if target.namespace not in ("aten", "prims", "tilewright"):
+    if target in CONVOLUTIONS or target.namespace == "tilewright":
+        return False
+    if target.namespace not in ("aten", "prims") or target in lowering.fallbacks or target not in lowering.lowerings:
         return True
     is_random = torch.Tag.nondeterministic_seeded in target.tags
     return (

@@ -88,5 +88,5 @@ def take_registers(count: int) -> None:
 def follow_previous_kernel(machine: Machine) -> None:
     """Waits until the stream's previous kernel is done, then lets the next one start to set itself up.
 
-    A kernel that has this is launched early, so it must not touch global memory before it.
+    A kernel that has this is launched early, so before it, it must not touch what the previous kernel may.
     """
