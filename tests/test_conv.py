@@ -20,6 +20,7 @@ from support import (
 )
 
 import tilewright as tw
+from tilewright.tiles import taps
 
 # (N, C, *size, K, *taps), window
 LAYERS = {
@@ -198,7 +199,8 @@ def test_a_nan_reaches_only_the_outputs_that_read_it(kernels, kernel):
     assert torch.equal(y.isnan(), expected)
 
 
-def test_taps_that_see_only_padding_are_skipped():
+def test_taps_that_see_only_padding_are_skipped(monkeypatch):
+    monkeypatch.setattr(taps, "LEAST_SKIPPED_PRODUCTS", 1)
     x, w = torch.ones(1, 24, 32, 8).half().permute(0, 3, 1, 2), torch.ones(8, 8, 3, 1).half()
     with tw.emulate("sm90") as run, tw.force("im2col", on_rows="filters", pixels=64, multicast="none"):
         y = tw.conv2d(x, w, padding=(12, 0), dilation=12)

@@ -50,7 +50,7 @@ def _text(path: Path) -> str:
     decoded = charset_normalizer.from_bytes(contents, threshold=1, cp_isolation=ENCODINGS).best()
     if decoded is None:
         raise ValueError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252: save it as CSV UTF-8")
-    return lines.without_colours(str(decoded))
+    return str(decoded)
 
 
 def _find_header(text: str) -> tuple[int, str] | None:
@@ -124,7 +124,7 @@ def _log(path: Path, text: str) -> Iterator[Entry]:
 def entries(path: Path) -> Iterator[Entry]:
     text = _text(path)
     header = _find_header(text)
-    found = _table(path, text, *header) if header else _log(path, text)
+    found = _table(path, text, *header) if header else _log(path, lines.without_colours(text))
     if (first := next(found, None)) is None:
         wanted = "rows below its header" if header else "header such as op,c,k,size,taps, and no line with a problem"
         raise ValueError(f"{path} has no {wanted}")
