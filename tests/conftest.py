@@ -1,5 +1,7 @@
 import functools
+import gc
 import os
+import random
 import tempfile
 
 import pytest
@@ -26,6 +28,11 @@ def pytest_configure(config):
     folder = tempfile.TemporaryDirectory(prefix="tilewright-tests-")
     config.add_cleanup(folder.cleanup)
     os.environ["TILEWRIGHT_CACHE"] = folder.name
+
+
+def pytest_collection_finish():
+    # Tracing makes many small objects, and each collection would otherwise walk all of PyTorch's too.
+    gc.freeze()
 
 
 @functools.cache
@@ -56,6 +63,19 @@ def no_kept_calls():
 @pytest.fixture
 def hard(pytestconfig):
     return pytestconfig.getoption("hard")
+
+
+@pytest.fixture
+def sample(request, hard):
+    """Takes a seeded few of many slow cases: `count` times `--draws`. The GPU and the hard test take them all."""
+
+    def take(cases, count):
+        cases, count = list(cases), count * request.config.getoption("draws")
+        if hard or request.node.get_closest_marker("gpu") or count >= len(cases):
+            return cases
+        return random.Random(request.node.name).sample(cases, count)
+
+    return take
 
 
 @pytest.fixture

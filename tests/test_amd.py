@@ -73,14 +73,14 @@ def opcodes(code):
     ],
     ids=str,
 )
-def test_each_wave_tile_is_right_and_compiles_to_its_instruction(target, types):
+def test_each_wave_tile_is_right_and_compiles_to_its_instruction(target, types, sample):
     path = SHARED / "targets/mfma_maps.json"
     known = json.loads(path.read_text())["instructions"][ARCHITECTURES[target]] if path.exists() else None
     with Place(target) as place:
         a, b = place.randn(70, 37, dtype=types[0]), place.randn(37, 66, dtype=types[1])
         plans = {plan.config["instruction"]: plan for plan in tw.explain(tw.matmul, a, b)[::-1]}
         assert {name.rpartition("x")[0] for name in plans} >= {"16x16", "32x32"}
-        for plan in plans.values():
+        for plan in sample(plans.values(), 2):
             check_fused(place, a, b, product=True, force=lambda _, plan=plan: tw.force("portable", **plan.config))
             (mnemonic,) = (name for name in place.run.launches[-1].instructions if name.startswith("v_mfma"))
             binary = compiler.compile_source(plan.source, target)

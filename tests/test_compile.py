@@ -74,15 +74,13 @@ FORMS = {
 }
 
 
-# The forms that have every kind of config compiled. The others have so many kinds, times `--draws`.
-IN_FULL, KINDS = ("3x3", "3x3 channels-first", "depthwise", "narrow groups"), 12
+def largest_of_each_kind(plans):
+    """The largest tile has the most sums in registers."""
+    return [alike[-1] for alike in by_kind(plans, ignoring=("multicast", "resident", "shared_dimensions"))]
 
 
-def check_compiles_cleanly(plans, target, most=None):
-    """Takes each kind of config with its largest tile, which has the most sums in registers."""
-    largest = [alike[-1] for alike in by_kind(plans, ignoring=("multicast", "resident", "shared_dimensions"))]
-    largest = largest[:: -(-len(largest) // most)] if most else largest
-    sources = {source_of(launch.kernel, target): plan for plan in largest for launch in plan.launches}
+def check_compiles_cleanly(plans, target):
+    sources = {source_of(launch.kernel, target): plan for plan in plans for launch in plan.launches}
     assert sources
     for source, plan in sources.items():
         binary = compiler.compile_source(source, target)
@@ -94,8 +92,8 @@ def check_compiles_cleanly(plans, target, most=None):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_no_kernel_spills_or_loses_its_pipelining(form, pytestconfig):
-    check_compiles_cleanly(FORMS[form](), "sm90", form not in IN_FULL and KINDS * pytestconfig.getoption("draws"))
+def test_no_kernel_spills_or_loses_its_pipelining(form, sample):
+    check_compiles_cleanly(sample(largest_of_each_kind(FORMS[form]()), 4), "sm90")
 
 
 @pytest.mark.parametrize(
@@ -111,9 +109,9 @@ def test_no_kernel_spills_or_loses_its_pipelining(form, pytestconfig):
         ("sm89", "fp8"),
     ],
 )
-def test_the_other_targets_compile_cleanly(target, form, pytestconfig):
+def test_the_other_targets_compile_cleanly(target, form, sample):
     with tw.emulate(target):
-        check_compiles_cleanly(FORMS[form](), target, KINDS // 2 * pytestconfig.getoption("draws"))
+        check_compiles_cleanly(sample(largest_of_each_kind(FORMS[form]()), 2), target)
 
 
 def test_a_newer_chip_takes_the_portable_kernel():

@@ -74,13 +74,13 @@ def test_layers_in_both_layouts(anywhere, name):
     ],
     ids=str,
 )
-def test_every_kind_of_config(kernels, kernel, shape):
+def test_every_kind_of_config(kernels, kernel, shape, sample):
     x, w, bias = kernels.layer(*shape)
     x, w = channels_first(x, w) if shape[1] % 8 else (x, w)
     with tw.force(kernel):
         plans = one_of_each_kind(tw.explain(convolution(w), x, w, bias, padding=1))
     assert len(plans) > 2
-    for plan in plans:
+    for plan in sample(plans, 5):
         with tw.force(plan.kernel, **plan.config):
             check_conv(x, w, bias, padding=1)
 

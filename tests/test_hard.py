@@ -85,10 +85,10 @@ def test_every_candidate(kernels, share, hard):
 
 
 @pytest.mark.parametrize("layer", LAYERS)
-def test_each_family(kernels, layer):
+def test_each_family(kernels, layer, sample):
     """This is what runs under compute-sanitizer, so no guard hides an array's end."""
     (case,) = problems.read([layer])
-    check_plans(case, of_each_family(plans_of(case, kernels)), kernels)
+    check_plans(case, sample(of_each_family(plans_of(case, kernels)), 1), kernels)
 
 
 @pytest.mark.gpu

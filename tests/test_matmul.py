@@ -21,9 +21,9 @@ def test_either_operand_may_be_transposed(anywhere, a_transposed, b_transposed, 
 
 
 @pytest.mark.parametrize(("transposed", "depth"), [(False, 72), (True, 72), (True, 16)])
-def test_every_kind_of_config(kernels, transposed, depth):
+def test_every_kind_of_config(kernels, transposed, depth, sample):
     a, b, bias = operands(kernels, 200, 136, depth, a_transposed=transposed, b_transposed=not transposed)
-    for plan in one_of_each_kind(tw.explain(tw.matmul, a, b, bias)):
+    for plan in sample(one_of_each_kind(tw.explain(tw.matmul, a, b, bias)), 6):
         with tw.force(plan.kernel, **plan.config):
             check_matmul(a, b, bias)
 

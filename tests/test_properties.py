@@ -21,8 +21,8 @@ from tilewright.targets.capabilities import array_types
 HARD_DRAWS, HARD_SIZES = 64, 8
 
 # How many draws of each kind a place gets otherwise.
-DRAWS = {"host": 24, "gpu": 24, "emulator": 8, "sm75": 3, "sm80": 3}
-DRAWS |= dict.fromkeys(("gfx908", "gfx90a", "gfx942", "vortex8", "vortex32", "vortex8 binary", "vortex32 binary"), 2)
+DRAWS = {"host": 24, "gpu": 24, "emulator": 6, "sm75": 2, "sm80": 2}
+DRAWS |= dict.fromkeys(("gfx908", "gfx90a", "gfx942", "vortex8", "vortex32", "vortex8 binary", "vortex32 binary"), 1)
 LAYOUTS = ["NHWC", *(f"NC{block}HW{block}" for block in (4, 8, 16, 32, 64))]
 
 # The input's type, the weight's, and the precision.
