@@ -8,7 +8,7 @@ import torch
 from fusion import ACTIVATIONS
 
 import tilewright as tw
-from tilewright import activations
+from tilewright.problem import activations
 
 SIZES = [1e-20, 1e-6, 1e-3, 0.06, 0.124, 0.126, 0.5, 0.99, 1, 1.5, 2.5, 3, 7, 20]
 VALUES = np.array([0, *SIZES, *np.negative(SIZES)], np.float32)

@@ -11,7 +11,7 @@ from support import Place
 from torch import nn
 
 import tilewright as tw
-from tilewright.cli.networks import with_real_norms
+from tilewright.cli.bench.networks import with_real_norms
 from tilewright.ops import call
 from tilewright.torch import backend
 

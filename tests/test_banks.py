@@ -4,8 +4,8 @@ import pytest
 
 import tilewright as tw
 from tilewright.cli import problems
-from tilewright.cli.contest import contest_for
-from tilewright.cli.results import Method
+from tilewright.cli.bench.comparison import contest_for
+from tilewright.cli.bench.results import Method
 
 FIRST = "layout=channels-first"
 CELLS = {"cells": 4, "channels": 8, "columns": 32, "rows": 8}

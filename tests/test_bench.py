@@ -7,9 +7,10 @@ import pytest
 import torch
 from support import command
 
-from tilewright.cli import bench, race
-from tilewright.cli.contest import contest_for
-from tilewright.cli.results import Method, Report, Result
+from tilewright.cli.bench import command as bench
+from tilewright.cli.bench import timing
+from tilewright.cli.bench.comparison import contest_for
+from tilewright.cli.bench.results import Method, Report, Result
 
 SMALL = "conv2d n=2 c=16 k=8 size=7 taps=3 padding=1"
 
@@ -81,8 +82,8 @@ def test_bench_writes_its_files_and_keeps_names_as_text(tmp_path, monkeypatch, c
     """On the host, with a stand-in for the timer."""
     monkeypatch.setattr(bench, "require_nvidia_gpu", lambda command: None)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a card")
-    monkeypatch.setattr(race, "contest_for", lambda case, method: contest_for(case, method, "cpu"))
-    monkeypatch.setattr(race, "median_times_us", lambda contenders, method: [2.0, 3.0])
+    monkeypatch.setattr(timing, "contest_for", lambda case, method: contest_for(case, method, "cpu"))
+    monkeypatch.setattr(timing, "median_times_us", lambda contenders, method: [2.0, 3.0])
     names = ["=SUM(A1)", "[bold]b[/i] :smile:", r"$\frac$", "_hidden"]
     rows = "".join(f"{name},{name},conv1d,2,2,9,3,1\n" for name in names) + "uneven,,conv_transpose1d,2,2,9,3,1+0"
     (tmp_path / "in.csv").write_text("name,family,op,c,k,size,taps,padding\n" + rows)

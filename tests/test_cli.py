@@ -12,8 +12,10 @@ from PIL import Image
 from support import ROOT, Place, command, python
 
 import tilewright as tw
-from tilewright.cli import calls, explain, problems, tune
-from tilewright.cli.explain import run_explain
+from tilewright.cli import problems, tune
+from tilewright.cli.bench import calls
+from tilewright.cli.explain import command as explain
+from tilewright.cli.explain.command import run_explain
 from tilewright.cli.export import run_compile
 from tilewright.ops.kernel_call import KernelCall
 from tilewright.planning import store

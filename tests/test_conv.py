@@ -20,7 +20,7 @@ from support import (
 )
 
 import tilewright as tw
-from tilewright.tiles import taps
+from tilewright.tiles.sm90 import taps
 
 # (N, C, *size, K, *taps), window
 LAYERS = {

@@ -16,8 +16,8 @@ from tilewright.kernels import ALGORITHMS
 from tilewright.lang import f16, f32, i32, i64
 from tilewright.targets.nvidia import mbarrier, threads, tma, wgmma
 from tilewright.targets.nvidia.tensor_map import TENSOR_MAP, TensorMap
-from tilewright.tiles.ring import Ring
-from tilewright.tiles.warpgroup_gemm import WarpgroupGemm
+from tilewright.tiles.sm90.pipeline import Ring
+from tilewright.tiles.sm90.warpgroup_gemm import WarpgroupGemm
 
 STEPS, TILE_BYTES = 3, 64 * 16 * 2
 

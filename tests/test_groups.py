@@ -8,8 +8,8 @@ from fusion import check_fused, pitched
 from support import Place, assert_close, by_kind, channels_first, convolution, exact_conv
 
 import tilewright as tw
-from tilewright.kernels.banded import Geometry
-from tilewright.tiles.form import form_of
+from tilewright.kernels.direct.banded import Geometry
+from tilewright.tiles.core.form import form_of
 
 FUSED = {"bias": True, "alpha": "array", "residual": "whole", "activation": "silu"}
 

@@ -17,8 +17,8 @@ from support import Place, assert_close, check_conv, check_matmul, command, enab
 
 import tilewright as tw
 from tilewright.cli import problems
-from tilewright.cli.contest import contest_for
-from tilewright.cli.results import Method
+from tilewright.cli.bench.comparison import contest_for
+from tilewright.cli.bench.results import Method
 from tilewright.kernels import ALGORITHMS
 from tilewright.planning.reuse import sum_order
 from tilewright.runtime.engines import gpu

@@ -12,7 +12,7 @@ from tilewright.lang import bf16, f16, f32, i32, i64, u32, u64
 from tilewright.targets import H100
 from tilewright.targets.nvidia import compiler
 from tilewright.targets.nvidia.dialect import cuda_source
-from tilewright.tiles.divide import magic_numbers
+from tilewright.tiles.core.divide import magic_numbers
 
 
 def divergent_loop(t):

@@ -10,7 +10,7 @@ from support import Place, enabled, ran_on_ours
 from torch import nn
 
 import tilewright as tw
-from tilewright.cli import networks
+from tilewright.cli.bench import networks
 
 
 def mamba():

@@ -18,7 +18,7 @@ from support import Place, channels_first, exact_conv
 
 import tilewright as tw
 from tilewright.planning import chunks
-from tilewright.tiles import taps
+from tilewright.tiles.sm90 import taps
 
 
 def forcing(place, kernel, **config):

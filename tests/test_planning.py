@@ -91,7 +91,7 @@ def test_force_raises_if_it_cannot_apply(kernel, config, message):
 
 def test_force_takes_an_edited_copy(tmp_path, monkeypatch):
     copy = tmp_path / "mine.py"
-    copy.write_text((ROOT / "src/tilewright/kernels/halo.py").read_text().replace("def halo(", "def mine("))
+    copy.write_text((ROOT / "src/tilewright/kernels/sm90/halo.py").read_text().replace("def halo(", "def mine("))
     spec = importlib.util.spec_from_file_location("mine", copy)
     module = importlib.util.module_from_spec(spec)
     monkeypatch.setitem(sys.modules, "mine", module)

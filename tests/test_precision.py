@@ -113,7 +113,7 @@ def test_no_plan_needs_more_workspace_than_the_contract_gives(x_shape, w_shape, 
 
 
 def test_filters_too_large_to_pad_are_read_where_they_lie(kernels, monkeypatch):
-    monkeypatch.setattr(sys.modules["tilewright.kernels.portable_configs"], "MAX_GROWTH_BYTES", 0)
+    monkeypatch.setattr(sys.modules["tilewright.kernels.portable.configs"], "MAX_GROWTH_BYTES", 0)
     x, w, bias = kernels.layer(2, 11, 9, 9, 20, 3, 2)
     for weight in (w, w.contiguous()):
         with tw.force("portable"):

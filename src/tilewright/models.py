@@ -15,14 +15,14 @@ from tilewright.snapshot import Snapshot
 
 def enable() -> None:
     """From now on, all of this process's PyTorch convolutions on the GPU run on our kernels, forward and backward."""
-    from tilewright.torch import override
+    from tilewright.torch.eager import override
 
     override.enable()
 
 
 def disable() -> None:
     """Gives convolutions back to PyTorch."""
-    if override := sys.modules.get("tilewright.torch.override"):
+    if override := sys.modules.get("tilewright.torch.eager.override"):
         override.disable()
 
 

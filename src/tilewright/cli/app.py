@@ -78,7 +78,7 @@ def demo(
     ] = None,
 ) -> None:
     """Run filter layers over a photo, on the GPU or else in the emulator, and check them against float64."""
-    from tilewright.cli.demo import run_demo
+    from tilewright.cli.demo.command import run_demo
 
     run_demo(image, output)
 
@@ -105,7 +105,7 @@ def explain(
     csv: CsvFlag = None,
 ) -> None:
     """Show which kernel a problem gets, and why. Needs no GPU."""
-    from tilewright.cli.explain import run_explain
+    from tilewright.cli.explain.command import run_explain
 
     with _forcing(kernel):
         run_explain(_read(arguments, dtype, layout), target, source, csv, draw)
@@ -151,8 +151,8 @@ def bench(
     chart: Annotated[Path | None, typer.Option(help="Also draw the ratios in this new picture.")] = None,
 ) -> None:
     """Race cuDNN and cuBLAS on your problems, or on layers of real models. Needs an NVIDIA GPU and PyTorch."""
-    from tilewright.cli.bench import run_bench
-    from tilewright.cli.results import Method
+    from tilewright.cli.bench.command import run_bench
+    from tilewright.cli.bench.results import Method
 
     accumulate = "fp16" if fp16_sums else "fp32"
     options = kernel, tune, eager, quick, residual, activation, accumulate, training, models

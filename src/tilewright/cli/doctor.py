@@ -15,7 +15,7 @@ import numpy as np
 import tilewright
 from tilewright.cli import outputs
 from tilewright.cli.gpus import library_sees_gpu
-from tilewright.planning import tuner
+from tilewright.planning import autotune
 from tilewright.runtime import cache, dlpack
 from tilewright.runtime.engines import Gpu, gpu, why_no_kernels
 from tilewright.targets import clang
@@ -89,7 +89,7 @@ def _timing(card: Gpu, upload: Callable[[np.ndarray], object]) -> str:
     def allocate(size_bytes: int) -> tuple[object, int]:
         return (array := upload(np.zeros(size_bytes, np.uint8))), kind.address(array)
 
-    (timed,) = tuner.Bench([plan], card, [kind.address(a)] * 2, 0, allocate).race([plan], rounds=3)
+    (timed,) = autotune.Bench([plan], card, [kind.address(a)] * 2, 0, allocate).race([plan], rounds=3)
     return f"Tuning can time kernels: a product of 256x256 matrices takes {timed.time_us:.1f} us"
 
 

@@ -18,7 +18,7 @@ from tilewright.runtime.engines import gpu
 
 def _tuned(case: Case) -> tuple[list[Plan], bool]:
     """The winner for each piece, and whether all were stored before."""
-    from tilewright.cli import calls
+    from tilewright.cli.bench import calls
 
     def winners() -> list[Plan]:
         return [plans[0] for plans in case.plans(gpu(0).chip)]

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.kernels.repack import Packing
+from tilewright.kernels.passes.repack import Packing
 from tilewright.problem import Problem
 from tilewright.targets import Chip
 from tilewright.targets.warp_instruction import WarpInstruction
-from tilewright.tiles.form import Form
-from tilewright.tiles.tiling import HopperTiling, Tiling
+from tilewright.tiles.core.form import Form
+from tilewright.tiles.core.tiling import HopperTiling, Tiling
 
 
 class Unsuitable(Exception):
@@ -102,8 +102,8 @@ class Algorithm:
     repacked, if at all, and `view` how the kernel then sees the problem. `work` and the function get that problem.
 
     Two more get the problem as it was before, and say what an Inf or NaN needs. A config `adds_zero_terms` if it
-    multiplies real values by zeros that are no terms of the sum (tiles/fallback.py). One that `skips_padding` uses
-    `LiveTaps`, which may leave out terms that are zeros.
+    multiplies real values by zeros that are no terms of the sum (tiles/epilogue/fallback.py). One that
+    `skips_padding` uses `LiveTaps`, which may leave out terms that are zeros.
     """
 
     function: Function

@@ -7,7 +7,6 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from tilewright import rewrites
 from tilewright.ops import host, overlap, trial
 from tilewright.ops.ahead import deferral
 from tilewright.ops.kernel_call import KernelCall
@@ -16,7 +15,7 @@ from tilewright.planning import preferences
 from tilewright.planning.candidates import candidates
 from tilewright.planning.plan import Plan
 from tilewright.planning.preferences import Preferences
-from tilewright.problem import Problem, Tensor
+from tilewright.problem import Problem, Tensor, rewrites
 from tilewright.runtime import dlpack, emulation
 from tilewright.runtime.arrays import Kind, Signature, kind_of
 from tilewright.runtime.engines import Card, engine_for

@@ -11,8 +11,8 @@ from tilewright.ops import checks, epilogue, images, window
 from tilewright.ops.public import public
 from tilewright.ops.request import Described, Operation, Request, hashable, request
 from tilewright.ops.window import Sizes
-from tilewright.phases import phases
 from tilewright.problem import Problem, Tensor
+from tilewright.problem.phases import phases
 
 
 def by_filter(weight: Tensor, groups: int) -> Tensor:

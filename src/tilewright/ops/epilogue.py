@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tilewright import activations
-from tilewright.activations import Activation
 from tilewright.ops import checks
-from tilewright.problem import Problem, Tensor, sum_dtype
+from tilewright.problem import Problem, Tensor, activations, sum_dtype
+from tilewright.problem.activations import Activation
 
 # A call's arrays and numbers, by the names of their arguments.
 Tensors = Mapping[str, Tensor]

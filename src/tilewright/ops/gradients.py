@@ -13,8 +13,8 @@ from tilewright.ops.conv_transpose import by_filter
 from tilewright.ops.public import perform, public
 from tilewright.ops.request import Described, Operation, Request, hashable
 from tilewright.ops.window import Padding, Pads, Sizes
-from tilewright.phases import phases
 from tilewright.problem import Ints, Problem, Tensor, WeightGradient, channels_last, row_major
+from tilewright.problem.phases import phases
 from tilewright.runtime import dlpack
 
 

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tilewright.planning import reuse, store, tuner
+from tilewright.planning import autotune, reuse, store
 from tilewright.planning.candidates import candidates
 from tilewright.planning.plan import Plan
 from tilewright.planning.preferences import Preferences
@@ -37,7 +37,7 @@ class KernelCall:
         return self._start is None and not is_captured
 
     def needed_plans(self) -> list[Plan]:
-        return tuner.contenders(self.plans) if self.will_tune else self.plans[:1]
+        return autotune.contenders(self.plans) if self.will_tune else self.plans[:1]
 
     def compute(self, operands: Sequence[Any]) -> None:
         stream = self._stream()
@@ -53,7 +53,7 @@ class KernelCall:
         if self.will_tune and isinstance(engine, Gpu):
             if engine.device.is_capturing(stream):
                 return self._starter(plan)
-            plan = tuner.fastest(plans, engine, inputs, stream, self._allocate)
+            plan = autotune.fastest(plans, engine, inputs, stream, self._allocate)
             if self._wishes.forced is None and plan.measured_us is not None:
                 store.save(plan.problem, plan.chip, store.Winner(plan.kernel, plan.config, plan.measured_us))
         self.plans, self._start = [plan], self._starter(plan)

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
-from tilewright import activations
-from tilewright.problem import Problem, Tensor
+from tilewright.problem import Problem, Tensor, activations
 
 # Asking `Real` is slow, so the usual type comes first.
 _NUMBER: Any = (float, Real)

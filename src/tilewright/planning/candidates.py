@@ -7,20 +7,20 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from tilewright import rewrites
-from tilewright.kernels import ALGORITHMS, DEPTHWISE_ALGORITHMS, Algorithm
+from tilewright.kernels import ALGORITHMS, Algorithm
 from tilewright.kernels.algorithm import Unsuitable
-from tilewright.kernels.gradients.patch import patch_gradient
-from tilewright.kernels.im2col import im2col
-from tilewright.kernels.repack import MAX_GROWTH_BYTES, first_packing, packed
+from tilewright.kernels.direct import DEPTHWISE_ALGORITHMS
+from tilewright.kernels.passes.repack import MAX_GROWTH_BYTES, first_packing, packed
+from tilewright.kernels.sm90.im2col import im2col
+from tilewright.kernels.wgrad.patch import patch_gradient
 from tilewright.planning import chunks, store
 from tilewright.planning.indirect import BySample, Chunked
 from tilewright.planning.plan import Plan
 from tilewright.planning.preferences import Forced
-from tilewright.problem import Problem, WeightGradient, ceil_div
+from tilewright.problem import Problem, WeightGradient, ceil_div, rewrites
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import array_types
-from tilewright.tiles.form import IEEE_PROMOTION_TERMS, PROMOTION_TERMS
+from tilewright.tiles.core.form import IEEE_PROMOTION_TERMS, PROMOTION_TERMS
 
 SPLITS = (2, 4, 8, 16, 64)
 MAX_PARTS_BYTES = 32 << 20

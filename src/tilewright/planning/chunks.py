@@ -14,12 +14,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tilewright.kernels.algorithm import Unsuitable
-from tilewright.kernels.gradients.sum_parts import Summing
-from tilewright.kernels.gradients.to_channels_last import Copy
+from tilewright.kernels.passes.sum_many_parts import Summing
+from tilewright.kernels.passes.to_channels_last import Copy
 from tilewright.lang import i32
 from tilewright.problem import Problem, Tensor, WeightGradient, ceil_div, channels_last, round_up
-from tilewright.rewrites import PARTS
-from tilewright.tiles.form import form_of
+from tilewright.problem.rewrites import PARTS
+from tilewright.tiles.core.form import form_of
 
 WORKSPACE_BYTES, PARTS_BYTES = 64 << 20, 24 << 20
 

@@ -10,12 +10,12 @@ import math
 from dataclasses import dataclass
 
 from tilewright.kernels.algorithm import BoxWork, Gathering, HopperWork, PortableWork, Work
-from tilewright.kernels.gather_configs import GATHERING_WARPS
+from tilewright.kernels.sm90.gather_configs import GATHERING_WARPS
 from tilewright.problem import Problem, ceil_div
 from tilewright.targets import Chip
 from tilewright.targets.nvidia import wgmma
 from tilewright.targets.nvidia.threads import WARPGROUP_THREADS
-from tilewright.tiles.form import Access, Form, form_of
+from tilewright.tiles.core.form import Access, Form, form_of
 
 # What one Hopper SM does in a cycle: 16-bit products on the tensor cores, plain ones, and bytes of shared memory.
 PRODUCTS_PER_CYCLE, FMAS_PER_CYCLE = 2048, 128

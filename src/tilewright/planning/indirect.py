@@ -7,14 +7,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from tilewright import rewrites
-from tilewright.kernels.gradients.to_channels_last import Copy, to_channels_last
+from tilewright.kernels.passes.to_channels_last import Copy, to_channels_last
 from tilewright.lang import Launch
 from tilewright.planning import cost
 from tilewright.planning.chunks import Chunks
 from tilewright.planning.plan import Plan, scratch_for, traced
-from tilewright.problem import Problem, Tensor, layer_of
-from tilewright.tiles.form import Access
+from tilewright.problem import Problem, Tensor, layer_of, rewrites
+from tilewright.tiles.core.form import Access
 
 
 @dataclass(frozen=True, repr=False)

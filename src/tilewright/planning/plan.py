@@ -7,19 +7,20 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
-from tilewright.kernels import Algorithm, repack
+from tilewright.kernels import Algorithm
 from tilewright.kernels.algorithm import Work
-from tilewright.kernels.gradients.sum_parts import Summing, sum_many_parts
-from tilewright.kernels.skipped_rows import skipped_rows
-from tilewright.kernels.sum_parts import sum_parts
+from tilewright.kernels.passes import repack
+from tilewright.kernels.passes.skipped_rows import skipped_rows
+from tilewright.kernels.passes.sum_many_parts import Summing, sum_many_parts
+from tilewright.kernels.passes.sum_parts import sum_parts
 from tilewright.lang import Launch, element_type, trace
 from tilewright.planning import cost
 from tilewright.problem import Fallback, Problem, Tensor, WeightGradient, layer_of
-from tilewright.rewrites import PARTS, in_parts, parts_order
+from tilewright.problem.rewrites import PARTS, in_parts, parts_order
 from tilewright.runtime.engines import Engine, Start, source_of
 from tilewright.targets import Chip
-from tilewright.tiles.form import FallbackForm, form_of
-from tilewright.tiles.taps import skips_terms
+from tilewright.tiles.core.form import FallbackForm, form_of
+from tilewright.tiles.sm90.taps import skips_terms
 
 traced = lru_cache(maxsize=256)(trace)
 

@@ -17,9 +17,9 @@ from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_file
 
 from tilewright.runtime import emulation
 from tilewright.runtime.engines import why_no_kernels
-from tilewright.torch.padding import fold_padding
-from tilewright.torch.rewrite import rewrite
-from tilewright.torch.strides import keep_visible_strides
+from tilewright.torch.inductor.padding import fold_padding
+from tilewright.torch.inductor.rewrite import rewrite
+from tilewright.torch.inductor.strides import keep_visible_strides
 
 _HOOK = "post_grad_custom_pre_pass"
 _SOURCES = tuple(sorted(map(str, Path(__file__).parent.parent.rglob("*.py"))))

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from tilewright.activations import Activation
 from tilewright.ops import layouts, public
 from tilewright.ops.autograd.products import operand_gradients
 from tilewright.ops.autograd.recipe import Recipe, Tensors
+from tilewright.problem.activations import Activation
 
 _aten = torch.ops.aten
 

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from tilewright.ops.autograd import operators
 from tilewright.ops.request import OPERATIONS, Operation
-from tilewright.phases import phases
+from tilewright.problem.phases import phases
 
 
 def _flops(operation: Operation, *arguments: Any, out_val: Any = None) -> Any:

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from tilewright.activations import Activation
 from tilewright.ops import call, checks
 from tilewright.ops.autograd import derivatives
 from tilewright.ops.autograd.recipe import Recipe, Tensors
 from tilewright.ops.request import OPERATIONS, Operation, hashable
 from tilewright.planning import preferences
 from tilewright.planning.preferences import Preferences
+from tilewright.problem.activations import Activation
 
 _TENSORS = "Tensor first, Tensor second, Tensor? bias, Tensor? scales, Tensor? residual"
 _SCHEMA = f"({_TENSORS}, Scalar alpha, Scalar beta, SymInt[] size, str options, Tensor? shift=None) -> Tensor"

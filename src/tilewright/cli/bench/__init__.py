@@ -1,0 +1,1 @@
+"""`tilewright bench`: our calls and whole models, timed beside PyTorch's."""

@@ -1,0 +1,1 @@
+"""`tilewright demo`: three filter layers over a photo."""

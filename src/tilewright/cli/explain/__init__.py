@@ -1,0 +1,1 @@
+"""`tilewright explain`: a problem's plan, in words or as a picture."""

@@ -1,0 +1,224 @@
+"""Large depthwise filters on the tensor cores, in two dimensions with stride 1.
+
+A row of the filter turns input rows into output rows by a banded (Toeplitz) matrix, whose entry (i, o) is the tap
+i - o. So a plane's sums are, for each row of the filter, its patch moved up by that row times that matrix. Blocks of
+the matrix that are all zeros are skipped.
+
+Tiles:    a box of a few channels for each block, through several samples in turn. Each warp has one channel's plane.
+Memory:   the patch, plane by plane, that of the next sample, and a table of each filter row between zeros. Each lane
+          reads its entries of the matrices from the table, and holds them for all the samples if they are few. The
+          sums leave through the patch's memory.
+Barriers: one after each sample's copies, two on the way out, and one before entries are read to be held.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+
+from tilewright.kernels.algorithm import BoxWork, Unsuitable, algorithm, always
+from tilewright.kernels.direct import common
+from tilewright.lang import (
+    Int,
+    Registers,
+    Value,
+    constant,
+    f32,
+    load,
+    loop,
+    multiply_add,
+    pack,
+    shared,
+    thread_index,
+    u32,
+    warp_index,
+)
+from tilewright.problem import Problem, round_up
+from tilewright.targets import Chip
+from tilewright.targets.capabilities import follow_previous_kernel, warp_instruction
+from tilewright.targets.nvidia.mma import SIDE, SQUARE
+from tilewright.targets.nvidia.threads import any_lane
+from tilewright.targets.warp_instruction import WarpInstruction
+from tilewright.tiles.core.form import Form, form_of
+from tilewright.tiles.core.promotion import clear
+from tilewright.tiles.direct.box_copy import finish_copies
+from tilewright.tiles.direct.box_fallback import exact_staged
+from tilewright.tiles.direct.box_loaders import column_run, input_lead, load_patch, load_taps, patch_spread
+from tilewright.tiles.direct.box_memory import CHANNELS, COLUMNS, ROWS, SharedBox
+from tilewright.tiles.direct.box_writers import StagedWriter, staging
+from tilewright.tiles.direct.boxes import Box, BoxTiling, own_box
+from tilewright.tiles.direct.patches import Patches, buffers_bytes
+from tilewright.tiles.epilogue.fallback import Reach, is_nan
+
+LEAST_TAPS, MOST_SIDE_TAPS = 25, 64
+
+# The registers that a lane can spare for its entries of every filter row's matrix.
+MOST_HELD_WORDS = 84
+
+# A lane's share of each block of a matrix, by the block's first input and output columns.
+Matrix = dict[tuple[int, int], Value]
+
+
+@dataclass(frozen=True)
+class Config(BoxTiling):
+    samples: int
+    # The patch's columns, and how many of them come before the first tap. Where the box spans the image, the padding
+    # on both sides is left out, and the lead is negative.
+    patch_columns: int
+    lead: int
+
+
+@common.remembered
+class Geometry:
+    """What follows from a config."""
+
+    def __init__(self, form: Form, config: Config, chip: Chip) -> None:
+        (self.tap_rows, self.taps), self.threads = form.taps, config.filters * chip.lanes
+        sizes = config.filters, config.patch_columns, config.rows + self.tap_rows - 1
+        self.patch = SharedBox(form.input.type, sizes, COLUMNS, staggered=ROWS)
+        self.spread = patch_spread(form, self.patch, column_run(form, config.columns), form.multiplier, self.threads)
+        self.buffer_bytes = max(self.patch.bytes, staging(form, config, COLUMNS).bytes)
+
+        # A square's entries are the taps up to 7 either side of that on its diagonal.
+        corners = itertools.product(range(0, config.patch_columns, SQUARE), range(0, config.columns, SQUARE))
+        self.diagonals = {i - o - config.lead for i, o in corners} & set(range(1 - SQUARE, self.taps + SQUARE - 1))
+        self.blocks = [
+            (i, o)
+            for i, o in itertools.product(range(0, config.patch_columns, SIDE), range(0, config.columns, SIDE))
+            if -SIDE < i - o - config.lead < self.taps + SIDE - 1
+        ]
+        self.omits_padding = config.lead < 0 or config.patch_columns < config.lead + config.columns + self.taps - 1
+        self.table_lead = SQUARE - 1 - min(self.diagonals, default=0)
+        table_columns = self.table_lead + max(self.diagonals, default=0) + SQUARE
+        self.table = SharedBox(form.input.type, (config.filters, table_columns, self.tap_rows), COLUMNS)
+        words = self.tap_rows * len(self.diagonals)
+        self.held_words = words if config.samples > 1 and words <= MOST_HELD_WORDS else 0
+        self.registers = max(config.rows * config.columns // chip.lanes + 72 + self.held_words, 96)
+        shared_bytes = buffers_bytes(config.samples, self.buffer_bytes) + self.table.bytes
+        self.resident = chip.resident_blocks(self.threads, self.registers, shared_bytes)
+
+
+def _patch_columns(problem: Problem, form: Form, columns: int) -> tuple[int, int]:
+    before, width = problem.padding_before[-1], problem.input_size[-1]
+    lead = input_lead(problem, columns)
+    general = round_up(lead + columns + form.taps[-1] - 1, SIDE), lead
+    spans = columns >= problem.output_size[-1] and form.dilation[-1] == 1 and form.padding_mode == "zeros"
+    # A tap that is not finite must show in some sum, so each must be an entry of the matrix.
+    has_every_tap = before < columns and form.taps[-1] - before <= round_up(width, SIDE)
+    return min(general, (round_up(width, SIDE), -before)) if spans and has_every_tap else general
+
+
+def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
+    form = common.check_for_tensor_cores(problem, chip)
+    if problem.channels != 1 or problem.stride != (1, 1):
+        raise Unsuitable("it takes only depthwise convolutions with stride 1")
+    if problem.terms < LEAST_TAPS or max(problem.taps) > MOST_SIDE_TAPS:
+        raise Unsuitable(
+            f"it takes filters of {LEAST_TAPS} taps or more, up to {MOST_SIDE_TAPS} a side, not {form.taps}"
+        )
+    sides = (common.least_wasteful((16, 32, 48, 64), extent, slack=1.35) for extent in common.extents(problem))
+    for filters, columns, rows, samples in itertools.product((4, 8, 16), *sides, (1, 2, 4)):
+        config = Config(filters, columns, rows, samples, *_patch_columns(problem, form, columns))
+        geometry = Geometry(form, config, chip)
+        if samples <= problem.samples and common.fits(problem, config, geometry):
+            yield config
+
+
+def work(problem: Problem, config: Config, chip: Chip) -> BoxWork:
+    geometry, strips = Geometry(form_of(problem), config, chip), config.rows // SIDE
+    squares = len(geometry.diagonals) / (config.samples if geometry.held_words else 1)
+    fetches = 4 * strips * config.patch_columns // SIDE + 2 * squares
+    return common.work(
+        problem,
+        config,
+        geometry,
+        chip,
+        direct_stores=None,
+        arithmetic=geometry.tap_rows * (squares + 6),
+        shared_accesses=geometry.tap_rows * fetches,
+        other_loads=math.prod(geometry.table.sizes) / geometry.threads / config.samples,
+        products=geometry.tap_rows * strips * len(geometry.blocks),
+        samples=config.samples,
+    )
+
+
+def _matrix_blocks(geometry: Geometry, config: Config, taps_at: Value) -> Matrix:
+    """A lane's share of one filter row's matrix. `taps_at` is where its first entry is, if a diagonal is tap 0."""
+    type = geometry.table.type
+
+    @cache
+    def square(diagonal: int) -> Value:
+        if diagonal not in geometry.diagonals:
+            return constant(0, u32)
+        return pack([load(type, taps_at + (diagonal + each) * type.bytes) for each in range(2)])
+
+    return {
+        (i, o): pack([square(i + down - o - across - config.lead) for across in (0, SQUARE) for down in (0, SQUARE)])
+        for i, o in geometry.blocks
+    }
+
+
+def has_nonfinite_entry(sums: Mapping[tuple[int, int], Registers], instruction: WarpInstruction) -> Value:
+    """Whether the warp's matrices may hold an Inf or NaN, which padding that a patch leaves out would make NaNs of.
+
+    The sums go by (column, row). Such an entry spoils a whole column of them, so each lane looks at its first row.
+    """
+    top = [index for index in range(instruction.registers) if instruction.register_offset(index)[0] == 0]
+    totals = [registers[index] for (_, row), registers in sums.items() if row == 0 for index in top]
+    return any_lane(
+        is_nan(functools.reduce(lambda probe, total: multiply_add(total, 0.0, probe), totals[1:], totals[0] * 0.0))
+    )
+
+
+@algorithm(configs, work, common.no_packing, adds_zero_terms=always)
+def banded(form: Form, config: Config, chip: Chip) -> None:
+    geometry, instruction = Geometry(form, config, chip), warp_instruction(chip, form.product_types)
+    patch, table, threads = geometry.patch, geometry.table, geometry.threads
+    common.launch(config, geometry, config.samples)
+    taps, first_box = shared("taps", table.bytes), own_box(form, config)
+
+    channel, lane = warp_index().named("channel"), thread_index() % chip.lanes
+    (lane_row, lane_column), (source_row, source_chunk) = instruction.lane_origin(lane), instruction.a_source(lane)
+    inputs_offset = patch.offset((channel, source_chunk * SQUARE, source_row))
+    # A lane's entries of the matrix lie as its sums do, transposed.
+    taps_at = taps + table.offset((channel, lane_column - lane_row + geometry.table_lead))
+    follow_previous_kernel(chip)
+
+    def copy(buffer: Value, box: Box) -> None:
+        load_patch(form, patch, buffer, geometry.spread, box, chip, box.first[CHANNELS], form.multiplier, config.lead)
+
+    patches = Patches(first_box, config.samples, geometry.buffer_bytes, copy, chip)
+    load_taps(form, table, taps, threads, first_box, chip, geometry.table_lead)
+
+    def read(tap_rows: Iterable[Int]) -> Iterator[tuple[Int, Matrix]]:
+        return ((row, _matrix_blocks(geometry, config, taps_at + table.offset((0, 0, row)))) for row in tap_rows)
+
+    held: list[tuple[Int, Matrix]] = []
+    if geometry.held_words:
+        finish_copies(chip)
+        held += read(range(geometry.tap_rows))
+
+    for buffer, box in patches:
+        corners = itertools.product(range(0, config.columns, SIDE), range(0, config.rows, SIDE))
+        sums = {corner: Registers("sums", f32, instruction.registers) for corner in corners}
+        clear(list(sums.values()))
+        for tap_row, matrix in held or read(loop(0, geometry.tap_rows, name="tap_row")):
+            moved_up = buffer + inputs_offset + patch.offset((0, 0, tap_row))
+            for row, column in itertools.product(range(0, config.rows, SIDE), sorted({i for i, _ in matrix})):
+                inputs = instruction.fetch(moved_up + patch.offset((0, column, row)))
+                for output in (o for i, o in matrix if i == column):
+                    instruction.multiply(sums[output, row], inputs, matrix[column, output])
+
+        runs: dict[tuple[int, ...], list[Value]] = {}
+        for ((column, row), registers), index in itertools.product(sums.items(), range(0, instruction.registers, 2)):
+            down, across = instruction.register_offset(index)
+            runs[0, column + across, row + down] = [registers[index], registers[index + 1]]
+        writer, origin = StagedWriter(form, config, COLUMNS, buffer, threads), (channel, lane_column, lane_row)
+        writer.stage(origin, runs)
+        spoiled = geometry.omits_padding and has_nonfinite_entry(sums, instruction)
+        exact_staged(form, writer, box, origin, runs, Reach(COLUMNS, SIDE), spoiled)
+        writer.store_staged(box)

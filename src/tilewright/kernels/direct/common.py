@@ -1,0 +1,167 @@
+"""What the kernels that work on boxes have in common: the problems that they take, and how their work is counted."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple, Protocol
+
+from tilewright.kernels.algorithm import BoxWork, Unsuitable
+from tilewright.lang import grid
+from tilewright.problem import VECTOR_BYTES, Problem, Tensor, ceil_div
+from tilewright.targets import Chip
+from tilewright.targets.capabilities import warp_instructions
+from tilewright.tiles.core.form import NARROW_LIMIT, Form, form_of
+from tilewright.tiles.core.thread_map import Spread
+from tilewright.tiles.direct.box_copy import copies_directly
+from tilewright.tiles.direct.box_memory import CHANNELS, COLUMNS, SharedBox
+from tilewright.tiles.direct.box_writers import staged_spread
+from tilewright.tiles.direct.boxes import BoxTiling, box_grid, sweeps
+
+# A box reaches this many outputs at most, and positions must stay in an i32 that far past the input's end.
+MAX_SIDE = 4096
+
+# Each of a thread's copies is unrolled.
+MAX_COPIES = 128
+
+# A geometry holds no size, so every new shape of a layer asks for the same thousand again.
+remembered = lru_cache(maxsize=4096)
+
+
+class Geometry(Protocol):
+    """What every such kernel works out from its config."""
+
+    patch: SharedBox
+    spread: Spread
+    # How many blocks fit on an SM.
+    resident: int
+
+
+class Traffic(NamedTuple):
+    """Of one patch, in the units of `BoxWork`."""
+
+    copies: float
+    loads: float
+    transposing_accesses: float
+    requested_bytes: float
+    stretches: float
+
+
+def check_extents(problem: Problem) -> None:
+    window = zip(problem.input_size, problem.padding, problem.stride, problem.dilation, strict=True)
+    furthest = max(size + sum(pad) + 2 * MAX_SIDE * stride * dilation for size, pad, stride, dilation in window)
+    if not problem.input.size or max(furthest, problem.filters) >= NARROW_LIMIT:
+        raise Unsuitable("it takes neither empty inputs, nor extents and strides near 2^31")
+
+
+def check_supported(problem: Problem) -> Form:
+    if not problem.rank or problem.groups == 1:
+        raise Unsuitable("it takes only grouped convolutions that are not plain matrix products")
+    check_extents(problem)
+    if problem.splits > 1:
+        raise Unsuitable("it cannot split its sums")
+    return form_of(problem)
+
+
+def check_product_types(form: Form, chip: Chip) -> None:
+    if form.itemsize != 2 or "mma" not in warp_instructions(chip, form.product_types):
+        raise Unsuitable(f"it needs 16-bit operands and mma.sync for them, not {form.input.type} on {chip.target}")
+
+
+def check_for_tensor_cores(problem: Problem, chip: Chip) -> Form:
+    form = check_supported(problem)
+    if problem.rank != 2:
+        raise Unsuitable("it takes only 2-D convolutions")
+    check_product_types(form, chip)
+    return form
+
+
+def extents(problem: Problem) -> list[int]:
+    """What the boxes of one phase of the dilation must cover, the fastest axis first."""
+    return [
+        ceil_div(size, sweep.gap)
+        for size, sweep in zip(problem.output_size[::-1], sweeps(form_of(problem)), strict=True)
+    ]
+
+
+def fits(problem: Problem, tiling: BoxTiling, geometry: Geometry) -> bool:
+    return geometry.resident > 0 and geometry.spread.runs <= MAX_COPIES and block_count(problem, tiling) < NARROW_LIMIT
+
+
+def no_packing(problem: Problem, config: Any, chip: Chip) -> None:
+    return None
+
+
+def least_wasteful(sizes: Iterable[int], extent: int, slack: float = 1.15) -> list[int]:
+    """The sizes whose tiles cover an extent with little more left over than the best do."""
+    covered = {size: ceil_div(extent, size) * size for size in sizes}
+    return [size for size in covered if covered[size] <= slack * min(covered.values())]
+
+
+def sample_counts(problem: Problem, chip: Chip) -> list[int]:
+    """How many samples a block might take. Several pay only where the copies run on by themselves."""
+    overlaps = chip.generation >= 80 and form_of(problem).input.channel_run_bytes == VECTOR_BYTES
+    return [count for count in (1, 2, 4, 8) if count == 1 or (overlaps and count <= problem.samples)]
+
+
+def block_count(problem: Problem, tiling: BoxTiling, samples: int = 1) -> int:
+    return math.prod(box_grid(problem, tiling)) * ceil_div(problem.samples, samples)
+
+
+def launch(tiling: BoxTiling, geometry: Geometry, samples: int) -> None:
+    grid(lambda problem: block_count(problem, tiling, samples), geometry.spread.threads, resident=geometry.resident)
+
+
+def _stretches(box: Sequence[int], along: int, extents: Sequence[int]) -> float:
+    """In memory. A box that spans the tensor along its fastest axis is one stretch along the next one too."""
+    return math.prod(box) / box[along] / (box[along + 1] if box[along] >= extents[along] and box[along + 1 :] else 1)
+
+
+def traffic(patch: SharedBox, spread: Spread, input: Tensor, channels: int, chip: Chip) -> Traffic:
+    """`channels` counts those that there are to load, with their repeats."""
+    direct, sizes = copies_directly(patch, patch.type, spread, chip), input.shape[:1:-1]
+    real = list(map(min, patch.sizes, (channels, *sizes)))
+    return Traffic(
+        spread.steps * direct,
+        spread.runs * (not direct),
+        (spread.along != patch.along) * spread.runs * spread.width,
+        math.prod(real) * patch.type.bytes,
+        _stretches(real, spread.along, (input.shape[1], *sizes)),
+    )
+
+
+def work(
+    problem: Problem,
+    tiling: BoxTiling,
+    geometry: Geometry,
+    chip: Chip,
+    *,
+    samples: int,
+    direct_stores: int | None,
+    arithmetic: float,
+    shared_accesses: float,
+    other_loads: float,
+    products: float = 0,
+    scattered: bool = False,
+) -> BoxWork:
+    """Adds the patch's and the way out's share to a kernel's own counts. With no `direct_stores`, sums are staged."""
+    form, threads = form_of(problem), geometry.spread.threads
+    patch, sizes = traffic(geometry.patch, geometry.spread, problem.input, problem.filters, chip), tiling.sizes(form)
+    outputs, along = math.prod(sizes) / threads, COLUMNS if form.output.along == "rows" else CHANNELS
+    return BoxWork(
+        tiles=block_count(problem, tiling, samples),
+        boxes_per_block=min(samples, problem.samples),
+        warps=threads // chip.lanes,
+        resident=geometry.resident,
+        arithmetic=arithmetic + outputs,
+        shared_accesses=shared_accesses + (0 if direct_stores else outputs),
+        copies=patch.copies,
+        loads=patch.loads + other_loads,
+        stores=direct_stores or staged_spread(form, tiling, threads).steps,
+        products=products,
+        transposing_accesses=patch.transposing_accesses,
+        scattered_stores=(direct_stores or 0) * scattered,
+        requested_bytes=patch.requested_bytes + math.prod(sizes) * form.output.type.bytes,
+        stretches=patch.stretches + _stretches(sizes, along, (problem.filters, *problem.output_size[::-1])),
+    )

@@ -1,0 +1,116 @@
+"""Direct depthwise convolution, in one to three dimensions, for any type, stride, dilation and multiplier.
+
+Tiles:    a box for each block (see tiles/direct/boxes.py). Each thread sums a small box of its own, with its
+          channels' taps in registers, and reads each of its inputs once. Its vectors run along the channels, or in a
+          channels-first tensor along the rows.
+Memory:   the box's patch of inputs, that of the next sample, and a table of its taps.
+Barriers: one after each sample's copies, and two more if the sums leave through the patch's memory.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable
+from functools import cache
+
+from tilewright.kernels.algorithm import algorithm
+from tilewright.kernels.direct import common
+from tilewright.kernels.direct.depthwise_configs import Config, Geometry, configs, work
+from tilewright.lang import Int, Value, Variable, loop, minimum, shared, thread_index
+from tilewright.targets import Chip
+from tilewright.targets.capabilities import follow_previous_kernel
+from tilewright.tiles.core.form import Form
+from tilewright.tiles.core.thread_map import digits
+from tilewright.tiles.direct import inner_products
+from tilewright.tiles.direct.box_fallback import exact_runs
+from tilewright.tiles.direct.box_loaders import load_patch, load_taps
+from tilewright.tiles.direct.box_memory import CHANNELS
+from tilewright.tiles.direct.box_writers import Runs, RunWriter, StagedWriter
+from tilewright.tiles.direct.boxes import Box, own_box
+from tilewright.tiles.direct.patches import Patches
+from tilewright.tiles.epilogue.fallback import Reach
+
+# A thread's sums, by their (filter, column, row).
+Sums = dict[tuple[int, int, int], Variable]
+
+
+def _steps(count: int, step: int) -> Iterable[Int]:
+    return [0] if count <= step else loop(0, count, step, "tap")
+
+
+def _read_row(geometry: Geometry, config: Config, address: Value) -> list[list[Value]]:
+    """A thread's inputs in one row of the patch, by channel and column, in the type that they are multiplied in."""
+    patch, width = geometry.patch, geometry.read_width
+    if geometry.along == CHANNELS:
+        pixels = (address + patch.offset((0, column)) for column in range(geometry.input_columns))
+        lines = zip(*(patch.read(pixel, config.thread_filters, width) for pixel in pixels), strict=True)
+        return [[value.to(geometry.table.type) for value in line] for line in lines]
+    return [
+        [value.to(geometry.table.type) for value in patch.read(address, geometry.input_columns, width)[config.lead :]]
+    ]
+
+
+def _add_rows(form: Form, geometry: Geometry, config: Config, sums: Sums, inputs_at: Value, taps_at: Value) -> None:
+    """Adds the products of `tap_rows` rows of the filter."""
+    (across, down, _), table = geometry.sweeps, geometry.table
+    add = inner_products.in_fp16 if form.fp16_sums else inner_products.in_fp32
+    line = [(filter, column) for column in range(config.thread_columns) for filter in range(config.thread_filters)]
+    totals = [[sums[*place, row].frozen() for place in line] for row in range(config.thread_rows)]
+
+    @cache
+    def taps(row: int) -> list[tuple[Value, ...]]:
+        places = (taps_at + table.offset((0, column, row)) for column in range(across.taps))
+        return list(zip(*(table.read(at, config.thread_filters, config.thread_filters) for at in places), strict=True))
+
+    for input_row in range(geometry.input_rows):
+        values = _read_row(geometry, config, inputs_at + geometry.patch.offset((0, 0, input_row)))
+        seen = [values[filter][column * across.spacing :][: across.taps] for filter, column in line]
+        for row in range(config.thread_rows):
+            if 0 <= (tap_row := input_row - row * down.spacing) < geometry.tap_rows:
+                totals[row] = add(totals[row], seen, [taps(tap_row)[filter] for filter, _ in line])
+    for row, values_of_row in enumerate(totals):
+        for place, total in zip(line, values_of_row, strict=True):
+            sums[*place, row].set(total)
+
+
+def _multiply(form: Form, geometry: Geometry, config: Config, inputs_at: Value, taps_at: Value) -> Runs:
+    patch, table = geometry.patch, geometry.table
+    places = itertools.product(range(config.thread_filters), range(config.thread_columns), range(config.thread_rows))
+    sums = {place: Variable("sum", 0.0) for place in places}
+    for slice_tap in _steps(geometry.sweeps[2].taps, 1):
+        for tap_row in _steps(geometry.sweeps[1].taps, geometry.tap_rows):
+            first = 0, 0, tap_row, slice_tap
+            _add_rows(form, geometry, config, sums, inputs_at + patch.offset(first), taps_at + table.offset(first))
+
+    runs: dict[tuple[int, ...], list[Value]] = {}
+    for place, total in sums.items():
+        start = [0 if axis == geometry.along else at for axis, at in enumerate((*place, 0))]
+        runs.setdefault(tuple(start[: form.rank + 1]), []).append(total)
+    return runs
+
+
+@algorithm(configs, work, common.no_packing)
+def depthwise(form: Form, config: Config, chip: Chip) -> None:
+    geometry = Geometry(form, config, chip)
+    patch, table, threads, along = geometry.patch, geometry.table, geometry.threads, geometry.along
+    common.launch(config, geometry, config.samples)
+    first = own_box(form, config)
+
+    # The threads that round the last warp off repeat the work of the last one before them.
+    worker, workers = minimum(thread_index(), math.prod(geometry.workers) - 1), geometry.workers
+    own = digits(worker, workers[along:] + workers[:along])
+    origin = [own[axis - along] * side for axis, side in enumerate(geometry.tile)]
+    corner = [origin[CHANNELS], *(at * sweep.spacing for at, sweep in zip(origin[1:], geometry.sweeps, strict=False))]
+    follow_previous_kernel(chip)
+
+    def copy(buffer: Value, box: Box) -> None:
+        load_patch(form, patch, buffer, geometry.spread, box, chip, box.first[CHANNELS], form.multiplier, config.lead)
+
+    patches = Patches(first, config.samples, geometry.buffer_bytes, copy, chip)
+    taps = shared("taps", table.bytes)
+    load_taps(form, table, taps, threads, first, chip)
+    for buffer, box in patches:
+        runs = _multiply(form, geometry, config, buffer + patch.offset(corner), taps + table.offset(origin[:1]))
+        writer = StagedWriter(form, config, along, buffer, threads) if config.staged else RunWriter(form, config, along)
+        writer.store(box, origin, exact_runs(form, box, origin, runs, along, Reach()))

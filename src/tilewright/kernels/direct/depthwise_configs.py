@@ -1,0 +1,164 @@
+"""The depthwise kernel's host side: the configs that fit a problem, and the work that each does."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tilewright.kernels.algorithm import BoxWork, Unsuitable
+from tilewright.kernels.direct import common
+from tilewright.lang import f16, f32
+from tilewright.problem import VECTOR_BYTES, Ints, Problem, ceil_div, round_up
+from tilewright.targets import Chip
+from tilewright.tiles.core.form import IEEE_PROMOTION_TERMS, Form, form_of
+from tilewright.tiles.core.thread_map import Spread
+from tilewright.tiles.direct.box_loaders import column_run, input_lead, patch_spread
+from tilewright.tiles.direct.box_memory import CHANNELS, COLUMNS, SharedBox
+from tilewright.tiles.direct.box_writers import staging, vector_width
+from tilewright.tiles.direct.boxes import BoxTiling, three_sweeps
+from tilewright.tiles.direct.patches import buffers_bytes
+
+# fp32 holds sums of so many int8 products exactly.
+MAX_INT8_TERMS = 1024
+MAX_ROW_TAPS = 128
+
+# Larger filters are taken a row at a time. clang starts every load of an unrolled run at once, and then spills them.
+MAX_UNROLLED_TAPS = {"nvidia": 81, "amd": 9, "vortex": 9}
+MAX_UNROLLED_PRODUCTS = {"nvidia": 3200, "amd": 320, "vortex": 320}
+
+# A thread's (filters, columns, rows), where its vectors run along the channels and where they run along the rows.
+_THREAD_TILES = {
+    CHANNELS: [(2, 7, 4), (2, 7, 2), (4, 7, 2), (4, 7, 1), (8, 7, 1), (2, 4, 4), (4, 4, 2), (8, 4, 1), (8, 2, 2),
+               (2, 8, 1), (1, 3, 1)],
+    COLUMNS: [(1, 8, 7), (1, 8, 4), (1, 8, 2), (1, 4, 7), (1, 4, 4), (1, 16, 1), (1, 8, 1), (1, 3, 1)],
+}  # fmt: skip
+_BLOCK_FILTERS = {CHANNELS: (8, 16, 32, 48, 64, 128), COLUMNS: (1, 2, 4, 8, 16, 32, 64)}
+_THREADS_ACROSS, _THREADS_DOWN = (1, 2, 4, 7, 8, 14, 16, 32, 64, 128), (1, 2, 4, 7, 8)
+
+
+@dataclass(frozen=True)
+class Config(BoxTiling):
+    thread_filters: int
+    thread_columns: int
+    thread_rows: int
+    # The patch's unused columns on the left, which bring its start to a whole vector of the input.
+    lead: int
+    staged: bool
+    samples: int
+
+
+@common.remembered
+class Geometry:
+    """What follows from a config."""
+
+    def __init__(self, form: Form, config: Config, chip: Chip) -> None:
+        self.along = _vector_axis(form)
+        self.tile = (config.thread_filters, config.thread_columns, config.thread_rows, 1)[: form.rank + 1]
+        self.workers = tuple(map(ceil_div, config.sizes(form), self.tile))
+        self.threads = round_up(math.prod(self.workers), chip.lanes)
+        self.sweeps = three_sweeps(form)
+        across, down, _ = self.sweeps
+        self.tap_rows = down.taps if across.taps * down.taps <= MAX_UNROLLED_TAPS[chip.vendor] else 1
+        self.input_rows = (config.thread_rows - 1) * down.spacing + self.tap_rows
+        self.input_columns = config.lead + across.span(config.thread_columns)
+        # How a thread's reads along the patch's lines are aligned.
+        self.read_width = math.gcd(
+            VECTOR_BYTES // form.itemsize, self.tile[self.along] * (across.spacing if self.along == COLUMNS else 1)
+        )
+
+        run = column_run(form, config.columns)
+        whole = max(run, self.read_width if self.along == COLUMNS else 1)
+        spans = round_up(config.lead + across.span(config.columns), whole), down.span(config.rows), self.sweeps[2].taps
+        self.patch = SharedBox(form.input.type, (config.filters, *spans[: form.rank]), self.along)
+        self.table = SharedBox(f16 if form.fp16_sums else f32, (config.filters, *form.taps[::-1]), CHANNELS, COLUMNS)
+        self.spread: Spread = patch_spread(form, self.patch, run, form.multiplier, self.threads)
+        self.buffer_bytes = max(self.patch.bytes, staging(form, config, self.along).bytes if config.staged else 0)
+
+        live_rows = min(self.tap_rows, config.thread_rows * down.spacing)
+        held = math.prod(self.tile) + config.thread_filters * (live_rows * across.taps + self.input_columns)
+        self.registers = max(held + 36, 80 if config.staged else 64) + 16 * (form.residual is not None)
+        shared_bytes = buffers_bytes(config.samples, self.buffer_bytes) + self.table.bytes
+        self.resident = chip.resident_blocks(self.threads, self.registers + 8 * (config.samples > 1), shared_bytes)
+
+    @property
+    def products(self) -> int:
+        """Those of one thread that are unrolled."""
+        return math.prod(self.tile) * self.sweeps[0].taps * self.tap_rows
+
+
+def _vector_axis(form: Form) -> int:
+    return COLUMNS if form.input.along == "rows" else CHANNELS
+
+
+def _block_sides(extent: int, side: int, counts: Ints) -> list[int]:
+    """Multiples of a thread's side that waste little. Of those that span the extent, only the least."""
+    spanning = round_up(extent, side)
+    sides = {min(side * count, spanning) for count in counts}
+    return common.least_wasteful(sorted(sides), extent)
+
+
+def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
+    form = common.check_supported(problem)
+    if problem.channels != 1:
+        raise Unsuitable(f"it takes only groups of one channel, not of {problem.channels}")
+    if (
+        problem.terms > (MAX_INT8_TERMS if problem.input.dtype == "int8" else IEEE_PROMOTION_TERMS)
+        or form.taps[-1] > MAX_ROW_TAPS
+    ):
+        raise Unsuitable(f"a filter of {form.taps} is too large for it")
+    along = _vector_axis(form)
+    width, height, *_ = *common.extents(problem), 1
+    for tile in _THREAD_TILES[along]:
+        if tile[2] > height:
+            continue
+        sides = (
+            common.least_wasteful(_BLOCK_FILTERS[along], problem.filters),
+            _block_sides(width, tile[1], _THREADS_ACROSS),
+            _block_sides(height, tile[2], _THREADS_DOWN),
+        )
+        for filters, columns, rows in itertools.product(*sides):
+            workers = filters * columns * rows // math.prod(tile)
+            # A tiny problem has no box that keeps a whole block busy.
+            largest = (filters, columns, rows) == tuple(side[-1] for side in sides)
+            if workers <= 512 and (workers >= 96 or largest):
+                yield from _fittings(problem, form, (filters, columns, rows, *tile), chip)
+
+
+def _fittings(problem: Problem, form: Form, sizes: Ints, chip: Chip) -> Iterator[Config]:
+    filters, columns, rows, *tile = sizes
+    along, lead = _vector_axis(form), input_lead(problem, columns)
+    crosswise = (form.output.along == "rows") != (along == COLUMNS)
+    narrow = along == COLUMNS and vector_width(form, form.output, COLUMNS, tile[1]) < tile[1]
+    ways_out = (True,) if crosswise else (False, True) if narrow else (False,)
+    for staged, samples in itertools.product(ways_out, common.sample_counts(problem, chip)):
+        config = Config(filters, columns, rows, tile[0], tile[1], tile[2], lead, staged, samples)
+        geometry = Geometry(form, config, chip)
+        if (
+            geometry.products <= MAX_UNROLLED_PRODUCTS[chip.vendor]
+            and math.prod(geometry.table.sizes) <= common.MAX_COPIES * geometry.threads
+            and common.fits(problem, config, geometry)
+        ):
+            yield config
+
+
+def work(problem: Problem, config: Config, chip: Chip) -> BoxWork:
+    form = form_of(problem)
+    geometry = Geometry(form, config, chip)
+    rounds, outputs = problem.terms // (geometry.sweeps[0].taps * geometry.tap_rows), math.prod(geometry.tile)
+    inputs = rounds * geometry.input_rows * geometry.input_columns * config.thread_filters
+    products, run = rounds * geometry.products, geometry.tile[geometry.along]
+    width = vector_width(form, form.output, geometry.along, run)
+    return common.work(
+        problem,
+        config,
+        geometry,
+        chip,
+        direct_stores=None if config.staged else outputs // width,
+        scattered=width < run,
+        arithmetic=products / 2 + 2 * products / form.taps[-1] if form.fp16_sums else products + inputs,
+        shared_accesses=inputs / geometry.read_width + problem.terms * ceil_div(config.thread_filters, 4),
+        other_loads=ceil_div(math.prod(geometry.table.sizes), geometry.threads) / config.samples,
+        samples=config.samples,
+    )

@@ -1,0 +1,228 @@
+"""Groups of up to 32 channels on the tensor cores, in two dimensions, with the filters in registers.
+
+Narrower groups are merged side by side into block-diagonal ones.
+
+Tiles:    a box of a few groups for each block, 16 columns wide. Each warp has 16 of one group's filters, and streams
+          down the patch: each row that it fetches serves every row of the filter.
+Memory:   the patch, pixel by pixel, and that of the next sample. The filters come straight from global memory.
+Barriers: one after each sample's copies, and two more if the sums leave through the patch's memory.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tilewright.kernels.algorithm import BoxWork, Unsuitable, algorithm
+from tilewright.kernels.direct import common
+from tilewright.kernels.passes.repack import Packing, block_diagonal
+from tilewright.lang import (
+    Registers,
+    Value,
+    constant,
+    f32,
+    i32,
+    i64,
+    load,
+    minimum,
+    pack,
+    parameter,
+    thread_index,
+    u32,
+    warp_index,
+)
+from tilewright.problem import Problem, ceil_div, round_up
+from tilewright.targets import Chip
+from tilewright.targets.capabilities import follow_previous_kernel, warp_instruction
+from tilewright.targets.nvidia.mma import SIDE, SQUARE
+from tilewright.tiles.core.form import Form, form_of
+from tilewright.tiles.core.promotion import clear
+from tilewright.tiles.core.strided import Strided
+from tilewright.tiles.direct.box_fallback import exact_runs
+from tilewright.tiles.direct.box_loaders import column_run, input_lead, load_patch, patch_spread
+from tilewright.tiles.direct.box_memory import CHANNELS, COLUMNS, SharedBox
+from tilewright.tiles.direct.box_writers import Runs, RunWriter, StagedWriter, staging
+from tilewright.tiles.direct.boxes import Box, BoxTiling, own_box, sweeps
+from tilewright.tiles.direct.patches import Patches, buffers_bytes
+from tilewright.tiles.epilogue.fallback import Reach
+
+MOST_CHANNELS, MOST_FILTER_REGISTERS = 32, 100
+
+# The adjacent filters that each lane ends up with.
+RUN = 4
+
+
+@dataclass(frozen=True)
+class Config(BoxTiling):
+    # The patch's unused columns on the left, which bring its start to a whole vector of the input.
+    lead: int
+    samples: int
+    # The groups that act as one. Their zeros are made as the filters load, which saves repacking them.
+    merged: int
+
+
+@common.remembered
+class Geometry:
+    """What follows from a config."""
+
+    def __init__(self, form: Form, config: Config, chip: Chip) -> None:
+        assert form.group is not None
+        (self.channels, self.filters), (across, down) = (config.merged * each for each in form.group), sweeps(form)
+        self.groups, self.group_warps = config.filters // self.filters, ceil_div(self.filters, SIDE)
+        self.threads, run = self.groups * self.group_warps * chip.lanes, column_run(form, config.columns)
+        sizes = (
+            self.groups * self.channels,
+            round_up(config.lead + across.span(config.columns), run),
+            down.span(config.rows),
+        )
+        self.patch = SharedBox(form.input.type, sizes, CHANNELS, staggered=COLUMNS, parted=across.spacing % 2 == 0)
+        self.spread = patch_spread(form, self.patch, run, 1, self.threads)
+        self.staged = form.output.along == "rows"
+        self.buffer_bytes = max(self.patch.bytes, staging(form, config, CHANNELS).bytes if self.staged else 0)
+        self.filter_registers = 4 * math.prod(form.taps) * ceil_div(self.channels, SIDE)
+        self.registers = (
+            self.filter_registers + config.rows * SIDE * SIDE // chip.lanes + 56 + 24 * (across.spacing > 1)
+        )
+        self.resident = chip.resident_blocks(
+            self.threads, self.registers + 8 * (config.samples > 1), buffers_bytes(config.samples, self.buffer_bytes)
+        )
+
+
+def _loads_in_pairs(form: Form) -> bool:
+    return form.weight.channel_run_bytes >= u32.bytes
+
+
+def _merged_groups(problem: Problem, form: Form) -> int:
+    """As many as fill a warp's filters."""
+    count = max(SIDE // max(problem.channels, problem.group_filters), 1)
+    return count if _loads_in_pairs(form) and problem.channels % 2 == 0 else 1
+
+
+def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
+    form = common.check_for_tensor_cores(problem, chip)
+    if form.padded_filters:
+        raise Unsuitable("it cannot write an output's padding channels")
+    merged = _merged_groups(problem, form)
+    channels, filters = merged * problem.channels, merged * problem.group_filters
+    if channels % SQUARE or filters % RUN or max(channels, filters) > MOST_CHANNELS:
+        raise Unsuitable(f"its groups cannot be packed to a multiple of {SQUARE} channels, up to {MOST_CHANNELS}")
+    sizes = (
+        common.least_wasteful((1, 2, 3, 4, 8), ceil_div(problem.groups, merged)),
+        common.least_wasteful((2, 4, 7, 8), common.extents(problem)[1]),
+    )
+    lead = input_lead(problem, SIDE)
+    for groups, rows, samples in itertools.product(*sizes, common.sample_counts(problem, chip)):
+        config = Config(groups * filters, SIDE, rows, lead, samples, merged)
+        geometry = Geometry(form, config, chip)
+        if geometry.filter_registers <= MOST_FILTER_REGISTERS and common.fits(problem, config, geometry):
+            yield config
+
+
+def packing(problem: Problem, config: Config, chip: Chip) -> Packing | None:
+    return None if _loads_in_pairs(form_of(problem)) else block_diagonal(problem, 1)
+
+
+def work(problem: Problem, config: Config, chip: Chip) -> BoxWork:
+    geometry = Geometry(form_of(problem), config, chip)
+    return common.work(
+        problem,
+        config,
+        geometry,
+        chip,
+        direct_stores=None if geometry.staged else 2 * config.rows,
+        arithmetic=0,
+        shared_accesses=4 * geometry.patch.sizes[-1] * problem.taps[-1] * ceil_div(geometry.channels, SIDE),
+        other_loads=geometry.filter_registers / config.samples,
+        samples=config.samples,
+        products=config.rows * geometry.filter_registers / 4,
+    )
+
+
+def _load_filters(
+    form: Form, geometry: Geometry, first: Value, remaining: Value, lane_row: Value, lane_column: Value
+) -> dict[tuple[int, int, int], Value]:
+    """A lane's share of 16 filters, by (channel, column, row). They are shuffled so that its sums will be adjacent."""
+    assert form.group is not None
+    weight = Strided.weight(form.weight, form.taps, form.flipped)
+    group_channels, group_filters = form.group
+    filters = {}
+    own = [lane_row // 2 * RUN + 2 * half + lane_row % 2 for half in range(2)]
+    # Where each filter's own channels begin, as this lane counts them.
+    leads = [(first + each) % geometry.filters // group_filters * group_channels - lane_column for each in own]
+    starts = [
+        weight.start() + (first + each).to(i64) * weight.row - (lead * form.itemsize).to(i64)
+        for each, lead in zip(own, leads, strict=True)
+    ]
+    for channel, row, column in itertools.product(range(0, geometry.channels, SIDE), *map(range, form.taps)):
+        tap = weight.spatial[0] * column + weight.spatial[1] * row
+        filters[channel, column, row] = pack(
+            [
+                load(u32, start + tap + at * form.itemsize, (each < remaining) & ((at - lead).to(u32) < group_channels))
+                for start, each, lead in zip(starts, own, leads, strict=True)
+                for at in (channel, channel + SQUARE)
+            ]
+        )
+    return filters
+
+
+def _multiply(
+    form: Form, config: Config, chip: Chip, first_channel: Value, filters: dict[tuple[int, int, int], Value]
+) -> Runs:
+    """`first_channel` is the address of that of the warp's group, in the patch."""
+    geometry, instruction = Geometry(form, config, chip), warp_instruction(chip, form.product_types)
+    patch, (across, down) = geometry.patch, sweeps(form)
+    source_row, source_chunk = instruction.a_source(thread_index() % chip.lanes)
+    sums = [Registers("sums", f32, instruction.registers) for _ in range(config.rows)]
+    clear(sums)
+    for channel in range(0, geometry.channels, SIDE):
+        # Past the group's last channel the filters are zeros, and the square before is fetched again.
+        own = channel + source_chunk * (SQUARE if channel + SQUARE < geometry.channels else 0)
+        inputs_at = patch.around(first_channel, (own, source_row * across.spacing))
+        for input_row, column in itertools.product(range(patch.sizes[-1]), range(across.taps)):
+            inputs = instruction.fetch(inputs_at((0, config.lead + column, input_row)))
+            for row in range(config.rows):
+                if 0 <= (tap_row := input_row - row * down.spacing) < down.taps:
+                    instruction.multiply(sums[row], inputs, filters[channel, column, tap_row])
+
+    runs: dict[tuple[int, ...], list[Value]] = {}
+    for (row, registers), index in itertools.product(enumerate(sums), range(instruction.registers)):
+        runs.setdefault((0, instruction.register_offset(index)[0], row), []).append(registers[index])
+    return runs
+
+
+def adds_zero_terms(problem: Problem, config: Config) -> bool:
+    """Off the diagonal of merged groups, or past a group's last channel."""
+    return config.merged > 1 or problem.channels % SIDE != 0
+
+
+@algorithm(configs, work, packing, adds_zero_terms=adds_zero_terms)
+def narrow(form: Form, config: Config, chip: Chip) -> None:
+    geometry, first = Geometry(form, config, chip), own_box(form, config)
+    patch, threads = geometry.patch, geometry.threads
+    common.launch(config, geometry, config.samples)
+
+    warp, lane = warp_index().named("warp"), thread_index() % chip.lanes
+    lane_row, lane_column = warp_instruction(chip, form.product_types).lane_origin(lane)
+    group = warp // geometry.group_warps
+    first_filter = group * geometry.filters + warp % geometry.group_warps * SIDE
+    filter_stop = (group + 1) * geometry.filters
+    remaining = minimum(filter_stop, parameter("filters", lambda p: p.filters) - first.first[CHANNELS]) - first_filter
+    first_channel = first.first[CHANNELS] // geometry.filters * geometry.channels
+    follow_previous_kernel(chip)
+
+    def copy(buffer: Value, box: Box) -> None:
+        load_patch(form, patch, buffer, geometry.spread, box, chip, first_channel, lead=config.lead)
+
+    patches = Patches(first, config.samples, geometry.buffer_bytes, copy, chip)
+    filters = _load_filters(form, geometry, first.first[CHANNELS] + first_filter, remaining, lane_row, lane_column)
+    for buffer, box in patches:
+        runs = _multiply(form, config, chip, buffer + patch.offset((group * geometry.channels,)), filters)
+        writer = (
+            StagedWriter(form, config, CHANNELS, buffer, threads)
+            if geometry.staged
+            else RunWriter(form, config, CHANNELS)
+        )
+        origin = first_filter + lane_column // 2 * RUN, lane_row, constant(0, i32)
+        writer.store(box, origin, exact_runs(form, box, origin, runs, CHANNELS, Reach(CHANNELS, RUN)), filter_stop)

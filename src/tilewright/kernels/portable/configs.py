@@ -1,0 +1,166 @@
+"""The portable main loop's host side: the configs that fit a problem, and the work that each does."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tilewright.kernels.algorithm import PortableWork
+from tilewright.kernels.passes.repack import MAX_GROWTH_BYTES, Packing, packed
+from tilewright.lang import f32, u32, u32x4
+from tilewright.problem import VECTOR_BYTES, Problem, ceil_div, channels_last, merged
+from tilewright.targets import Chip
+from tilewright.targets.capabilities import warp_instruction, warp_instructions
+from tilewright.targets.warp_instruction import WarpInstruction
+from tilewright.tiles.core.form import FP8_PROMOTION_TERMS, IEEE_PROMOTION_TERMS, PROMOTION_TERMS, Access, Form, form_of
+from tilewright.tiles.core.schedule import tile_count
+from tilewright.tiles.core.strided import chunk_channels, load_unit
+from tilewright.tiles.core.tiling import Tiling
+from tilewright.tiles.epilogue.warp_writer import WarpBuffer
+from tilewright.tiles.warp.operands import has_tap_masks, sum_sizes
+from tilewright.tiles.warp.staged_loader import DirectLoader, loader_for
+
+# (filters, pixels) for a block and for a warp.
+_NVIDIA_SHAPES = (
+    ((128, 256), (64, 64)),
+    ((128, 128), (64, 64)),
+    ((64, 256), (64, 64)),
+    ((128, 192), (64, 48)),
+    ((128, 160), (32, 80)),
+    ((128, 96), (64, 48)),
+    ((128, 128), (64, 32)),
+    ((64, 128), (64, 32)),
+    ((64, 64), (32, 32)),
+    ((32, 128), (32, 32)),
+    ((16, 128), (16, 32)),
+)
+_AMD_SHAPES = (
+    ((128, 128), (64, 64)),
+    ((128, 64), (64, 32)),
+    ((64, 128), (32, 64)),
+    ((64, 64), (32, 32)),
+    ((32, 128), (32, 32)),
+    ((16, 128), (16, 32)),
+)
+# In tiles of wmma. A warp has two sets of registers for sums, and any further tiles wait on its stack.
+_VORTEX_SHAPES = (((4, 4), (1, 2)), ((4, 2), (2, 1)), ((4, 4), (2, 2)), ((2, 4), (1, 2)), ((1, 4), (1, 2)))
+
+# Of a thread's 255 registers, what sums and loads in flight may take. Addresses and operands need the rest.
+_REGISTER_BUDGET = 176
+
+
+@dataclass(frozen=True)
+class Config(Tiling):
+    warp_filters: int
+    warp_pixels: int
+
+    @property
+    def warps(self) -> int:
+        return self.filters // self.warp_filters * (self.pixels // self.warp_pixels)
+
+    def instruction_for(self, form: Form, chip: Chip) -> WarpInstruction:
+        return _instruction(form, chip)
+
+
+@dataclass(frozen=True)
+class ChoosingConfig(Config):
+    """For chips that have several instructions for a type."""
+
+    instruction: str
+
+    def instruction_for(self, form: Form, chip: Chip) -> WarpInstruction:
+        return warp_instructions(chip, form.product_types)[self.instruction]
+
+
+def _instruction(form: Form, chip: Chip) -> WarpInstruction:
+    """The default, whose types are those of all the others."""
+    return warp_instruction(chip, form.product_types)
+
+
+def promotion_terms(form: Form, chip: Chip) -> int | None:
+    instruction = _instruction(form, chip)
+    if instruction.a_type == f32 and not instruction.prepare:
+        return IEEE_PROMOTION_TERMS if form.long_ieee_sum else None
+    return FP8_PROMOTION_TERMS if form.is_fp8 else PROMOTION_TERMS if form.long_sum else None
+
+
+def _sum_registers(form: Form, config: Config, chip: Chip) -> int:
+    return config.warp_filters * config.warp_pixels // chip.lanes * (2 if promotion_terms(form, chip) else 1)
+
+
+def step_count(problem: Problem, config: Config, chip: Chip) -> int:
+    type = _instruction(form_of(problem), chip).a_type
+    return ceil_div(math.prod(sum_sizes(problem, type)), config.depth // chunk_channels(type))
+
+
+def shared_bytes(form: Form, config: Config, chip: Chip) -> int:
+    buffers = 2 * (config.filters + config.pixels) * config.depth * _instruction(form, chip).a_type.bytes
+    return max(buffers, config.warps * WarpBuffer(form, config.warp_pixels, config.warp_filters).bytes)
+
+
+def packing(problem: Problem, config: Config | None, chip: Chip) -> Packing | None:
+    """A convolution's filters load best as one matrix, with whole chunks for each tap."""
+    weight, form = problem.weight, form_of(problem)
+    terms = merged(weight.axes[dimension] for dimension in channels_last(len(weight.shape))[:-1])
+    is_matrix = terms is not None and form.weight.along == "vectors" and not problem.flipped
+    if not problem.rank or not weight.size or is_matrix:
+        return None
+    wanted = Packing(weight.dtype, chunk_channels(_instruction(form, chip).a_type))
+    return wanted if wanted.of(problem).bytes <= weight.bytes + MAX_GROWTH_BYTES else None
+
+
+def _loader_registers(form: Form, access: Access, rows: int, config: Config, chip: Chip) -> float:
+    """What is in flight, and each row's address and mask. In a weight gradient a row also holds its tap."""
+    instruction = _instruction(form, chip)
+    chunk, unit = chunk_channels(instruction.a_type), load_unit(access, instruction.a_type)
+    in_flight = 0 if loader_for(access, instruction, chip) is DirectLoader else 4 if unit in (u32, u32x4) else chunk
+    each = chunk + 5 + form.layer.rank if form.layer else in_flight + 3
+    return rows * config.depth / chunk / (config.warps * chip.lanes) * each
+
+
+def _tilings(form: Form, chip: Chip) -> Iterator[Config]:
+    default = _instruction(form, chip)
+    shapes = {"nvidia": _NVIDIA_SHAPES, "amd": _AMD_SHAPES, "vortex": _VORTEX_SHAPES}[chip.vendor]
+    unit, row_sizes = (default.rows, (32, 64)) if chip.vendor == "vortex" else (1, (64, 128))
+    for (block, warp), row_bytes in itertools.product(shapes, row_sizes):
+        filters, pixels, warp_filters, warp_pixels = (unit * side for side in (*block, *warp))
+        sizes = filters, pixels, row_bytes // default.a_type.bytes, warp_filters, warp_pixels
+        if chip.vendor == "nvidia":
+            yield Config(*sizes)
+            continue
+        for name, instruction in warp_instructions(chip, form.product_types).items():
+            if warp_pixels % instruction.rows == warp_filters % instruction.columns == 0:
+                yield ChoosingConfig(*sizes, name)
+
+
+def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
+    form = form_of(packed(problem, packing(problem, None, chip)))
+    for config in _tilings(form, chip):
+        filters, pixels, instruction = config.filters, config.pixels, config.instruction_for(form, chip)
+        sides = (form.weight, filters), (form.input, pixels)
+        registers = _sum_registers(form, config, chip) + sum(
+            _loader_registers(form, *side, config, chip) for side in sides
+        )
+        # A lane of plain FMA holds a chunk of each of its rows and columns. Rows without masks hold positions.
+        registers += 72 if instruction.registers == 1 else 0
+        registers += 0 if has_tap_masks(form) else 24
+        # After sm89, the compiler widens the operands of an fp8 mma.sync in registers.
+        registers += 48 if form.is_fp8 and chip.generation > 89 else 0
+        rows_at_once = config.warps * chip.lanes * VECTOR_BYTES // (config.depth * instruction.a_type.bytes)
+        if (
+            registers <= _REGISTER_BUDGET
+            and shared_bytes(form, config, chip) <= chip.shared_bytes
+            and all(rows < rows_at_once or rows % rows_at_once == 0 for _, rows in sides)
+            and filters < 2 * max(problem.group_filters, 16)
+            and (problem.splits == 1 or step_count(problem, config, chip) >= 2 * problem.splits)
+        ):
+            yield config
+
+
+def work(problem: Problem, config: Config, chip: Chip) -> PortableWork:
+    form, steps = form_of(problem), ceil_div(step_count(problem, config, chip), problem.splits)
+    tiles = tile_count(problem, config, ceil_div(problem.pixels, config.pixels))
+    resident = chip.registers // (config.warps * chip.lanes * (_sum_registers(form, config, chip) + 110))
+    return PortableWork(config, tiles, steps, config.instruction_for(form, chip), config.warps, max(resident, 1))

@@ -1,0 +1,5 @@
+"""Implicit GEMM on Hopper, by TMA and wgmma. The three mainloops differ in how they load the input."""
+
+from tilewright.kernels.sm90 import gather, halo, im2col
+
+ALGORITHMS = im2col.im2col, halo.halo, gather.gather

@@ -1,0 +1,153 @@
+"""Implicit GEMM on Hopper, for any filter, stride and dilation. A matrix product is the case with no taps.
+
+Tiles:    `filters` by a run of `pixels` consecutive output pixels, dealt to one persistent block on each SM.
+Memory:   one ring. A stage holds `depth` channels of one tap, for the tile's filters and for its pixels. TMA gathers
+          the pixels in its im2col mode, so each input is loaded once for each tap.
+Barriers: the producer fills a stage when it is empty. Consumers read it when it is full, and empty it one step later.
+          The producer runs on into the next tile while they store this one.
+
+A weight gradient is a product of two transposed matrices, one of which TMA gathers from the layer's input.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from tilewright.kernels.algorithm import HopperWork, Unsuitable, algorithm, always
+from tilewright.kernels.sm90 import common
+from tilewright.problem import Problem, ceil_div, layer_of, rewrites
+from tilewright.targets import Chip
+from tilewright.targets.nvidia import wgmma
+from tilewright.targets.nvidia.swizzle import SPANS_BYTES
+from tilewright.targets.nvidia.tensor_map import IM2COL_BITS, MAX_TRAVERSAL_STRIDE
+from tilewright.tiles.core.form import Form, form_of
+from tilewright.tiles.core.pixels import Runs
+from tilewright.tiles.core.schedule import Schedule, tile_count
+from tilewright.tiles.core.tiling import HopperTiling
+from tilewright.tiles.core.window import Window
+from tilewright.tiles.epilogue.fallback import exact_fragment
+from tilewright.tiles.sm90.pipeline import Ring
+from tilewright.tiles.sm90.roles import crew_for
+from tilewright.tiles.sm90.taps import LiveTaps
+from tilewright.tiles.sm90.tma_loaders import filter_loader, im2col_corners, run_loader
+from tilewright.tiles.sm90.warpgroup_gemm import WarpgroupGemm
+
+
+@dataclass(frozen=True)
+class Config(HopperTiling):
+    stages: int
+
+
+def _check_window(problem: Problem) -> None:
+    bits, (lower, upper) = IM2COL_BITS[problem.rank], im2col_corners(problem)
+    limit = 1 << bits - 1
+    if problem.input.block:
+        raise Unsuitable("TMA's walk over the pixels cannot pass over blocks of channels")
+    if max(problem.stride) > MAX_TRAVERSAL_STRIDE:
+        raise Unsuitable(f"TMA takes strides up to {MAX_TRAVERSAL_STRIDE}, not {problem.stride}")
+    if not all(-limit <= corner < limit for corner in lower + upper) or max(problem.reach) >> bits:
+        raise Unsuitable(f"TMA cannot start or end a window more than {limit} from the input's edge")
+
+
+def _check_gradient(layer: Problem, panel_rows: int) -> None:
+    form = form_of(layer)
+    common.check_tma_reads_input(layer)
+    _check_window(layer)
+    if form.itemsize != 2 or not form.channels_fastest or not layer.output.as_matrix():
+        raise Unsuitable("its weight gradients need 16-bit channels-last tensors, and no gaps in the output's gradient")
+    if panel_rows * form.itemsize < SPANS_BYTES[0]:
+        raise Unsuitable(f"its weight gradients need a multiple of 16 channels, not {layer.channels}")
+
+
+def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
+    if panel_rows := common.check_supported(problem, chip).panel_rows:
+        _check_gradient(layer_of(problem), panel_rows)
+    problem = rewrites.pointwise_as_batch(problem)
+    common.check_tma_reads_input(problem)
+    if problem.rank:
+        _check_window(problem)
+    form = form_of(problem)
+    if not all(tensor.as_matrix() for tensor in (problem.output, problem.residual) if tensor):
+        # TMA moves a run of pixels only if they are evenly spaced.
+        form = replace(form, output=replace(form.output, suits_tma=False))
+    for depth in common.step_depths(problem, most=form.input.block):
+        if ceil_div(problem.channels, depth) >= problem.splits:
+            yield from _fittings(problem, form, depth, chip)
+
+
+def _fittings(problem: Problem, form: Form, depth: int, chip: Chip) -> Iterator[Config]:
+    offered = common.wide_shapes if form.layer or not form.input.suits_tma else common.shapes
+    panel = wgmma.ROWS // 2 if form.layer else wgmma.ROWS
+    for tiling in common.tilings(problem, form, depth, ("none", "filters", "pixels"), offered):
+        if not form.input.suits_tma and tiling.pixels % panel:
+            continue
+        size_bytes = common.stage_bytes(form, tiling, tiling.filters) + common.stage_bytes(form, tiling, tiling.pixels)
+        for stored, stages in common.ways_out(form, tiling, chip, size_bytes.__rfloordiv__):
+            yield Config(**vars(stored), stages=stages)
+
+
+def _short_rows(problem: Problem, config: Config) -> int:
+    if panel_rows := form_of(problem).panel_rows:
+        return config.filters // panel_rows * config.depth // config.blocks_sharing_filters
+    return config.pixels if problem.rank and config.depth * problem.input.itemsize < 128 else 0
+
+
+def work(problem: Problem, config: Config, chip: Chip) -> HopperWork:
+    row_bytes = config.depth * problem.input.itemsize
+    requested_rows = config.filters / config.blocks_sharing_filters + config.pixels / config.blocks_sharing_pixels
+    return HopperWork(
+        config,
+        tiles=tile_count(problem, config, ceil_div(problem.pixels, config.pixels)),
+        steps_per_tile=ceil_div(common.channel_blocks(problem, config), problem.splits) * math.prod(problem.taps),
+        lookahead_steps=config.stages - 1,
+        received_bytes=(config.filters + config.pixels) * row_bytes,
+        requested_bytes=requested_rows * row_bytes,
+        short_rows=_short_rows(problem, config),
+    )
+
+
+@algorithm(
+    configs,
+    work,
+    common.packing,
+    view=rewrites.pointwise_as_batch,
+    adds_zero_terms=common.reads_next_group,
+    skips_padding=always,
+)
+def im2col(form: Form, config: Config, chip: Chip) -> None:
+    crew = crew_for(config, common.TMA_STAFFING)
+    runs, window = Runs(form, config.pixels), Window(form)
+    schedule = Schedule(form, config, runs, lambda problem: common.channel_blocks(problem, config))
+    schedule.launch_persistent(common.TMA_STAFFING.threads, chip.sms)
+    live_taps = LiveTaps(form, config, window, runs)
+
+    filters, pixels = filter_loader(form, config), run_loader(form, config, window, runs)
+    ring = Ring("operands", config.stages, [filters, pixels], crew.readers)
+    writer = common.writer_for(form, config, runs, crew)
+    crew.start()
+
+    with crew.producers(), crew.producer(0):
+        for tile in schedule:
+            filters_at, pixels_at, taps = filters.locate(tile), pixels.locate(tile), live_taps.of(tile)
+            for channel in tile.each_step("channel", config.depth):
+                for tap in taps:
+                    with ring.filling() as stage:
+                        filters.load(stage, filters_at, channel, tap)
+                        pixels.load(stage, pixels_at, channel + tile.first_channel, tap)
+        ring.drain()
+
+    with crew.consumers():
+        for tile in schedule:
+            steps = tile.steps * live_taps.of(tile).count()
+            with crew.taking_tile({ring: steps}):
+                gemm = WarpgroupGemm(form, config, crew, [ring])
+                with writer.storing(gemm.fragments, tile):
+                    with crew.multiplying():
+                        for _ in gemm.steps(steps, terms=config.depth):
+                            with gemm.reading(ring) as stage:
+                                gemm.accumulate(stage[filters], stage[pixels])
+                    gemm.finish()
+                    exact_fragment(form, gemm.accumulators, runs, tile)
+        writer.finish()

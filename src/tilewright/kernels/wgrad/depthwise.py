@@ -1,0 +1,126 @@
+"""A depthwise layer's weight gradient by plain FMA, in one to three dimensions, for any type.
+
+Tiles:    a few filters for each block. A thread sums one row of one filter, sliding along a few outputs at a time.
+Memory:   a box of the output's gradient, and its patch of inputs, both pixel by pixel.
+Barriers: one after the copies, and one before the next box's.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from tilewright.kernels.algorithm import BoxWork, Unsuitable, algorithm, always
+from tilewright.kernels.direct import common as direct
+from tilewright.kernels.wgrad import common
+from tilewright.lang import Int, Value, Variable, f32, load, loop, minimum, multiply_add, thread_index
+from tilewright.problem import Problem, layer_of, round_up
+from tilewright.targets import Chip
+from tilewright.targets.capabilities import follow_previous_kernel
+from tilewright.tiles.core.form import IEEE_PROMOTION_TERMS, Form, form_of
+from tilewright.tiles.core.thread_map import digits
+from tilewright.tiles.direct.box_loaders import input_lead
+from tilewright.tiles.direct.box_memory import CHANNELS, COLUMNS, SharedBox
+from tilewright.tiles.direct.box_sums import BoxSums, Factor, gradient_form, gradient_view
+from tilewright.tiles.direct.boxes import BoxTiling, sweeps
+
+# The outputs that a thread holds at once.
+RUN = 8
+MOST_THREADS = 512
+
+
+@dataclass(frozen=True)
+class Config(BoxTiling):
+    lead: int
+
+
+class Geometry:
+    """What follows from a config."""
+
+    def __init__(self, layer: Form, config: Config, chip: Chip) -> None:
+        self.across, self.workers = sweeps(layer)[0], (config.filters, *layer.taps[-2::-1])
+        self.threads, sizes = round_up(math.prod(self.workers), chip.lanes), config.sizes(layer)
+        factor = partial(Factor.of, sizes=sizes, threads=self.threads, along=CHANNELS, staggered=COLUMNS)
+        self.factors = [
+            factor(layer, layer_of, lead=config.lead, repeats=layer.multiplier),
+            factor(gradient_form(layer), gradient_view),
+        ]
+        self.resident = common.resident_blocks(self.factors, self.across.taps + self.across.span(RUN) + 80, chip)
+
+
+def _period(form: Form) -> int | None:
+    return IEEE_PROMOTION_TERMS if form.long_ieee_sum else None
+
+
+def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
+    layer, form = common.check_supported(problem)
+    if layer.channels != 1 or not form.group:
+        raise Unsuitable("it takes only depthwise layers")
+    width, height, *_ = *direct.extents(layer), 1
+    sides = (
+        direct.least_wasteful((4, 8, 16, 32, 64, 128), layer.filters, slack=1.35),
+        direct.least_wasteful((8, 16, 32, 64), width),
+        direct.least_wasteful((1, 4, 7, 8), height),
+    )
+    for filters, columns, rows in (
+        itertools.product(*sides) if common.can_promote(problem, _period(form_of(problem))) else ()
+    ):
+        config = Config(filters, columns, rows, input_lead(layer, columns))
+        if filters * math.prod(layer.taps[:-1]) <= MOST_THREADS and Geometry(form, config, chip).resident:
+            yield config
+
+
+def work(problem: Problem, config: Config, chip: Chip) -> BoxWork:
+    geometry, outputs = Geometry(form_of(layer_of(problem)), config, chip), config.columns * config.rows
+    reads = outputs * (1 + geometry.across.span(RUN) / RUN)
+    return common.work(
+        problem,
+        config,
+        geometry.factors,
+        chip,
+        weight_tiles=common.filter_tiles(problem, config),
+        resident=geometry.resident,
+        sums=geometry.across.taps,
+        arithmetic=outputs * geometry.across.taps + reads,
+        shared_accesses=reads,
+    )
+
+
+def _read(patch: SharedBox, first: Value, count: int) -> list[Value]:
+    return [load(patch.type, first + patch.offset((0, column))).to(f32) for column in range(count)]
+
+
+@algorithm(configs, work, direct.no_packing, adds_zero_terms=always)
+def depthwise_gradient(form: Form, config: Config, chip: Chip) -> None:
+    assert form.layer is not None
+    geometry = Geometry(form.layer, config, chip)
+    across, (patch, box) = geometry.across, (factor.patch for factor in geometry.factors)
+    split, tile = common.launch_by_filters(config, geometry.threads, geometry.resident)
+    summing = BoxSums(form, config, geometry.factors, split, _period(form), chip)
+
+    # The threads that round the last warp off repeat the work of the last one before them.
+    workers, thread = math.prod(geometry.workers), thread_index()
+    filter, *tap_row = digits(minimum(thread, workers - 1), geometry.workers)
+    inputs_at = summing.addresses[0] + patch.offset((filter, config.lead, *tap_row))
+    gradients_at = summing.addresses[1] + box.offset((filter,))
+    down = sweeps(form.layer)[1].spacing if tap_row else 0
+    own, first_tap = tile * config.filters + filter, thread // config.filters * across.taps
+    follow_previous_kernel(chip)
+
+    def locate(tap: Int) -> tuple[Value, Value]:
+        return summing.locate(own, 0, first_tap + tap), (own < summing.filters) & (thread < workers)
+
+    for _ in summing.rounds():
+        sums = [Variable("sum", 0.0) for _ in range(across.taps)]
+        for _ in summing.boxes([tile * config.filters] * 2):
+            for row in loop(0, config.rows, name="row"):
+                for column in loop(0, config.columns, RUN, "column"):
+                    corner = patch.offset((0, column * across.spacing, row * down))
+                    inputs = _read(patch, inputs_at + corner, across.span(RUN))
+                    for index, gradient in enumerate(_read(box, gradients_at + box.offset((0, column, row)), RUN)):
+                        for total, seen in zip(sums, inputs[index * across.spacing :], strict=False):
+                            total.set(multiply_add(seen, gradient, total))
+        summing.store({(tap,): total for tap, total in enumerate(sums)}, locate)

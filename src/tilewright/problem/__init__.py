@@ -1,0 +1,43 @@
+"""What a call asks for, as plain records that every package may import, and the pure rewrites of those."""
+
+from tilewright.problem.convolution import Fallback, Interleaving, Problem, WeightGradient, layer_of
+from tilewright.problem.tensor import (
+    FNUZ_DTYPES,
+    FP8_DTYPES,
+    VECTOR_BYTES,
+    Axis,
+    Ints,
+    Tensor,
+    ceil_div,
+    channels_last,
+    collapsed,
+    hashed_once,
+    itemsize,
+    merged,
+    round_up,
+    row_major,
+    sum_dtype,
+)
+
+__all__ = [
+    "FNUZ_DTYPES",
+    "FP8_DTYPES",
+    "VECTOR_BYTES",
+    "Axis",
+    "Fallback",
+    "Interleaving",
+    "Ints",
+    "Problem",
+    "Tensor",
+    "WeightGradient",
+    "ceil_div",
+    "channels_last",
+    "collapsed",
+    "hashed_once",
+    "itemsize",
+    "layer_of",
+    "merged",
+    "round_up",
+    "row_major",
+    "sum_dtype",
+]

@@ -1,0 +1,188 @@
+"""A convolution, a matrix product or a weight gradient as kernels take it: described tensors, a window, an epilogue.
+
+Shapes use the usual letters: N samples, C input channels and K filters. A pixel is one output position of one sample.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from tilewright.problem.activations import Activation
+from tilewright.problem.tensor import Axis, Ints, Tensor, ceil_div, hashed_once
+
+
+@dataclass(frozen=True)
+class Interleaving:
+    """Filters that come in runs of so many `phases`, and deal one row of taps out among themselves.
+
+    The row is first padded with zeros: `lead` at its start, and at its end as many as give each phase the same count.
+    """
+
+    phases: int
+    lead: int
+
+    def taps(self, stored: Ints) -> Ints:
+        return *stored[:-1], ceil_div(self.lead + stored[-1], self.phases)
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """What a kernel needs to recompute a NaN from its own terms: the convolution as the caller's operands hold it.
+
+    Unless the plan `adds_zero_terms` of its own, the only zeros that are no terms are the layer's structural padding.
+    """
+
+    layer: Problem
+    adds_zero_terms: bool
+
+
+@hashed_once
+@dataclass(frozen=True)
+class Problem:
+    """A convolution of `input` (N, C, ...) with `weight` (K, C / groups, ...) into `output` (N, K, ...).
+
+    A matrix product is the case with no spatial dimension: (M, C) times the transpose of (K, C). The three tensors have
+    batch axes of the same sizes. With `splits`, each sum is left in that many parts, along a last batch axis that only
+    the output has. With a `fold`, each tap of the weight stands for so many, whose channels lie side by side. If
+    it is `flipped`, the weight's taps count from the last. `structural_padding` only lines up a phase of a transposed
+    convolution, so its zeros are no terms of the sums.
+
+    The output is `activation(alpha * (sum + shift) + bias + beta * residual)`, and zero in any channels that it has
+    beyond K. The residual has its shape. `beta`, and an `alpha` with no dimension, stand for numbers passed by value.
+    """
+
+    input: Tensor
+    weight: Tensor
+    output: Tensor
+    bias: Tensor | None = None
+    stride: Ints = ()
+    padding: tuple[tuple[int, int], ...] = ()
+    dilation: Ints = ()
+    padding_mode: str = "zeros"
+    allows_tf32: bool = False
+    splits: int = 1
+    fold: Ints = ()
+    alpha: Tensor | None = None
+    beta: Tensor | None = None
+    residual: Tensor | None = None
+    activation: Activation | None = None
+    groups: int = 1
+    allows_fp16_sums: bool = False
+    flipped: bool = False
+    interleaving: Interleaving | None = None
+    shift: Tensor | None = None
+    structural_padding: bool = False
+    fallback: Fallback | None = None
+
+    @property
+    def operands(self) -> tuple[Tensor, ...]:
+        """In the order that a call passes them: the numbers come first, and the output last."""
+        scale, scales = (None, self.alpha) if self.alpha and self.alpha.shape else (self.alpha, None)
+        every = scale, self.beta, self.input, self.weight, self.bias, scales, self.residual, self.shift, self.output
+        return tuple(filter(None, every))
+
+    @property
+    def filter_dtype(self) -> str:
+        """The type in which the filters are multiplied. The two kinds of fp8 may meet as they are."""
+        return self.weight.dtype if self.weight.itemsize == self.input.itemsize else self.input.dtype
+
+    @property
+    def rank(self) -> int:
+        return len(self.stride)
+
+    @property
+    def samples(self) -> int:
+        return self.input.shape[0]
+
+    @property
+    def channels(self) -> int:
+        """The input channels of one group."""
+        return self.input.shape[1] // self.groups
+
+    @property
+    def filters(self) -> int:
+        return self.weight.shape[0]
+
+    @property
+    def group_filters(self) -> int:
+        return self.filters // self.groups
+
+    @property
+    def taps(self) -> Ints:
+        return self.interleaving.taps(self.weight.shape[2:]) if self.interleaving else self.weight.shape[2:]
+
+    @property
+    def input_size(self) -> Ints:
+        return self.input.shape[2:]
+
+    @property
+    def output_size(self) -> Ints:
+        return self.output.shape[2:]
+
+    @property
+    def padding_before(self) -> Ints:
+        return tuple(before for before, _ in self.padding)
+
+    @cached_property
+    def reach(self) -> Ints:
+        """The distance from the first tap to the last, in each dimension."""
+        return tuple((taps - 1) * dilation for taps, dilation in zip(self.taps, self.dilation, strict=True))
+
+    @cached_property
+    def pixels(self) -> int:
+        return self.samples * math.prod(self.output_size)
+
+    @cached_property
+    def batches(self) -> int:
+        """How many independent problems there are: one for each place in the batch, and each split."""
+        return math.prod(size for size, _ in self.output.batch)
+
+    @cached_property
+    def terms(self) -> int:
+        """The length of the sum behind each output."""
+        return self.channels * math.prod(self.taps)
+
+    @cached_property
+    def bytes(self) -> int:
+        return sum(operand.bytes for operand in self.operands)
+
+
+@hashed_once
+@dataclass(frozen=True)
+class WeightGradient(Problem):
+    """The gradient of a `layer`'s weight, given its input and, in place of its output, that output's gradient.
+
+    It is a batch of matrix products, one for each group, whose sums run over the pixels. The output is the dense
+    weight, with a row for each filter and a column for each tap of each channel. `input` and `weight` only stand for
+    the two factors: the output's gradient, and what each tap sees of each channel.
+    """
+
+    layer: Problem = field(kw_only=True)
+
+    @classmethod
+    def of(cls, layer: Problem) -> WeightGradient:
+        def by_group(tensor: Tensor, size: int, stride: int, across: Axis) -> Tensor:
+            batch = ((layer.groups, size * stride),) * (layer.groups > 1)
+            return replace(tensor.with_axes((size, stride), across), batch=batch, block=None)
+
+        gradient, input, rows = layer.output, layer.input, layer.group_filters
+        return cls(
+            by_group(
+                gradient, rows, gradient.strides[1], (layer.pixels, (gradient.as_matrix() or gradient).strides[0])
+            ),
+            by_group(input, layer.terms, input.strides[1], (layer.pixels, 0)),
+            by_group(layer.weight, rows, layer.terms, (layer.terms, 1)),
+            allows_tf32=layer.allows_tf32,
+            layer=layer,
+        )
+
+    @property
+    def operands(self) -> tuple[Tensor, ...]:
+        return self.layer.output, self.layer.input, self.output
+
+
+def layer_of(problem: Problem) -> Problem:
+    """The convolution whose window a kernel slides: a weight gradient's layer, and otherwise the problem itself."""
+    return problem.layer if isinstance(problem, WeightGradient) else problem

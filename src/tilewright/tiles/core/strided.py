@@ -1,0 +1,138 @@
+"""A tensor in global memory as threads address it, and loading it 16 bytes at a time."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
+
+from tilewright.lang import Int, Type, Value, constant, i64, load, pack, parameter, pointer, u32, u32x4, unpack
+from tilewright.problem import VECTOR_BYTES, Interleaving, Ints, Problem
+from tilewright.tiles.core.divide import Divisor, unravel
+from tilewright.tiles.core.form import Access, Form
+
+
+class Strided:
+    """Strides are in bytes and pointer-wide, so no size is a special case. The spatial ones come fastest first."""
+
+    def __init__(self, name: str, access: Access, rank: int, batch_axes: int = 0) -> None:
+        """`name` is that of the problem's field."""
+        tensor = attrgetter(name)
+
+        def stride(label: str, index: int) -> Value:
+            def value(problem: Problem) -> int:
+                described = tensor(problem).unblocked()
+                return (described.axes + described.batch)[index][1] * described.itemsize
+
+            return parameter(f"{name}_{label}_bytes", value, i64)
+
+        self.access, self._start = access, pointer(name, lambda problem: tensor(problem).name)
+        self.row, self.channel = stride("row", 0), stride("channel", 1)
+        self.spatial = [stride("whd"[axis], rank + 1 - axis) for axis in range(rank)]
+        self._batch = [stride("batch", rank + 2 + axis) for axis in range(batch_axes)]
+        if access.block:
+            self.block = stride("block", -1)
+
+    @classmethod
+    def weight(cls, access: Access, taps: Ints, flipped: bool, batch_axes: int = 0) -> Strided:
+        weight = cls("weight", access, len(taps), batch_axes)
+        if flipped:
+            weight._start = weight.moved(weight._start, [constant(count - 1, i64) for count in taps[::-1]])
+            weight.spatial = [-stride for stride in weight.spatial]
+        return weight
+
+    @classmethod
+    def output(cls, form: Form) -> Strided:
+        return cls("output", form.output, form.rank, form.batch_axes + form.split)
+
+    @classmethod
+    def residual(cls, form: Form) -> Strided:
+        assert form.residual is not None
+        return cls("residual", form.residual, form.rank, form.batch_axes)
+
+    def start(self, batch: Sequence[Value] = ()) -> Value:
+        return sum((at.to(i64) * stride for at, stride in zip(batch, self._batch, strict=False)), self._start)
+
+    def moved(self, address: Value, position: Sequence[Value]) -> Value:
+        return sum((at.to(i64) * stride for at, stride in zip(position, self.spatial, strict=True)), address)
+
+    def pixel(self, batch: Sequence[Value], sample: Value, position: Sequence[Value]) -> Value:
+        return self.moved(self.start(batch) + sample.to(i64) * self.row, position)
+
+    def at_channel(self, address: Value, channel: Value) -> Value:
+        if block := self.access.block:
+            address, channel = address + (channel // block).to(i64) * self.block, channel % block
+        return address + channel.to(i64) * self.channel
+
+    def walk(self, address: Value, channel: Int, width: int) -> Iterator[Value]:
+        """The addresses of a channel, and of those after it in steps of `width`. A Python number must be 0."""
+        if self.access.block:
+            assert isinstance(channel, Value)
+            return (self.at_channel(address, channel + offset) for offset in itertools.count(0, width))
+        # Stepping the address leaves the compiler no multiples of the stride to keep in registers.
+        first = self.at_channel(address, channel) if isinstance(channel, Value) else address
+        return itertools.accumulate(itertools.repeat(self.channel * width), initial=first)
+
+
+def nested_row_bytes(name: str, axes: int, row: Value) -> Value:
+    """The offset of a row of the problem's field `name`, whose rows run through so many axes."""
+    tensor = attrgetter(name)
+
+    def size(axis: int) -> Divisor:
+        return Divisor.declare(f"{name}_rows", lambda problem: tensor(problem).rows[axis][0], row.type)
+
+    def stride(axis: int) -> Value:
+        return parameter(f"{name}_rows_bytes", lambda p: tensor(p).rows[axis][1] * tensor(p).itemsize, i64)
+
+    digits = unravel(row, [size(axis) for axis in range(axes - 1)])
+    return sum((digit.to(i64) * stride(axis) for axis, digit in enumerate(digits)), constant(0, i64))
+
+
+def stored_tap(interleaving: Interleaving, stored_taps: Ints, filter: Value, tap: Value) -> Value:
+    """Where an interleaved filter's tap lies in the stored row. Such filters are flipped: both count from the last."""
+    phases, (*_, count) = interleaving.phases, interleaving.taps(stored_taps)
+    return tap * phases - filter % phases + (stored_taps[-1] - 1 + interleaving.lead - (count - 1) * phases)
+
+
+def chunk_channels(type: Type) -> int:
+    return VECTOR_BYTES // type.bytes
+
+
+def load_unit(access: Access, type: Type) -> Type:
+    """What one load brings of a chunk that is wanted as `type`: all of it, a word, or one channel."""
+    if access.type != type or access.along == "rows":
+        return access.type
+    return u32x4 if access.along == "vectors" else u32 if type.bytes < 4 <= access.vector_bytes else type
+
+
+def load_chunks(
+    tensor: Strided,
+    type: Type,
+    address: Value,
+    channel: Int,
+    count: int,
+    wanted: Value | bool,
+    remaining: Value | None,
+    load_one: Callable[[Type, Value, Value | bool], Value] = load,
+) -> list[list[Value]]:
+    """Starts loading, from `channel` on, what will fill `count` times 16 bytes as `type`.
+
+    If `remaining` is given, only that many channels exist. Those not loaded are zeros.
+    """
+    unit, size = load_unit(tensor.access, type), chunk_channels(type)
+    width = unit.bytes // tensor.access.type.bytes
+    addresses = tensor.walk(address, channel, width)
+
+    def load_at(index: int) -> Value:
+        exists = wanted if remaining is None else (remaining > index) & wanted
+        return (load if unit == u32x4 else load_one)(unit, next(addresses), exists)
+
+    return [[load_at(first + index) for index in range(0, size, width)] for first in range(0, count * size, size)]
+
+
+def finish_chunk(loaded: Sequence[Value], type: Type, prepare: Callable[[Value], Value] | None) -> Value:
+    """The 16 bytes. This waits for the loads, so other work should come between the two."""
+    if loaded[0].type in (u32, u32x4) and prepare is None:
+        return pack(loaded)
+    values = unpack(loaded[0], type) if loaded[0].type == u32x4 else loaded
+    return pack([prepare(value.to(type)) if prepare else value.to(type) for value in values])

@@ -1,0 +1,153 @@
+"""Weight gradients by boxes. A block keeps some weights' sums in registers, and adds one box of pixels after another.
+
+A sum that is split in n parts gives a block every n-th box, so that blocks which share a halo are in flight together.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tilewright.lang import (
+    Int,
+    Value,
+    about,
+    constant,
+    f32,
+    i32,
+    i64,
+    load,
+    loop,
+    maximum,
+    minimum,
+    parameter,
+    shared,
+    store,
+    sync_block,
+)
+from tilewright.problem import Ints, Problem, layer_of, round_up
+from tilewright.targets import Chip
+from tilewright.tiles.core.divide import Divisor
+from tilewright.tiles.core.form import Form
+from tilewright.tiles.core.strided import Strided
+from tilewright.tiles.core.thread_map import Spread
+from tilewright.tiles.direct.box_copy import finish_copies
+from tilewright.tiles.direct.box_loaders import column_run, load_patch, patch_spread
+from tilewright.tiles.direct.box_memory import SharedBox
+from tilewright.tiles.direct.boxes import BoxTiling, box_grid, box_in_loop, sweeps
+from tilewright.tiles.epilogue.fallback import Sums, exact_weights
+
+# From a weight gradient, to a convolution whose input is one of the gradient's two factors.
+View = Callable[[Problem], Problem]
+
+_LOADS_IN_FLIGHT = 12
+
+
+@dataclass(frozen=True)
+class Factor:
+    """A patch of the input of `view(problem)`, whose form is `form`. It begins `lead` columns before the first tap."""
+
+    form: Form
+    view: View
+    patch: SharedBox
+    spread: Spread
+    lead: int
+    repeats: int
+
+    @classmethod
+    def of(
+        cls, form: Form, view: View, sizes: Ints, threads: int, lead: int = 0, repeats: int = 1, **layout: Any
+    ) -> Factor:
+        """`sizes` are the patch's channels, and the box's extents. `layout` has the rest of a `SharedBox`."""
+        channels, *extents = sizes[: form.rank + 1]
+        run = column_run(form, extents[0])
+        columns, *rest = (s.span(n) for s, n in zip(sweeps(form), extents, strict=True))
+        patch = SharedBox(form.input.type, (channels, round_up(lead + columns, run), *rest), **layout)
+        return cls(form, view, patch, patch_spread(form, patch, run, repeats, threads), lead, repeats)
+
+
+def gradient_view(problem: Problem) -> Problem:
+    layer = layer_of(problem)
+    return replace(layer, input=layer.output, padding=((0, 0),) * layer.rank)
+
+
+def gradient_form(layer: Form) -> Form:
+    """With one tap, and the dilation that picks out a box's own outputs."""
+    ones, gaps = (1,) * layer.rank, tuple(sweep.gap for sweep in sweeps(layer))[::-1]
+    return replace(layer, input=layer.output, taps=ones, stride=ones, dilation=gaps, padding_mode="zeros")
+
+
+def box_count(problem: Problem, tiling: BoxTiling) -> int:
+    return math.prod(box_grid(problem, tiling)[1:]) * problem.samples
+
+
+class BoxSums:
+    """The boxes are those of the first factor's view. `addresses` has where each factor's patch lies.
+
+    With a `period`, a block adds its sums to its part in global memory after so many terms, and starts them again.
+    """
+
+    def __init__(
+        self, form: Form, tiling: BoxTiling, factors: Sequence[Factor], split: Value, period: int | None, chip: Chip
+    ) -> None:
+        assert form.layer is not None
+        self._tiling, self._factors, self._split, self._period, self._chip = tiling, factors, split, period, chip
+        self._form, self._layer, self._type, self._taps = form, form.layer, form.output.type, math.prod(form.layer.taps)
+        self.addresses = [shared("patch", factor.patch.bytes) for factor in factors]
+        self._count = parameter("boxes", lambda problem: box_count(factors[0].view(problem), tiling))
+        self._splits = parameter("splits", lambda problem: problem.splits)
+        self._start = Strided.output(form).start([*[constant(0, i32)] * form.batch_axes, split])
+        with about(layer_of):
+            self.channels = parameter("channels", lambda problem: problem.channels)
+            self.filters = parameter("filters", lambda problem: problem.filters)
+            self._group_filters = Divisor.declare("group_filters", lambda problem: problem.group_filters)
+
+    def rounds(self) -> Iterator[None]:
+        """Each turn clears the sums, goes through `boxes`, and ends with `store`."""
+        if self._period is None:
+            self._first, self._stop = self._split, self._count
+            yield
+            return
+        step = self._splits * max(self._period // (self._tiling.columns * self._tiling.rows), 1)
+        for first in loop(self._split, maximum(self._count, self._split + 1), step, "first_box"):
+            self._first, self._stop = first, minimum(first + step, self._count)
+            yield
+
+    def boxes(self, first_channels: Sequence[Value]) -> Iterator[None]:
+        """Each turn has the patches of the next box, from these channels on."""
+        for number in loop(self._first, self._stop, self._splits, "box"):
+            with about(self._factors[0].view):
+                box = box_in_loop(self._factors[0].form, self._tiling, first_channels[0], number)
+            for factor, address, channel in zip(self._factors, self.addresses, first_channels, strict=True):
+                form, patch, spread = factor.form, factor.patch, factor.spread
+                with about(factor.view):
+                    load_patch(form, patch, address, spread, box, self._chip, channel, factor.repeats, factor.lead)
+            finish_copies(self._chip)
+            yield
+            sync_block()
+
+    def within_group(self, filter: Value, channel: Value) -> Value:
+        """One of the input's channels, counted from the first of a filter's group."""
+        return channel - self._group_filters.quotient(filter) * self.channels
+
+    def locate(self, filter: Value, channel: Int, tap: Int) -> Value:
+        """A weight's index. The channel is one of the filter's own group, and taps run along the rows first."""
+        column = channel + tap * self.channels if self._layer.channels_fastest else channel * self._taps + tap
+        return filter * (self.channels * self._taps) + column
+
+    def store(self, sums: Sums, locate: Callable[..., tuple[Value, Value]]) -> None:
+        """`locate(*offsets)` gives the index of a sum's weight, and whether there is one."""
+        exact = exact_weights(self._form, sums, locate)
+        # Unless they seem to depend on the round, the compiler works out every address beforehand, and spills them.
+        start = self._start + (self._first >> 31).to(i64)
+        pending = ((*locate(*offsets), total) for offsets, total in exact.items())
+        while batch := list(itertools.islice(pending, _LOADS_IN_FLIGHT)):
+            stores = [(start + index.to(i64) * self._type.bytes, total, wanted) for index, wanted, total in batch]
+            if self._period:
+                later = self._first != self._split
+                stores = [(at, total + load(f32, at, wanted & later), wanted) for at, total, wanted in stores]
+            for address, total, wanted in stores:
+                store(address, total.to(self._type), wanted)

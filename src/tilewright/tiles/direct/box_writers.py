@@ -1,0 +1,158 @@
+"""The ways out for boxes: straight from registers, or through shared memory.
+
+The second is for sums that lie across the output, or whose lanes would each store only part of a 32-byte sector. An
+H100 takes about 46 such stores a nanosecond, at 16 bytes each a quarter of its bandwidth.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+
+from tilewright.lang import Int, Value, f32, i64, load, minimum, pack, store, sync_block, unpack, when
+from tilewright.problem import Ints
+from tilewright.tiles.core.form import Access, Form
+from tilewright.tiles.core.strided import Strided
+from tilewright.tiles.core.thread_map import Spread
+from tilewright.tiles.direct.box_memory import CHANNELS, COLUMNS, SharedBox, moved, run_type
+from tilewright.tiles.direct.boxes import Box, BoxTiling, gaps, output_extents, sweeps
+from tilewright.tiles.epilogue.epilogue import Epilogue, Terms
+
+# A thread's sums: runs along one axis, each by its offset from the thread's origin in the box.
+Runs = Mapping[Ints, Sequence[Value]]
+
+# The outputs whose residuals a thread loads before it waits for any.
+_BATCH_OUTPUTS = 32
+
+
+def vector_width(form: Form, access: Access, along: int, run: int) -> int:
+    """How many elements of an aligned run one access can move."""
+    if along == CHANNELS:
+        return math.gcd(access.channel_run_bytes // access.type.bytes, run)
+    return math.gcd(access.row_run_bytes // access.type.bytes, run) if sweeps(form)[0].gap == 1 else 1
+
+
+class RunWriter:
+    """Each thread applies the epilogue to its own runs and stores them, as vectors where the tensor allows."""
+
+    def __init__(self, form: Form, tiling: BoxTiling, along: int) -> None:
+        self._form, self._sizes, self._along, self._epilogue = form, tiling.sizes(form), along, Epilogue(form)
+        self._output, self._residual = Strided.output(form), Strided.residual(form) if form.residual else None
+        self._extents, self._gaps = output_extents(form), gaps(form)
+
+    def store(self, box: Box, origin: Sequence[Value], runs: Runs, filter_stop: Int | None = None) -> None:
+        """Sums from the box's filter `filter_stop` on are dropped."""
+        length = len(next(iter(runs.values())))
+        self._store(box, origin, list(runs), length, lambda offset, _: runs[offset], filter_stop)
+
+    def _store(
+        self,
+        box: Box,
+        origin: Sequence[Value],
+        offsets: Sequence[Ints],
+        length: int,
+        sums_at: Callable[[Ints, Value], Sequence[Value]],
+        filter_stop: Int | None,
+    ) -> None:
+        stops = [self._sizes[CHANNELS] if filter_stop is None else filter_stop, *self._sizes[1:]]
+        firsts = [first + own * gap for first, own, gap in zip(box.first, origin, self._gaps, strict=True)]
+        rooms = [
+            minimum(extent - first, (stop - own) * gap)
+            for extent, first, stop, own, gap in zip(self._extents, firsts, stops, origin, self._gaps, strict=True)
+        ]
+
+        @cache
+        def exists(offset: Ints) -> Value:
+            axis = len(origin) - len(offset)
+            inside = rooms[axis] > offset[0] * self._gaps[axis]
+            return inside & exists(offset[1:]) if offset[1:] else inside
+
+        @cache
+        def address(tensor: Strided, offset: Ints) -> Value:
+            if not offset:
+                return tensor.start() + box.sample.to(i64) * tensor.row
+            axis, outer = len(origin) - len(offset), address(tensor, offset[1:])
+            distance, stride = offset[0] * self._gaps[axis], (tensor.channel, *tensor.spatial)[axis]
+            if axis == CHANNELS and tensor.access.block:
+                return tensor.at_channel(outer, firsts[axis] + distance)
+            return outer + firsts[axis].to(i64) * stride + stride * distance
+
+        @cache
+        def terms(filter: int) -> Terms:
+            return self._epilogue.terms(firsts[CHANNELS] + filter)
+
+        def along(offset: Ints, by: int) -> Ints:
+            return moved(offset, self._along, by)
+
+        def residuals(offset: Ints) -> Sequence[Value | None]:
+            if self._residual is None:
+                return [None] * length
+            type = self._residual.access.type
+            width = vector_width(self._form, self._residual.access, self._along, length)
+            places, wanted = (along(offset, at) for at in range(0, length, width)), self._epilogue.adds_residual
+            runs = [load(run_type(type, width), address(self._residual, at), exists(at) & wanted) for at in places]
+            return [value for run in runs for value in unpack(run, type)]
+
+        width, pending = vector_width(self._form, self._form.output, self._along, length), iter(offsets)
+        while batch := {
+            offset: residuals(offset) for offset in itertools.islice(pending, max(_BATCH_OUTPUTS // length, 1))
+        }:
+            for offset, added in batch.items():
+                values = [
+                    self._epilogue.apply(total, terms(along(offset, at)[CHANNELS]), added[at]).to(
+                        self._form.output.type
+                    )
+                    for at, total in enumerate(sums_at(offset, exists(offset)))
+                ]
+                for at in range(0, length, width):
+                    place = along(offset, at)
+                    store(address(self._output, place), pack(values[at : at + width]), exists(place))
+
+
+def staging(form: Form, tiling: BoxTiling, along: int) -> SharedBox:
+    return SharedBox(f32, tiling.sizes(form), along, staggered=(along + 1) % (form.rank + 1))
+
+
+def staged_spread(form: Form, tiling: BoxTiling, threads: int) -> Spread:
+    along, sizes = COLUMNS if form.output.along == "rows" else CHANNELS, tiling.sizes(form)
+    return Spread(sizes, along, vector_width(form, form.output, along, math.gcd(sizes[along], 8)), threads)
+
+
+class StagedWriter(RunWriter):
+    """The block gathers its sums in `buffer`, which may be the patch, and then takes runs that suit the output."""
+
+    def __init__(self, form: Form, tiling: BoxTiling, along: int, buffer: Value, threads: int) -> None:
+        self._spread, self.staging = staged_spread(form, tiling, threads), staging(form, tiling, along)
+        self._buffer = buffer
+        super().__init__(form, tiling, self._spread.along)
+
+    def store(self, box: Box, origin: Sequence[Value], runs: Runs, filter_stop: Int | None = None) -> None:
+        self.stage(origin, runs, filter_stop)
+        self.store_staged(box)
+
+    def address(self, origin: Sequence[Value], offset: Sequence[Int]) -> Value:
+        return self._buffer + self.staging.offset(origin) + self.staging.offset(offset)
+
+    def stage(self, origin: Sequence[Value], runs: Runs, filter_stop: Int | None = None) -> None:
+        sync_block()
+        corner = self.address(origin, ())
+        for offset, sums in runs.items():
+            wanted = True if filter_stop is None else origin[CHANNELS] + offset[CHANNELS] < filter_stop
+            self.staging.write(corner + self.staging.offset(offset), sums, wanted)
+
+    def store_staged(self, box: Box) -> None:
+        spread, staged, thread = self._spread, self.staging, box.thread
+        sync_block()
+        with when(thread < spread.busy_threads):
+            origin = spread.origin(thread)
+            corner = self._buffer + staged.offset(origin)
+
+            def sums_at(offset: Ints, exists: Value) -> list[Value]:
+                first = corner + staged.offset(offset)
+                if spread.along == staged.along:
+                    return staged.read(first, spread.width, spread.width, exists)
+                return [load(f32, first + at * staged.pitches[spread.along], exists) for at in range(spread.width)]
+
+            self._store(box, origin, spread.offsets(), spread.width, sums_at, None)

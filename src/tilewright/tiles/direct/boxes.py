@@ -1,0 +1,142 @@
+"""Tiles for kernels in which few channels meet: a box of filters, columns and rows, in one slice of one sample.
+
+Every tuple here has the channels first, and then the spatial axes from the fastest.
+
+With a dilation, a box takes only every `gap`-th output. Those see the same inputs, so its patch has no holes, and the
+kernel multiplies as if there were no dilation. Likewise a stride longer than the filter becomes the filter's length.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from tilewright.lang import Value, block_index, parameter, thread_index
+from tilewright.problem import Ints, Problem, ceil_div
+from tilewright.tiles.core.divide import Divisor, unravel
+from tilewright.tiles.core.form import Form, form_of
+
+
+@dataclass(frozen=True)
+class BoxTiling:
+    filters: int
+    columns: int
+    rows: int
+
+    @property
+    def cluster(self) -> int:
+        return 1
+
+    def sizes(self, form: Form) -> Ints:
+        return (self.filters, self.columns, self.rows, 1)[: form.rank + 1]
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """How a filter moves along one axis of a patch."""
+
+    taps: int
+    stride: int
+    dilation: int
+
+    @property
+    def gap(self) -> int:
+        return self.dilation // math.gcd(self.stride, self.dilation)
+
+    @property
+    def spacing(self) -> int:
+        """In the patch, from one output's first tap to the next one's."""
+        return min(self.stride * self.gap // self.dilation, self.taps)
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether neighbours in the patch are neighbours in the input."""
+        return self.dilation == 1 and self.stride <= self.taps
+
+    def span(self, outputs: int) -> int:
+        return (outputs - 1) * self.spacing + self.taps
+
+    def distance(self, place: Value) -> Value:
+        """In the input, from the patch's first place."""
+        if self.spacing * self.dilation == self.stride * self.gap:
+            return place * self.dilation
+        return place // self.spacing * (self.stride * self.gap) + place % self.spacing * self.dilation
+
+
+@lru_cache(maxsize=256)
+def _sweeps(taps: Ints, stride: Ints, dilation: Ints) -> list[Sweep]:
+    return [Sweep(*each) for each in zip(taps, stride, dilation, strict=True)][::-1]
+
+
+def sweeps(form: Form) -> list[Sweep]:
+    return _sweeps(form.taps, form.stride, form.dilation)
+
+
+def three_sweeps(form: Form) -> list[Sweep]:
+    """The axes that a problem lacks have one tap."""
+    return [*sweeps(form), Sweep(1, 1, 1), Sweep(1, 1, 1)][:3]
+
+
+def gaps(form: Form) -> list[int]:
+    return [1, *(sweep.gap for sweep in sweeps(form))]
+
+
+def box_grid(problem: Problem, tiling: BoxTiling) -> list[int]:
+    """How many boxes there are along each axis of one sample."""
+    form = form_of(problem)
+    extents = problem.output.shape[1], *problem.output_size[::-1]
+    return [
+        min(gap, extent) * ceil_div(extent, gap * size)
+        for gap, extent, size in zip(gaps(form), extents, tiling.sizes(form), strict=True)
+    ]
+
+
+@dataclass(frozen=True)
+class Box:
+    """`first` is its first output's filter and position, and `thread` this thread's index in the block."""
+
+    first: Sequence[Value]
+    sample: Value
+    thread: Value
+
+    def in_sample(self, sample: Value) -> Box:
+        """For a loop over samples. Unless the thread seems to depend on the sample, the compiler works out every
+        address before the loop, and spills them."""
+        return Box(self.first, sample, self.thread + (sample >> 31))
+
+
+def _corner(form: Form, tiling: BoxTiling, number: Value, axes: range) -> tuple[list[Value], Value]:
+    """Where a box starts along these axes, the first of which runs fastest, and its sample."""
+
+    def count(axis: int) -> Divisor:
+        return Divisor.declare("boxes", lambda problem: box_grid(problem, tiling)[axis])
+
+    def start(axis: int, number: Value) -> Value:
+        size, gap = tiling.sizes(form)[axis], gaps(form)[axis]
+        if gap == 1:
+            return number * size
+        turn, phase = Divisor.declare("phases", lambda problem: min(gap, problem.output_size[-axis])).divmod(number)
+        return turn * (size * gap) + phase
+
+    *numbers, sample = unravel(number, [count(axis) for axis in axes])
+    return [start(*each) for each in zip(axes, numbers, strict=True)], sample
+
+
+def own_box(form: Form, tiling: BoxTiling) -> Box:
+    """The box of this block. The filters run fastest, so that blocks which share sectors are in flight together."""
+    return Box(*_corner(form, tiling, block_index(), range(form.rank + 1)), thread_index())
+
+
+def box_in_loop(form: Form, tiling: BoxTiling, first_filter: Value, number: Value) -> Box:
+    """For a block that keeps to its filters, and takes several boxes of pixels."""
+    position, sample = _corner(form, tiling, number, range(1, form.rank + 1))
+    return Box([first_filter, *position], sample, thread_index()).in_sample(sample)
+
+
+def output_extents(form: Form) -> list[Value]:
+    def extent(dimension: int) -> Value:
+        return parameter("output_extent", lambda problem: problem.output.shape[dimension])
+
+    return [extent(dimension) for dimension in (1, *range(-1, -1 - form.rank, -1))]

@@ -1,0 +1,47 @@
+"""Moving 16-bit values to and from shared memory, where a warp holds 16 filters of many pixels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from tilewright.lang import Value, unpack
+from tilewright.targets.nvidia import mma, stmatrix
+from tilewright.targets.nvidia.ptx import Instruction
+from tilewright.tiles.core.form import Form
+from tilewright.tiles.epilogue.epilogue import Outputs
+
+SIDE = 16
+
+# A thread's (pixel, filter) offsets in a square, in the order of the instruction's registers.
+_OFFSETS = [(across + pixel, filter) for across in (0, 8) for filter in (0, 8) for pixel in (0, 1)]
+
+
+def fits(form: Form) -> bool:
+    return all(access.type.bytes == 2 for access in form.outward)
+
+
+def lane_row(lane: Value) -> tuple[Value, Value]:
+    """The pixel and first filter that a lane addresses. The four matrices go along the filters, then the pixels."""
+    return lane // 16 * 8 + lane % 8, lane // 8 % 2 * 8
+
+
+def lane_plane(lane: Value) -> tuple[Value, Value]:
+    """The first pixel and the filter that a lane addresses, where each filter's pixels are adjacent."""
+    return lane // 16 * 8, lane % 16
+
+
+def _stage(
+    load: Instruction, store: Instruction, address: Value, form: Form, outputs: Outputs, first_pixel: int
+) -> None:
+    """Puts a square of outputs in the place of their residuals, if they have any."""
+    residuals: Sequence[Value | None] = [None] * len(_OFFSETS)
+    if form.residual:
+        residuals = unpack(load(address), form.residual.type)
+    values = [outputs(first_pixel + p, k, residual) for (p, k), residual in zip(_OFFSETS, residuals, strict=True)]
+    pairs = zip(values[::2], values[1::2], strict=True)
+    store(address, *(stmatrix.pack(form.output.type, *pair) for pair in pairs))
+
+
+stage = partial(_stage, stmatrix.load_transposed, stmatrix.store_transposed)
+stage_planes = partial(_stage, mma.load_matrices, stmatrix.store_matrices)

@@ -1,0 +1,122 @@
+"""The way out by threads, for any layout and type, on any target.
+
+Each warp works alone, a piece at a time: it loads the residual, stages the epilogue's results, and stores them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+from tilewright.lang import Value, f32, load, pack, store, sync_warp
+from tilewright.tiles.core.form import Form
+from tilewright.tiles.core.fragment import Fragment
+from tilewright.tiles.core.pixels import Pixels
+from tilewright.tiles.core.schedule import Tile
+from tilewright.tiles.core.strided import Strided
+from tilewright.tiles.epilogue import stmatrix_store
+from tilewright.tiles.epilogue.epilogue import Epilogue, Outputs, term_names
+from tilewright.tiles.epilogue.output_iterator import OutputIterator, Rectangle, shared_out
+
+
+class WarpBuffer:
+    """One warp's shared memory, for fragments of this size. `offsets` places its parts, in bytes."""
+
+    def __init__(self, form: Form, pixels: int, filters: int) -> None:
+        self.form, self.rectangle = form, Rectangle(pixels, filters)
+        sizes = {"output": self.rectangle.buffer_bytes(form.output.type), "output table": self.rectangle.table_bytes}
+        if form.residual:
+            sizes["residual table"] = self.rectangle.table_bytes
+            # Otherwise each output just takes the place of its residual.
+            if form.residual.type.bytes != form.output.type.bytes:
+                sizes["residual"] = self.rectangle.buffer_bytes(form.residual.type)
+        sizes |= dict.fromkeys(term_names(form), filters * f32.bytes)
+        self.offsets, self.bytes = {"residual": 0}, 0
+        for name, size in sizes.items():
+            self.offsets[name] = self.bytes
+            self.bytes += size
+
+
+class WarpWriter:
+    def __init__(self, layout: WarpBuffer, pixels: Pixels, buffer: Value, lane: Value, lanes: int) -> None:
+        self._form = form = layout.form
+        self._rectangle, self._pixels, self._epilogue = layout.rectangle, pixels, Epilogue(form)
+        self._parts = {name: buffer + offset for name, offset in layout.offsets.items()}
+        self._lane, self._lanes = lane, lanes
+
+        def iterator(name: str, tensor: Strided) -> OutputIterator:
+            return OutputIterator(tensor, self._rectangle, self._parts[name], self._parts[f"{name} table"], lane, lanes)
+
+        self._output = iterator("output", Strided.output(form))
+        self._residual = iterator("residual", Strided.residual(form)) if form.residual else None
+        if self._residual:
+            self._residual.clear_mask(~self._epilogue.adds_residual)
+
+    @contextmanager
+    def storing(self, fragments: Sequence[Fragment], tile: Tile) -> Iterator[None]:
+        """Encloses the main loop that fills the fragments."""
+        yield
+        located = None
+        for fragment, outputs in zip(fragments, self._outputs(fragments, tile), strict=True):
+            if fragment.origin[0] is not located:
+                located = fragment.origin[0]
+                for iterator in filter(None, (self._output, self._residual)):
+                    iterator.locate(self._pixels, tile, located)
+            first_filter = tile.first_filter + fragment.origin[1]
+            for piece in self._rectangle.pieces:
+                if self._residual:
+                    sync_warp()
+                    self._residual.load(piece, first_filter)
+                    sync_warp()
+                self._stage(fragment, outputs, piece)
+                sync_warp()
+                self._output.store(piece, first_filter)
+                sync_warp()
+
+    def finish(self) -> None:
+        """Nothing is left in flight."""
+
+    def _outputs(self, fragments: Sequence[Fragment], tile: Tile) -> list[Outputs]:
+        """The fragments have the same filters, and a thread has many of them. Holding all their terms would spill, so
+        the lanes share the loading, and each term is read from shared memory when it is needed."""
+        epilogue, first_filter, type = self._epilogue, tile.first_filter + fragments[0].origin[1], self._epilogue.type
+        slots = {name: self._parts[name] for name in term_names(self._form)}
+        for filter, wanted in shared_out(self._rectangle.filters if slots else 0, self._lane, self._lanes):
+            for name, term in epilogue.terms(first_filter + filter).items():
+                store(slots[name] + filter * type.bytes, term.to(type), wanted)
+        sync_warp()
+
+        def output(fragment: Fragment, pixel: int, filter: int, residual: Value | None) -> Value:
+            own = fragment.lane[1] * type.bytes
+            terms = {name: load(type, slot + own + filter * type.bytes) for name, slot in slots.items()}
+            return epilogue.apply(fragment[pixel, filter], terms, residual)
+
+        return [partial(output, fragment) for fragment in fragments]
+
+    def _stage(self, fragment: Fragment, outputs: Outputs, piece: range) -> None:
+        def slot(iterator: OutputIterator, pixel: int, filter: int) -> Value:
+            return iterator.slot(*fragment.lane) + iterator.offset_bytes(pixel - piece.start, filter)
+
+        def output(pixel: int, filter: int) -> Value:
+            residual = load(self._residual.type, slot(self._residual, pixel, filter)) if self._residual else None
+            return outputs(pixel, filter, residual).to(self._output.type)
+
+        width = 2 if self._output.type.bytes < 4 and (0, 1) in fragment.registers else 1
+        for pixel, filter in fragment.registers:
+            if pixel in piece and filter % width == 0:
+                store(slot(self._output, pixel, filter), pack([output(pixel, filter + each) for each in range(width)]))
+
+
+class FilterRowWriter(WarpWriter):
+    """For a wgmma with the filters on its rows, where a thread has two filters of many pixels."""
+
+    def _outputs(self, fragments: Sequence[Fragment], tile: Tile) -> list[Outputs]:
+        return [self._epilogue.outputs(fragment, tile) for fragment in fragments]
+
+    def _stage(self, fragment: Fragment, outputs: Outputs, piece: range) -> None:
+        if not stmatrix_store.fits(self._form):
+            return super()._stage(fragment, outputs, piece)
+        corner = self._output.slot(*stmatrix_store.lane_row(self._lane))
+        for first in piece[:: stmatrix_store.SIDE]:
+            stmatrix_store.stage(corner + self._output.offset_bytes(first - piece.start, 0), self._form, outputs, first)

@@ -1,0 +1,231 @@
+"""Loaders that bring one operand's tiles into a ring by TMA.
+
+`locate` does once what a tile's steps have in common, and `load` starts the copy for one step: some channels of one
+tap. What lies outside the tensor, padding included, arrives as zeros. Where blocks have the operand in common, each
+copies its share of the rows to all of them.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tilewright.lang import Int, Value, about, minimum, parameter
+from tilewright.problem import Ints, Problem, Tensor, layer_of
+from tilewright.targets.nvidia import tma, wgmma
+from tilewright.targets.nvidia.tensor_map import Im2colMap
+from tilewright.tiles.core.divide import Divisor, unravel
+from tilewright.tiles.core.form import Form
+from tilewright.tiles.core.pixels import STRIP_WIDTH, Runs, Strips
+from tilewright.tiles.core.schedule import Tile
+from tilewright.tiles.core.smem_layouts import DepthMajor, RowMajor
+from tilewright.tiles.core.tensor_maps import box_map, declare_map, geometry
+from tilewright.tiles.core.tiling import Tiling
+from tilewright.tiles.core.window import Window, per_dimension
+from tilewright.tiles.sm90.pipeline import Stage
+
+
+@dataclass(frozen=True)
+class Side:
+    """One side of the product: its tensor, and which of its rows a tile has."""
+
+    name: str
+    tensor: Callable[[Problem], Tensor]
+    rows: int
+    blocks: int
+    first_row: Callable[[Tile], Value]
+
+    @property
+    def share(self) -> int:
+        return self.rows // self.blocks
+
+    def share_start(self, tile: Tile) -> Int:
+        return tile.rank * self.share if self.blocks > 1 else 0
+
+
+def _filter_side(tiling: Tiling) -> Side:
+    blocks = tiling.blocks_sharing_filters
+    return Side("weight", lambda problem: problem.weight, tiling.filters, blocks, lambda tile: tile.first_filter)
+
+
+def _pixel_side(tiling: Tiling) -> Side:
+    rows, blocks = tiling.pixels, tiling.blocks_sharing_pixels
+    return Side("input", lambda problem: problem.input, rows, blocks, lambda tile: tile.pixels * rows)
+
+
+@dataclass(frozen=True)
+class Source:
+    """The coordinates at which this block's share of a tile starts, and the row of the stage that it goes to."""
+
+    coordinates: list[Value]
+    row: Int
+
+
+def _box_map(form: Form, name: str, tensor: Callable[[Problem], Tensor], *box: int) -> Value:
+    return declare_map(f"{name}_map", lambda p: box_map(tensor(p), *box, rounds_to_tf32=form.is_tf32))
+
+
+def _stored_tap(form: Form, tap: Sequence[Int]) -> Sequence[Int]:
+    return [count - 1 - at for count, at in zip(form.taps[::-1], tap, strict=True)] if form.flipped else tap
+
+
+class RowLoader:
+    """Rows of a matrix, or filters, whose channels are adjacent."""
+
+    def __init__(self, form: Form, depth: int, side: Side) -> None:
+        self._form, self._side, self.blocks = form, side, side.blocks
+        self.layout, self._access = DepthMajor(side.rows, depth, form.itemsize), getattr(form, side.name)
+        self._map = _box_map(form, side.name, side.tensor, depth, *[1] * form.rank, side.share)
+
+    def locate(self, tile: Tile) -> Source:
+        start = self._side.share_start(tile)
+        return Source([self._side.first_row(tile) + start, *tile.batch[: self._form.batch_axes]], start)
+
+    def load(self, stage: Stage, source: Source, channel: Value, tap: Sequence[Int]) -> None:
+        destination = stage[self].shifted(source.row).address
+        tma.load(
+            self._map,
+            destination,
+            stage.full,
+            self._access.map_coordinates(channel, [*_stored_tap(self._form, tap), *source.coordinates]),
+            self.blocks,
+        )
+
+
+class TransposedLoader:
+    """Rows that are adjacent in memory, a panel at a time. Blocks share out the channels, not the rows."""
+
+    def __init__(self, form: Form, depth: int, side: Side) -> None:
+        self._form, self._side, self.blocks, self._share = form, side, side.blocks, depth // side.blocks
+        self.layout = RowMajor(side.rows, depth, form.itemsize, math.gcd(side.rows, wgmma.ROWS))
+        box = self.layout.panel_rows, *[1] * form.rank, self._share
+        self._map = _box_map(form, side.name, lambda problem: side.tensor(problem).transposed(), *box)
+
+    def locate(self, tile: Tile) -> Source:
+        coordinates = [self._side.first_row(tile), *tile.batch[: self._form.batch_axes]]
+        return Source(coordinates, tile.rank * self._share if self.blocks > 1 else 0)
+
+    def load(self, stage: Stage, source: Source, channel: Value, tap: Sequence[Int]) -> None:
+        (first_row, *batch), tap = source.coordinates, _stored_tap(self._form, tap)
+        for row in range(0, self.layout.rows, self.layout.panel_rows):
+            destination = stage[self].shifted(row).address + source.row * self.layout.depth_offset_bytes(1)
+            at = [first_row + row, *tap, channel + source.row, *batch]
+            tma.load(self._map, destination, stage.full, at, self.blocks)
+
+
+def im2col_corners(problem: Problem) -> tuple[Ints, Ints]:
+    """How far the first tap's walk starts from the first input and ends from the last, fastest dimension first."""
+    lower = tuple(-before for before in problem.padding_before)
+    upper = tuple(after - reach for (_, after), reach in zip(problem.padding, problem.reach, strict=True))
+    return lower[::-1], upper[::-1]
+
+
+def _im2col_map(form: Form, channels: int, pixels: int) -> Value:
+    def map(problem: Problem) -> Im2colMap:
+        walk = *im2col_corners(problem), problem.stride[::-1]
+        return Im2colMap(*geometry(problem.input), (channels, pixels), *walk, rounds_to_tf32=form.is_tf32)
+
+    return declare_map("input_map", map)
+
+
+class Im2colLoader:
+    """What one tap sees from a run of output pixels."""
+
+    def __init__(self, form: Form, depth: int, side: Side, window: Window, runs: Runs) -> None:
+        self._side, self.blocks, self._window, self._runs = side, side.blocks, window, runs
+        self.layout, self._map = DepthMajor(side.rows, depth, form.itemsize), _im2col_map(form, depth, side.share)
+
+    def locate(self, tile: Tile) -> Source:
+        start = self._side.share_start(tile)
+        first = self._runs.pixel(tile.pixels, start)
+        return Source([*self._window.corner(first.position), first.sample], start)
+
+    def load(self, stage: Stage, source: Source, channel: Value, tap: Sequence[Int]) -> None:
+        offsets = [dilation * index for dilation, index in zip(self._window.dilation, tap, strict=True)]
+        destination = stage[self].shifted(source.row).address
+        tma.load_im2col(self._map, destination, stage.full, [channel, *source.coordinates], offsets, self.blocks)
+
+
+class SeenLoader:
+    """A weight gradient's columns: what each tap sees of each channel, from the pixels that one step sums over."""
+
+    def __init__(self, form: Form, depth: int, side: Side) -> None:
+        layer, panel_rows = form.layer, form.panel_rows
+        assert layer is not None
+        assert panel_rows is not None
+        self._side, self.blocks, self._share = side, side.blocks, depth // side.blocks
+        self.layout = RowMajor(side.rows, depth, layer.itemsize, panel_rows)
+        self._grouped, self._last_panel = bool(layer.group), parameter("last", lambda p: (p.filters - 1) & -panel_rows)
+        with about(layer_of):
+            self._map, self._window = _im2col_map(layer, panel_rows, self._share), Window(layer)
+            self._runs, channels = Runs(layer, 1), Divisor.declare("channels", lambda problem: problem.channels)
+            self._sizes = [channels, *per_dimension("taps", layer.rank, lambda p: p.taps, Divisor.declare)[:-1]]
+
+    def locate(self, tile: Tile) -> Source:
+        """Each panel's channel and tap. Panels past the last repeat it, which keeps their taps in TMA's range."""
+        coordinates = []
+        for row in range(0, self.layout.rows, self.layout.panel_rows):
+            channel, *tap = unravel(minimum(self._side.first_row(tile) + row, self._last_panel), self._sizes)
+            coordinates.append(channel + tile.batch[0] * self._sizes[0].value if self._grouped else channel)
+            coordinates += [dilation * index for dilation, index in zip(self._window.dilation, tap, strict=True)]
+        return Source(coordinates, tile.rank * self._share if self.blocks > 1 else 0)
+
+    def load(self, stage: Stage, source: Source, pixel: Value, tap: Sequence[Int]) -> None:
+        first, each = self._runs.pixel(pixel, source.row), len(self._sizes) + 1
+        corner = [*self._window.corner(first.position), first.sample]
+        for panel, row in enumerate(range(0, self.layout.rows, self.layout.panel_rows)):
+            channel, *offsets = source.coordinates[panel * each :][:each]
+            destination = stage[self].shifted(row).address + source.row * self.layout.depth_offset_bytes(1)
+            tma.load_im2col(self._map, destination, stage.full, [channel, *corner], offsets, self.blocks)
+
+
+def patch_layout(form: Form, pixels: int, depth: int) -> DepthMajor:
+    """The inputs that a strip's taps read in one slice, row by row."""
+    *_, down, across = ((taps - 1) * dilation for taps, dilation in zip(form.taps, form.dilation, strict=True))
+    width = STRIP_WIDTH + across
+    return DepthMajor(width * (pixels // STRIP_WIDTH + down), depth, form.itemsize, pitch=width)
+
+
+class PatchLoader:
+    """A strip's inputs with their halo, once for all the taps of one slice of the filter."""
+
+    blocks = 1
+
+    def __init__(self, form: Form, depth: int, strips: Strips) -> None:
+        self._strips, self._access, self._dilation, self._window = strips, form.input, form.dilation, Window(form)
+        self.layout = layout = patch_layout(form, strips.pixels, depth)
+        self._map = _box_map(
+            form, "input", lambda problem: problem.input, depth, layout.pitch, layout.rows // layout.pitch
+        )
+
+    def locate(self, tile: Tile) -> Source:
+        *position, sample = self._strips.origin(tile.pixels)
+        return Source([*self._window.corner(position), sample], 0)
+
+    def load(self, stage: Stage, source: Source, channel: Value, slice_tap: Sequence[Value]) -> None:
+        """`slice_tap` is empty in two dimensions."""
+        column, row, *slices, sample = source.coordinates
+        slices = [at + tap * self._dilation[0] for at, tap in zip(slices, slice_tap, strict=True)]
+        tma.load(
+            self._map,
+            stage[self].address,
+            stage.full,
+            self._access.map_coordinates(channel, [column, row, *slices, sample]),
+        )
+
+    def tap_offset(self, row: Int, column: Int) -> Int:
+        """The pixel of the patch at which a tap's view of it begins."""
+        return row * (self._dilation[-2] * self.layout.pitch) + column * self._dilation[-1]
+
+
+def filter_loader(form: Form, tiling: Tiling) -> RowLoader | TransposedLoader | SeenLoader:
+    loader = SeenLoader if form.layer else RowLoader if form.weight.suits_tma else TransposedLoader
+    return loader(form, tiling.depth, _filter_side(tiling))
+
+
+def run_loader(form: Form, tiling: Tiling, window: Window, runs: Runs) -> RowLoader | TransposedLoader | Im2colLoader:
+    """The loader for runs of pixels. A matrix's pixels are just its rows."""
+    if form.rank:
+        return Im2colLoader(form, tiling.depth, _pixel_side(tiling), window, runs)
+    return (RowLoader if form.input.suits_tma else TransposedLoader)(form, tiling.depth, _pixel_side(tiling))

@@ -1,0 +1,119 @@
+"""One warpgroup's share of one tile, summed by wgmma.
+
+Usually the filters take wgmma's 64-row side and the pixels its other side, which may be any multiple of 8, so that
+tiles can be sized to fill the last wave of blocks. Filter counts that are far from a multiple of 64 do the opposite.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
+from tilewright.lang import Int, Registers, Value, Variable, f32, loop
+from tilewright.targets.nvidia import mma, wgmma
+from tilewright.tiles.core.form import PROMOTION_TERMS, Form
+from tilewright.tiles.core.fragment import Fragment
+from tilewright.tiles.core.promotion import clear, promote, promoted_steps
+from tilewright.tiles.core.smem_layouts import SharedTile
+from tilewright.tiles.core.tiling import HopperTiling
+from tilewright.tiles.sm90.pipeline import Ring, Stage
+from tilewright.tiles.sm90.roles import Crew
+
+
+def _keeps_totals(form: Form) -> bool:
+    return form.long_sum or form.is_fp8
+
+
+def sum_registers(form: Form, tiling: HopperTiling) -> int:
+    rows, columns = tiling.group_shape
+    return rows // wgmma.ROWS * columns // 2 * (2 if _keeps_totals(form) else 1)
+
+
+class WarpgroupGemm:
+    def __init__(self, form: Form, tiling: HopperTiling, crew: Crew, rings: Sequence[Ring]) -> None:
+        assert form.product_types is not None
+        self._types = form.product_types if tiling.on_rows == "pixels" else form.product_types[::-1]
+        self._form, self._tiling, self._crew = form, tiling, crew
+        rows, self._columns = tiling.group_shape
+        blocks, length = range(rows // wgmma.ROWS), self._columns // 2
+        self._sums = [Registers("sums", form.sum_type, length) for _ in blocks]
+        self._totals = [Registers("totals", f32, length) for _ in blocks] if _keeps_totals(form) else self._sums
+        self._started = Variable("started", False)
+        self._held = {ring: Variable("held_stage", -1) for ring in rings}
+
+        self.fragments = [self._fragment(block, [totals]) for block, totals in enumerate(self._totals)]
+
+    def _fragment(self, first_block: int, blocks: Sequence[Registers]) -> Fragment:
+        """This warp's share of some blocks of 64 rows."""
+        crew, registers = self._crew, {}
+        for (block, totals), index in itertools.product(enumerate(blocks), range(self._columns // 2)):
+            down, across = mma.register_offset(index)
+            registers[block * wgmma.ROWS + down, across] = totals, index
+        row = crew.first_row + crew.warp_in_group * wgmma.WARP_ROWS + first_block * wgmma.ROWS
+        size = (len(blocks) - 1) * wgmma.ROWS + wgmma.WARP_ROWS, self._columns
+        fragment = Fragment(size, (row, 0), mma.lane_origin(crew.lane), registers)
+        return fragment if self._tiling.on_rows == "pixels" else fragment.transposed()
+
+    @property
+    def accumulators(self) -> Fragment:
+        """All of `fragments` as one."""
+        return self._fragment(0, self._totals)
+
+    def steps(self, count: Int, terms: int) -> Iterator[Value]:
+        """The main loop: `count` steps, each of which adds `terms` terms to every sum."""
+        if self._form.long_sum:
+            restart = partial(self._started.set, False)
+            steps = promoted_steps(count, PROMOTION_TERMS // terms, self._sums, self._totals, restart, self._drain)
+        else:
+            clear(self._totals if self._form.is_fp8 else [])
+            steps = loop(0, count, name="step")
+        for step in steps:
+            self._crew.run_errand(step, count)
+            yield step
+
+    @contextmanager
+    def reading(self, ring: Ring) -> Iterator[Stage]:
+        """A ring's next stage. It is handed back when the products that read it are done, one `accumulate` later."""
+        with ring.reading() as stage:
+            yield stage
+            self._held[ring].set(ring.index)
+
+    def accumulate(self, filters: SharedTile, pixels: SharedTile) -> None:
+        a, b = (filters, pixels) if self._tiling.on_rows == "filters" else (pixels, filters)
+        a = replace(a, address=a.address + self._crew.first_row // wgmma.ROWS * a.layout.block_bytes)
+        multiply = wgmma.Wgmma(*self._types, self._columns, a.layout.transposed, b.layout.transposed)
+        a_start, b_start = a.descriptor().named("a_descriptor"), b.descriptor().named("b_descriptor")
+        wgmma.wgmma_fence()
+        for channel in range(0, self._tiling.depth, multiply.depth):
+            b_step = wgmma.advanced(b_start, b.layout.depth_offset_bytes(channel))
+            for block, sums in enumerate(self._sums):
+                a_step = wgmma.advanced(a_start, block * a.layout.block_bytes + a.layout.depth_offset_bytes(channel))
+                multiply(sums, a_step, b_step, self._started if channel == 0 else True)
+        wgmma.wgmma_commit()
+        if self._form.is_fp8:
+            # Hopper adds fp8 products with only 14 bits or so. Meanwhile the other warpgroup has the tensor cores.
+            self._drain()
+            promote(self._sums, self._totals)
+            wgmma.wgmma_wait(0, *self._totals)
+            return
+        self._started.set(True)
+        # The products just started keep the tensor cores busy while the ones before are waited for.
+        wgmma.wgmma_wait(1)
+        self._release()
+
+    def finish(self) -> None:
+        """After this, `fragments` holds the sums."""
+        if not self._form.long_sum:
+            self._drain()
+
+    def _drain(self) -> None:
+        wgmma.wgmma_wait(0, *self._sums)
+        self._release()
+
+    def _release(self) -> None:
+        for ring, held in self._held.items():
+            ring.release(held)
+            held.set(-1)

@@ -1,0 +1,203 @@
+"""The portable loop's operands, each a map from (group, row, place along the sum) to an address and a mask.
+
+The sum runs over taps and, faster, over 16-byte chunks of channels.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from tilewright.lang import Int, Type, Value, Variable, constant, i32, i64, parameter, select, u32
+from tilewright.problem import Ints, Problem, WeightGradient, ceil_div
+from tilewright.tiles.core.divide import Divisor, unravel
+from tilewright.tiles.core.form import Form
+from tilewright.tiles.core.pixels import Pixels
+from tilewright.tiles.core.schedule import Tile
+from tilewright.tiles.core.strided import Strided, chunk_channels
+from tilewright.tiles.core.window import Window
+
+MASK_BITS = 32
+
+
+def sum_sizes(problem: Problem, type: Type) -> Ints:
+    """The digits of an index along the sum, fastest first: the chunk of channels, and then the tap.
+
+    A weight gradient has the chunk of a row of pixels, the rest of their position, and then the sample.
+    """
+    if isinstance(problem, WeightGradient):
+        *outer, width = problem.layer.output_size
+        return ceil_div(width, chunk_channels(type)), *outer[::-1], problem.layer.samples
+    return ceil_div(problem.weight.shape[1], chunk_channels(type)), *problem.taps[::-1]
+
+
+class Cursor:
+    """A place along the sum, as digits and as a byte offset. Both advance by precomputed steps, with carries."""
+
+    def __init__(self, sizes: Callable[[Problem], Ints], strides: Sequence[Value], start: Value, step: int) -> None:
+        def size(problem: Problem, digit: int) -> int:
+            return max(sizes(problem)[digit], 1)
+
+        def step_digit(digit: int) -> Value:
+            def value(problem: Problem) -> int:
+                carried = step // math.prod(size(problem, faster) for faster in range(digit))
+                return carried % size(problem, digit) if digit < len(strides) - 1 else carried
+
+            return parameter("step_digit", value, start.type)
+
+        def divisor(digit: int) -> Divisor:
+            return Divisor.declare("digit_size", lambda problem: size(problem, digit), start.type)
+
+        self._sizes = [divisor(digit) for digit in range(len(strides) - 1)]
+        self._steps = [step_digit(digit) for digit in range(len(strides))]
+        self._last_size = parameter(
+            "last_digit_size", lambda problem: sizes(problem)[-1] * all(sizes(problem)), start.type
+        )
+        self.digits = [Variable("digit", digit) for digit in unravel(start, self._sizes)]
+        self.offset = Variable("offset", _dot(self.digits, strides))
+        self._step_bytes = _dot(self._steps, strides).named("step_bytes")
+        self._carry_bytes = [
+            (slower - size.value.to(i64) * stride).named("carry_bytes")
+            for size, stride, slower in zip(self._sizes, strides, strides[1:], strict=False)
+        ]
+
+    def exists(self) -> Value:
+        return self.digits[-1] < self._last_size
+
+    def advance(self) -> None:
+        offset = self.offset + self._step_bytes
+        carry: Int = 0
+        for digit, step, size, carry_bytes in zip(
+            self.digits, self._steps, self._sizes, self._carry_bytes, strict=False
+        ):
+            moved = digit + step + carry
+            wraps = moved >= size.value
+            digit.set(select(wraps, moved - size.value, moved))
+            offset, carry = offset + select(wraps, carry_bytes, 0), wraps.to(digit.type)
+        self.digits[-1].set(self.digits[-1] + self._steps[-1] + carry)
+        self.offset.set(offset)
+
+
+def _dot(digits: Sequence[Value], strides: Sequence[Value]) -> Value:
+    return sum((digit.to(i64) * stride for digit, stride in zip(digits, strides, strict=True)), constant(0, i64))
+
+
+# From a cursor, to the address of one row's chunk and whether it is to be read.
+Row = Callable[[Cursor], tuple[Value, Value | bool]]
+
+
+class Operand(Protocol):
+    """A map from (group, row, place along the sum) to an address and a mask."""
+
+    # What the values become in shared memory.
+    type: Type
+    tensor: Strided
+    channels: Value
+
+    def cursor(self, start: Value, step: int) -> Cursor: ...
+
+    def row(self, tile: Tile, index: Value, below: int) -> Row:
+        """The row `index + below` of a tile."""
+
+    def channel(self, tile: Tile, cursor: Cursor) -> Int:
+        """How many channels past a row's address its chunk begins."""
+
+
+def _chunk_stride(tensor: Strided, type: Type) -> Value:
+    """Chunks that lie in blocks are not evenly spaced, and are placed one by one instead."""
+    access, channels = tensor.access, 0 if tensor.access.block else chunk_channels(type)
+    return constant(channels * access.type.bytes, i64) if access.along == "vectors" else tensor.channel * channels
+
+
+class Filters:
+    """Filters that come in vectors are a matrix, in which each tap follows the one before. Others may lie anyhow."""
+
+    def __init__(self, form: Form, type: Type) -> None:
+        self.type = type
+        self.tensor = Strided.weight(form.weight, form.taps, form.flipped, form.batch_axes)
+        self._filters = parameter("filters", lambda problem: problem.filters)
+        self.channels = parameter("terms", lambda problem: problem.weight.shape[1], form.index_type)
+
+    def cursor(self, start: Value, step: int) -> Cursor:
+        stride = _chunk_stride(self.tensor, self.type)
+        if self.tensor.access.along == "vectors":
+            return Cursor(lambda problem: (math.prod(sum_sizes(problem, self.type)),), [stride], start, step)
+        return Cursor(lambda problem: sum_sizes(problem, self.type), [stride, *self.tensor.spatial], start, step)
+
+    def row(self, tile: Tile, index: Value, below: int) -> Row:
+        # A thread's rows then share one pointer, and differ by multiples of an argument.
+        filter, pitch = tile.first_filter + index, self.tensor.row
+        start = self.tensor.start(tile.batch) + filter.to(i64) * pitch
+        return lambda cursor: (start + cursor.offset + pitch * below, filter < self._filters - below)
+
+    def channel(self, tile: Tile, cursor: Cursor) -> Int:
+        return 0
+
+
+def has_tap_masks(form: Form) -> bool:
+    return form.padding_mode == "zeros" and sum(form.taps) <= MASK_BITS
+
+
+class Image:
+    """What the taps see from each output pixel. With no taps, it is a matrix."""
+
+    def __init__(self, form: Form, type: Type, pixels: Pixels) -> None:
+        self._form, self.type, self._pixels, self._window = form, type, pixels, Window(form)
+        self.tensor = Strided("input", form.input, form.rank, form.batch_axes)
+        self.channels = parameter("channels", lambda problem: problem.channels, form.index_type)
+        self._by_masks = has_tap_masks(form)
+
+    def cursor(self, start: Value, step: int) -> Cursor:
+        # Without masks the taps are placed row by row, and add nothing to the offset.
+        taps = [
+            stride * step.to(i64) * int(self._by_masks)
+            for stride, step in zip(self.tensor.spatial, self._window.dilation, strict=True)
+        ]
+        strides = [_chunk_stride(self.tensor, self.type), *taps]
+        return Cursor(lambda problem: sum_sizes(problem, self.type), strides, start, step)
+
+    def row(self, tile: Tile, index: Value, below: int) -> Row:
+        pixel = self._pixels.pixel(tile.pixels, index + below)
+        sample = self.tensor.start(tile.batch) + pixel.sample.to(i64) * self.tensor.row
+        if isinstance(tile.first_channel, Value) and not self.tensor.access.block:
+            sample = self.tensor.at_channel(sample, tile.first_channel)
+        if not self._form.rank:
+            return lambda cursor: (sample + cursor.offset, pixel.exists)
+        corner = self._window.corner(pixel.position)
+        return (self._masked_row if self._by_masks else self._resolved_row)(sample, corner, pixel.exists)
+
+    def channel(self, tile: Tile, cursor: Cursor) -> Int:
+        blocked = self.tensor.access.block
+        return cursor.digits[0].to(i32) * chunk_channels(self.type) + tile.first_channel if blocked else 0
+
+    def _masked_row(self, sample: Value, corner: list[Value], exists: Value) -> Row:
+        """One bit for each tap of each dimension says whether it is inside the input."""
+        taps, mask = self._form.taps[::-1], constant(0, u32)
+        fields = [sum(taps[:axis]) for axis in range(len(taps))]
+        for axis, at in enumerate(corner):
+            for tap in range(taps[axis]):
+                inside = self._window.resolve(axis, at + self._window.dilation[axis] * tap)[1]
+                mask |= (exists & inside).to(u32) << fields[axis] + tap
+        mask, start = mask.named("tap_mask"), self.tensor.moved(sample, corner).named("corner")
+
+        def locate(cursor: Cursor) -> tuple[Value, Value]:
+            needed = constant(0, u32)
+            for field, tap in zip(fields, cursor.digits[1:], strict=True):
+                needed |= (1 << field) << (tap.to(u32) & MASK_BITS - 1)
+            return start + cursor.offset, mask & needed == needed
+
+        return locate
+
+    def _resolved_row(self, sample: Value, corner: list[Value], exists: Value) -> Row:
+        """For filters too wide for a mask, and for padding that is not zeros."""
+
+        def locate(cursor: Cursor) -> tuple[Value, Value]:
+            position, wanted = [], exists
+            for axis, (at, tap) in enumerate(zip(corner, cursor.digits[1:], strict=True)):
+                index, inside = self._window.resolve(axis, at + tap * self._window.dilation[axis])
+                position.append(index)
+                wanted &= inside
+            return self.tensor.moved(sample + cursor.offset, position), wanted
+
+        return locate

@@ -1,0 +1,1 @@
+"""`tw.enable()`: our kernels beneath PyTorch's eager convolutions."""

@@ -1,0 +1,126 @@
+"""Takes the place of PyTorch's kernels for `aten::convolution` and its backward, beneath autograd and autocast.
+
+No module is touched, so subclasses, hooks and checkpointing see nothing of it.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from tilewright.ops.ahead import Deferral, deferral
+from tilewright.planning import preferences
+from tilewright.problem import VECTOR_BYTES
+from tilewright.records import seen
+from tilewright.runtime import emulation
+from tilewright.runtime.arrays import LEAST_USUAL_ADDRESS, PyTorch
+from tilewright.torch.eager.routes import Route, backward_route, forward_route
+from tilewright.torch.layer import Layer
+
+MOST_ROUTES = 4096
+_FP32 = torch.float32
+
+_library: Any = None
+_routes: dict[Any, Route] = {}
+_kind = PyTorch()
+_deferral, _is_deterministic = deferral.get, _kind.is_deterministic
+_is_cudnn_tuning, _is_cudnn_enabled = torch._C._get_cudnn_benchmark, torch._C._get_cudnn_enabled
+
+
+def _outline(tensor: Any) -> tuple[Any, ...]:
+    """A quicker signature. The dispatcher has made lazy tensors plain, so only an odd address needs the full one."""
+    address = tensor.data_ptr()
+    if address < LEAST_USUAL_ADDRESS:
+        return _kind.signature(tensor)
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), address % VECTOR_BYTES
+
+
+def _key(input: Any, weight: Any, third: Any, options: Sequence[Any]) -> tuple[Any, ...]:
+    """All that a route depends on. It is on the path of every call."""
+    stride, padding, dilation, transposed, extra, groups = options
+    return (
+        _outline(input),
+        _outline(weight),
+        third is not None and _outline(third),
+        (*stride, None, *padding, None, *dilation, None, *extra),
+        transposed,
+        groups,
+        emulation.chip,
+        preferences.current,
+        weight.dtype is _FP32 and _kind.default_precision(_FP32, "conv"),
+        _is_cudnn_tuning(),
+        _is_cudnn_enabled(),
+        _is_deterministic(),
+    )
+
+
+def _remembered(key: Any, route: Route) -> Route:
+    if len(_routes) >= MOST_ROUTES:
+        _routes.clear()
+    _routes[key] = route
+    return route
+
+
+def _deferred(deferred: Deferral, route: Route, arrays: Sequence[Any], theirs: Callable[[], Any]) -> Any:
+    """A call during `warmup`, which the report does not count."""
+    result = deferred.result_without(route.pieces, theirs) if route.run else theirs()
+    return route.run((), arrays) if route.run and result is None else result
+
+
+def _forward(original: Callable[..., Any]) -> Callable[..., Any]:
+    def convolution(input: Any, weight: Any, bias: Any, *options: Any) -> Any:
+        if (deferred := _deferral()) and deferred.is_standing_in:
+            return original(input, weight, bias, *options)
+        arrays = (input, weight) if bias is None else (input, weight, bias)
+        key = _key(input, weight, bias, options)
+        route = _routes.get(key) or _remembered(key, forward_route(Layer(input, weight, *options), bias))
+        if deferred:
+            return _deferred(deferred, route, arrays, partial(original, input, weight, bias, *options))
+        record, run, _ = route
+        record.count += 1
+        return run((), arrays) if run else original(input, weight, bias, *options)
+
+    return convolution
+
+
+def _backward(original: Callable[..., Any]) -> Callable[..., Any]:
+    def convolution_backward(gradient: Any, input: Any, weight: Any, *others: Any) -> Any:
+        if (deferred := _deferral()) and deferred.is_standing_in:
+            return original(gradient, input, weight, *others)
+        arrays, options, wanted = (gradient, input, weight), others[1:-1], others[-1]
+        key = _key(input, weight, gradient, options), *wanted
+        route = _routes.get(key) or _remembered(key, backward_route(Layer(input, weight, *options), gradient, wanted))
+        if deferred:
+            return _deferred(deferred, route, arrays, partial(original, *arrays, *others))
+        record, run, _ = route
+        record.count += 1
+        return run((), arrays) if run else original(*arrays, *others)
+
+    return convolution_backward
+
+
+def enable() -> None:
+    global _library
+    if _library:
+        return
+    _routes.clear()
+    seen.clear()
+    _library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for device in ("CUDA", "CPU"):
+            for name, override in (("convolution", _forward), ("convolution_backward", _backward)):
+                keys = torch.DispatchKeySet(getattr(torch.DispatchKey, device))
+                original = partial(torch.library.get_kernel(f"aten::{name}", device).call_boxed, keys)
+                _library.impl(name, override(original), device)
+
+
+def disable() -> None:
+    global _library
+    if _library:
+        _library._destroy()
+    _library = None

@@ -1,0 +1,1 @@
+"""The passes with which the `torch.compile` backend rewrites a graph."""

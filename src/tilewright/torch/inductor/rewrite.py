@@ -1,0 +1,183 @@
+"""Puts our operators in the place of a graph's convolutions, their gradients, and the products that gain by it."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch._guards import detect_fake_mode
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.fx_passes.post_grad import view_to_reshape
+from torch.fx import Node, map_arg
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from tilewright.ops import public
+from tilewright.ops.autograd import operators
+from tilewright.ops.autograd.products import operand_gradients
+from tilewright.ops.autograd.recipe import Recipe
+from tilewright.ops.request import DEFAULTS, OPERATIONS
+from tilewright.runtime import emulation
+from tilewright.runtime.engines import engine_for
+from tilewright.torch.inductor.chains import Chain, longest
+from tilewright.torch.layer import Layer, why_not_ours
+from tilewright.torch.nodes import CONVOLUTIONS, PADDED, same, value
+
+_aten = torch.ops.aten
+
+# The operators whose results' strides follow from their operands'.
+_FOLLOWING_LAYOUTS = "aten", "prims", "tilewright"
+
+# By whether the channels come last. A product has no such choice.
+_LAYOUTS = {True: "NHWC", False: "NCHW", None: None}
+
+
+def _in_a_row(nodes: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    """The nodes that a convolution reaches, from neighbour to neighbour."""
+    reached: set[Node] = set()
+    for node in nodes:
+        if node in reached or node.target in CONVOLUTIONS:
+            reached.update(neighbours(node))
+    return reached
+
+
+def _is_channels_last(tensor: Any) -> bool:
+    return bool(tensor.movedim(1, -1).is_contiguous() and not tensor.is_contiguous())
+
+
+def _laid_out(tensor: Any, last: bool) -> Any:
+    return tensor.movedim(1, -1).contiguous().movedim(-1, 1) if last else tensor.contiguous()
+
+
+def _is_stored(node: Node) -> bool:
+    """Otherwise Inductor computes it, and writes it in any layout at little cost."""
+    return node.op != "call_function"
+
+
+class _Rewriter:
+    def __init__(self, graph: Any) -> None:
+        self._graph, nodes = graph, list(graph.nodes)
+        # Channels-last is faster, but pays for its conversions only where convolutions follow each other.
+        self._connected = _in_a_row(nodes, lambda node: node.users)
+        self._connected |= _in_a_row(nodes[::-1], lambda node: node.all_input_nodes)
+        self._changed: set[Node] = set()
+
+    def run(self) -> None:
+        for node in list(self._graph.nodes):
+            if node._erased:
+                continue
+            self._refresh(node)
+            if node.target == _aten.convolution_backward.default:
+                self._replace_gradients(node)
+            elif node.target in CONVOLUTIONS:
+                self._replace_convolution(node)
+            elif node.target in (_aten.mm.default, _aten.addmm.default):
+                self._replace_product(node)
+        self._graph.eliminate_dead_code()
+
+    def _refresh(self, node: Node) -> None:
+        """A new layout carries on through the operations that follow it, as far as strides.py lets it."""
+        plain = node.target is operator.getitem or getattr(node.target, "namespace", None) in _FOLLOWING_LAYOUTS
+        if plain and not self._changed.isdisjoint(node.all_input_nodes) and "unbacked_bindings" not in node.meta:
+            arguments, keywords = map_arg((node.args, node.kwargs), value)
+            with detect_fake_mode(arguments):
+                was, node.meta["val"] = node.meta.get("val"), node.target(*arguments, **keywords)
+            if not (isinstance(was, torch.Tensor) and same(was.stride(), value(node).stride())):
+                self._changed.add(node)
+
+    def _traced(self, function: Callable[..., Any], operands: Sequence[Node], before: Node) -> Any:
+        """The nodes for what `function` returns. It gets a tensor for each operand, by node."""
+        operands = list(dict.fromkeys(operands))
+        examples = [value(each).detach() for each in operands]
+        with detect_fake_mode(examples), torch.no_grad():
+            tracing = make_fx(lambda *given: function(dict(zip(operands, given, strict=True))), select_decomp_table())
+            piece = tracing(*examples)
+        view_to_reshape(piece)
+        with self._graph.inserting_before(before):
+            inputs = dict(zip(piece.graph.find_nodes(op="placeholder"), operands, strict=True))
+            return self._graph.graph_copy(piece.graph, inputs)
+
+    def _put(self, new: Node, old: Node) -> None:
+        old.replace_all_uses_with(new)
+        self._changed.add(new)
+        unused = [old]
+        while unused:
+            if not (node := unused.pop()).users and not node._erased and node.op == "call_function":
+                unused += node.all_input_nodes
+                self._graph.erase_node(node)
+
+    def _fuse(self, chain: Chain, recipe: Recipe, operands: Sequence[Any], last: bool | None = None) -> None:
+        """The operands are the two factors and the bias. An image's result has its channels `last` or first."""
+
+        def fused(tensors: dict[Node, Any]) -> Any:
+            first, second, bias = (each and tensors[each] for each in operands)
+            shift, alpha, bias = chain.terms(first, bias, tensors)
+            residual = chain.residual_in(tensors)
+            if last and not _is_stored(operands[0]):
+                first = _laid_out(first, last)
+            if last is not None and residual is not None:
+                residual = residual[(None,) * (first.dim() - residual.dim())].movedim(1, -1 if last else 1)
+            own = recipe._replace(activation=chain.activation, shift=shift).with_options(out_layout=_LAYOUTS[last])
+            result = public.perform(own.request([first, second, bias, alpha, residual]))
+            return result.movedim(-1, 1) if last else result
+
+        results = [self._traced(fused, [*filter(None, operands), *chain.operands], before=chain.end)]
+        with self._graph.inserting_before(chain.end):
+            for view in chain.views:
+                self._changed.add(results[-1])
+                results.append(self._graph.call_function(view.target, (results[-1], *view.args[1:])))
+                self._refresh(results[-1])
+        for node in chain.measurers:
+            node.update_arg(0, next(each for each in results if same(value(each).shape, value(node.args[0]).shape)))
+        self._put(results[-1], chain.end)
+
+    def _replace_convolution(self, node: Node) -> None:
+        operands, arguments = node.args[:3], map_arg(node.args, value)
+        if node.target in PADDED:
+            recipe, (input, weight, _, *fused) = operators.read(PADDED[node.target], arguments)
+            named = (recipe.options[name] for name in ("in_layout", "out_layout", "out_dtype"))
+            is_bare = recipe.alpha == 1 and all(
+                each is None for each in (*fused, recipe.shift, recipe.activation, *named)
+            )
+            if not is_bare or input.dim() != weight.dim() or why_not_ours(input, weight):
+                return
+        else:
+            layer = Layer(*arguments[:2], *arguments[3:])
+            if layer.why_not_ours(arguments[2]):
+                return
+            recipe = layer.recipe
+        pays = recipe.operation.rank > 1 and node in self._connected
+        self._fuse(
+            longest(node, has_bias=operands[2] is not None), recipe, operands, pays or _is_channels_last(value(node))
+        )
+
+    def _replace_product(self, node: Node) -> None:
+        """Our bare products only tie with cuBLAS, and only on Hopper. The gain is the pass that fusing saves."""
+        *bias, a, b = node.args
+        if node.kwargs or why_not_ours(value(a), value(b)) or value(a).itemsize != 2:
+            return
+        engine, chain = engine_for(value(a).device.index, emulation.chip), longest(node, has_bias=bool(bias))
+        aligned = all(isinstance(size, int) and size % 8 == 0 for size in value(b).shape)
+        suits = aligned and all(value(each).shape == value(b).shape[1:] for each in bias)
+        if suits and engine and engine.chip.target == "sm90" and (chain.activation or chain.residual):
+            self._fuse(chain, Recipe(OPERATIONS["matmul"], DEFAULTS), [a, b, *bias, None][:3])
+
+    def _replace_gradients(self, node: Node) -> None:
+        operands, (gradient, *arguments, _) = node.args[:3], map_arg(node.args, value)
+        layer = Layer(*arguments[:2], *arguments[3:])
+        if layer.why_not_ours(gradient):
+            return
+        last, users = any(map(_is_channels_last, arguments[:2])), list(node.users)
+
+        def gradients(tensors: dict[Node, Any]) -> list[Any]:
+            gradient, input, weight = map(tensors.__getitem__, operands)
+            each = operand_gradients(layer.recipe, input, weight, _laid_out(gradient, last))
+            return [(*each, lambda: gradient.sum([0, *range(2, gradient.dim())]))[user.args[1]]() for user in users]
+
+        for new, old in zip(self._traced(gradients, operands, before=node), users, strict=True):
+            self._put(new, old)
+
+
+def rewrite(graph: Any) -> None:
+    _Rewriter(graph).run()
