@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 
 import tilewright as tw
-from tilewright.ops import call
+from tilewright.ops.execute import call
 from tilewright.runtime.arrays import PyTorch
 
 ROOT = Path(__file__).parent.parent

@@ -13,7 +13,7 @@ from support import SHARED, Place, by_kind, check_matmul
 import tilewright as tw
 from tilewright.emulator import Buffer, Run
 from tilewright.lang import Launch
-from tilewright.ops import call
+from tilewright.ops.execute import call
 from tilewright.runtime.engines import Card, source_of
 from tilewright.targets import clang, named_chip
 from tilewright.targets.amd import compiler, driver, mfma

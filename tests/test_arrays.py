@@ -9,7 +9,7 @@ import torch
 from support import Place, assert_close, check_conv
 
 import tilewright as tw
-from tilewright.ops import host
+from tilewright.ops.execute import host
 from tilewright.runtime import dlpack
 
 

@@ -12,7 +12,7 @@ from torch import nn
 
 import tilewright as tw
 from tilewright.cli.bench.networks import with_real_norms
-from tilewright.ops import call
+from tilewright.ops.execute import call
 from tilewright.torch import backend
 
 

@@ -16,7 +16,7 @@ from nonfinite import assert_same_values, plant
 from operators import in_memory_order
 from support import TOLERANCES, Place
 
-from tilewright.ops import call
+from tilewright.ops.execute import call
 
 CHANNELS = 8
 

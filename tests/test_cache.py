@@ -16,7 +16,7 @@ import torch
 from support import ROOT, Place, python
 
 import tilewright as tw
-from tilewright.ops import call
+from tilewright.ops.execute import call
 from tilewright.planning import store
 from tilewright.runtime import cache
 from tilewright.runtime.engines import gpu

@@ -17,7 +17,7 @@ from tilewright.cli.bench import calls
 from tilewright.cli.explain import command as explain
 from tilewright.cli.explain.command import run_explain
 from tilewright.cli.export import run_compile
-from tilewright.ops.kernel_call import KernelCall
+from tilewright.ops.execute.kernel_call import KernelCall
 from tilewright.planning import store
 from tilewright.targets.toolchains import toolchain
 

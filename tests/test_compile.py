@@ -130,7 +130,9 @@ def test_spilled_bytes_count_once():
 
 
 def test_no_kernel_holds_ptx_or_cpp():
-    for path in [*ROOT.glob("src/tilewright/kernels/*.py"), *ROOT.glob("src/tilewright/tiles/*.py")]:
+    paths = [*ROOT.glob("src/tilewright/kernels/**/*.py"), *ROOT.glob("src/tilewright/tiles/**/*.py")]
+    assert len(paths) > 50
+    for path in paths:
         assert not re.search(r"\basm\b|__device__|\.sync\.|\bInstruction\(|@instruction|Spelling", path.read_text()), (
             path
         )

@@ -294,7 +294,7 @@ def test_autograd_learns_that_out_has_changed():
 def test_new_scales_need_no_new_plan(anywhere, monkeypatch):
     a, b, c = anywhere.randn(5, 8), anywhere.randn(8, 8), anywhere.randn(8)
     tw.matmul(a, b, alpha=0.5, residual=c, beta=0.25)
-    monkeypatch.setattr("tilewright.ops.call.describe", None)
+    monkeypatch.setattr("tilewright.ops.execute.call.describe", None)
     assert_close(tw.matmul(a, b, alpha=-1.5, residual=c, beta=3.0), -1.5 * a.double() @ b.double() + 3 * c.double())
 
 

@@ -6,7 +6,7 @@ import torch
 from fusion import check_fused
 
 import tilewright as tw
-from tilewright.ops import layouts
+from tilewright.ops.describe import layouts
 
 IMAGE = np.arange(1, 2 * 70 * 3 * 5 + 1, dtype=np.float32).reshape(2, 70, 3, 5)
 KINDS = [

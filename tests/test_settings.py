@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from support import Place, assert_close, enabled
 
 import tilewright as tw
-from tilewright.ops import kernel_call
+from tilewright.ops.execute import kernel_call
 from tilewright.planning import preferences, store
 from tilewright.runtime import cache, emulation, engines
 from tilewright.targets import H100

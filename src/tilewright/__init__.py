@@ -1,13 +1,12 @@
 """Convolution and GEMM kernels for matrix engines, written in Python."""
 
 from tilewright import grad, lang, tiles
+from tilewright.api.conv import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
+from tilewright.api.matmul import matmul
+from tilewright.api.public import explain
 from tilewright.emulator import KernelFault
 from tilewright.models import disable, enable, report, warmup
-from tilewright.ops.conv import conv1d, conv2d, conv3d
-from tilewright.ops.conv_transpose import conv_transpose1d, conv_transpose2d, conv_transpose3d
-from tilewright.ops.layouts import from_layout, to_layout
-from tilewright.ops.matmul import matmul
-from tilewright.ops.public import explain
+from tilewright.ops.describe.layouts import from_layout, to_layout
 from tilewright.planning.preferences import force, tuning
 from tilewright.runtime.emulation import emulate
 from tilewright.runtime.launch import launch

@@ -1,6 +1,6 @@
 """A convolution's gradients as plain functions, for arrays that have no autograd."""
 
-from tilewright.ops.gradients import (
+from tilewright.api.gradients import (
     conv1d_bias,
     conv1d_input,
     conv1d_weight,

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
-from tilewright.ops.ahead import deferring
+from tilewright.ops.execute.precompile import deferring
 from tilewright.planning.preferences import tuning
 from tilewright.records import Report, seen
 from tilewright.snapshot import Snapshot

@@ -1,1 +1,1 @@
-"""The public operations. Each checks its arguments, describes a problem, plans it and runs it."""
+"""What an operation is, how a call of one is checked and described, and how it is executed."""

@@ -5,41 +5,17 @@ This is on the path of every call, so it builds plain tuples: a record would tak
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any
 
-from tilewright.problem import Problem, Tensor, activations
+from tilewright.ops.operation import Operation
+from tilewright.problem import activations
 
 # Asking `Real` is slow, so the usual type comes first.
 _NUMBER: Any = (float, Real)
 
-# A call's problem, and the array that it returns: the same memory as the problem's output, perhaps in another shape.
-Described = tuple[Problem, Tensor]
-
-
-@dataclass(frozen=True, eq=False)
-class Operation:
-    """`describe(tensors, activation, *options, precision)` checks a call, whose two operands have these `names`.
-
-    `pieces` cuts the problem that it gives into those that kernels take.
-    """
-
-    name: str
-    names: tuple[str, str]
-    options: tuple[str, ...]
-    describe: Callable[..., Described]
-    rank: int = 0
-    pieces: Callable[[Problem], Sequence[Problem]] = lambda problem: [problem]
-
-    def __post_init__(self) -> None:
-        OPERATIONS[self.name] = self
-
-
-OPERATIONS: dict[str, Operation] = {}
-
-# Of the options that PyTorch's own convolutions do not have.
+# The defaults of the options that PyTorch's own convolutions do not have.
 DEFAULTS = {"padding_mode": "zeros", "out_dtype": None, "in_layout": None, "out_layout": None, "accumulate": "fp32"}
 
 # The operation; the names of the arrays; the names and types of the numbers; and the activation with all other options.

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from tilewright.ops import checks
-from tilewright.ops.autograd.recipe import Recipe
-from tilewright.ops.request import DEFAULTS, OPERATIONS
+from tilewright.ops.describe import OPERATIONS, checks
+from tilewright.ops.op_call import Recipe
+from tilewright.ops.request import DEFAULTS
 from tilewright.problem import Tensor, channels_last, row_major
 from tilewright.records import Record, Settings, seen
 from tilewright.runtime import emulation

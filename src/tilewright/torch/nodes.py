@@ -10,7 +10,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.utils._pytree import tree_leaves
 
-from tilewright.ops.request import OPERATIONS
+from tilewright.ops.describe import OPERATIONS
 
 CONVERT = torch.ops.prims.convert_element_type.default
 

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from tilewright.ops import layouts
-from tilewright.ops.autograd.derivatives import activate
-from tilewright.ops.autograd.recipe import Recipe, Tensors
+from tilewright.autograd.derivatives import activate
+from tilewright.ops.describe import layouts
+from tilewright.ops.op_call import Recipe, Tensors
+from tilewright.ops.operation import Operation, OpKind
 from tilewright.ops.request import Request
 from tilewright.problem import Problem
 from tilewright.runtime.arrays import PyTorch
@@ -27,16 +28,16 @@ def _convolved(input: Any, weight: Any, problem: Problem, transposed: bool) -> A
     )
 
 
-def _sums(name: str, problem: Problem, first: Any, second: Any) -> Any:
+def _sums(operation: Operation, problem: Problem, first: Any, second: Any) -> Any:
     """The operands are logical, and images have a dimension for their samples."""
-    if name == "matmul":
+    if operation.kind is OpKind.MATMUL:
         return first @ second
-    if name.endswith("_weight"):
-        gradient = getattr(torch.nn.grad, name)
+    if operation.kind is OpKind.WGRAD:
+        gradient = getattr(torch.nn.grad, operation.name)
         return gradient(
             _padded(second, problem), problem.weight.shape, first, problem.stride, 0, problem.dilation, problem.groups
         )
-    if name == f"conv{problem.rank}d":
+    if operation.kind is OpKind.FPROP:
         return _convolved(_padded(first, problem), second, problem, transposed=False)
     whole = _convolved(first, second, problem, transposed=True)
     kept = [
@@ -53,7 +54,7 @@ def _computed(recipe: Recipe, problem: Problem, tensors: Tensors, shape: Any) ->
     rank, (in_layout, out_layout) = recipe.operation.rank, map(recipe.options.get, ("in_layout", "out_layout"))
     first = layouts.from_layout(first, in_layout, problem.input.shape[1]) if in_layout else first
     first, second = (each[None] if rank and each.dim() == rank + 1 else each for each in (first, second))
-    value = _sums(recipe.operation.name, problem, first, second)
+    value = _sums(recipe.operation, problem, first, second)
 
     def each_filter(term: Any) -> Any:
         return term.reshape(-1, *[1] * rank) if term.numel() != 1 else term.reshape(())

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 import tilewright
 from tilewright.cli.problems import Case
+from tilewright.ops.operation import OpKind
 from tilewright.ops.request import DEFAULTS
 from tilewright.problem import Tensor
 
@@ -41,11 +42,11 @@ def random_operands(case: Case, device: str) -> Operands:
 
 def _in_pytorchs_order(case: Case, function: Call, padding: Any) -> Call:
     """A function of the two operands and the bias. Both sides of a race pay for just this one wrapper."""
-    options, name = case.options | {"padding": padding}, case.operation.name
+    options, kind = case.options | {"padding": padding}, case.operation.kind
     window = [options[each] for each in case.operation.options if each not in DEFAULTS and each != "size"]
-    if name.endswith("_input"):
+    if kind is OpKind.DGRAD:
         return lambda gradient, weight: function(options["size"], weight, gradient, *window)
-    if name.endswith("_weight"):
+    if kind is OpKind.WGRAD:
         return lambda gradient, input: function(input, options["size"], gradient, *window)
     return lambda x, w, bias=None, **keywords: function(x, w, bias, *window, **keywords)
 
@@ -57,7 +58,7 @@ def even_padding(case: Case) -> tuple[int, ...] | None:
 
 
 def ours(case: Case) -> Call:
-    function = getattr(tilewright.grad if "size" in case.options else tilewright, case.operation.name)
+    function = getattr(tilewright.grad if case.operation.kind.is_gradient else tilewright, case.operation.name)
     defaults = DEFAULTS | {"alpha": 1, "activation": None, "precision": None}
     given = case.options | {"alpha": case.alpha, "activation": case.activation, "precision": case.precision}
     if keywords := {name: given[name] for name, default in defaults.items() if given[name] != default}:
@@ -76,18 +77,18 @@ def ours(case: Case) -> Call:
 
 def _padded_apart(case: Case, function: Call) -> Call:
     """For padding that PyTorch's own argument cannot give."""
-    pads, name, mode = case.options["padding"], case.operation.name, case.options["padding_mode"]
-    if "transpose" in name:
+    pads, kind, mode = case.options["padding"], case.operation.kind, case.options["padding_mode"]
+    if kind is OpKind.TRANSPOSED:
         raise ValueError(f"PyTorch has no transposed convolution with uneven padding, so {case.text} has no peer")
     pad = partial(F.pad, pad=[side for sides in pads[::-1] for side in sides], mode=mode.replace("zeros", "constant"))
-    if name.endswith("_input"):
+    if kind is OpKind.DGRAD:
         n, c, *size = case.options["size"]
         window = case.options["stride"], 0, case.options["dilation"], case.options["groups"]
         shape = n, c, *(extent + sum(sides) for extent, sides in zip(size, pads, strict=True))
         inner = ..., *(slice(before, before + extent) for extent, (before, _) in zip(size, pads, strict=True))
         return lambda gradient, weight: function(shape, weight, gradient, *window)[inner]
     call = _in_pytorchs_order(case, function, 0)
-    if name.endswith("_weight"):
+    if kind is OpKind.WGRAD:
         return lambda gradient, input: call(gradient, pad(input))
     return lambda x, *rest: call(pad(x), *rest)
 
@@ -95,7 +96,7 @@ def _padded_apart(case: Case, function: Call) -> Call:
 def _pytorchs_sums(case: Case) -> Call:
     if not case.operation.rank:
         return lambda a, b, bias=None: torch.matmul(a, b) if bias is None else torch.addmm(bias, a, b)
-    function = getattr(torch.nn.grad if "size" in case.options else F, case.operation.name)
+    function = getattr(torch.nn.grad if case.operation.kind.is_gradient else F, case.operation.name)
     before = tuple(side for side, _ in case.options["padding"])
     if case.options["padding_mode"] == "zeros" and (even_padding(case) or _only_unused_differs(case)):
         return _in_pytorchs_order(case, function, before)
@@ -105,7 +106,7 @@ def _pytorchs_sums(case: Case) -> Call:
 def _only_unused_differs(case: Case) -> bool:
     """With a stride, the padding at the end may be less than that at the start and still give the same outputs."""
     problem = case.problem
-    if "transpose" in case.operation.name or case.operation.name.endswith("_input"):
+    if case.operation.kind.is_transposed:
         return False
     each_axis = zip(problem.input_size, problem.padding_before, problem.reach, problem.stride, strict=True)
     return problem.output_size == tuple(

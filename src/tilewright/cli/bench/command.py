@@ -42,7 +42,9 @@ def cases_for(arguments: Sequence[str], method: Method) -> list[Case]:
         raise ValueError("--residual and --activation have different peers, so give only one of them")
     cases = problems.read(arguments or [str(problems.SUITE)], partial(_flags, method))
     for case in cases:
-        is_bare = len(case.arrays) == 2 and not case.activation and case.alpha == 1 and "size" not in case.options
+        is_bare = (
+            len(case.arrays) == 2 and not case.activation and case.alpha == 1 and not case.operation.kind.is_gradient
+        )
         if method.training and not (is_bare and case.operands[0].itemsize > 1):
             raise ValueError(f"--training times bare forward layers in 16 or 32 bits, and not {case.text}")
         if case.result.itemsize == 1:

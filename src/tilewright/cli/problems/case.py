@@ -10,9 +10,11 @@ from typing import Any
 from tilewright.cli.problems import settings
 from tilewright.cli.problems.settings import Given, Kind
 from tilewright.cli.problems.values import TYPES
-from tilewright.ops import call, checks
-from tilewright.ops.request import DEFAULTS, OPERATIONS, Described, Operation, request
-from tilewright.ops.window import OPTIONS, resolve, untransposed
+from tilewright.ops.describe import OPERATIONS, checks, operation_for
+from tilewright.ops.describe.window import OPTIONS, resolve, untransposed
+from tilewright.ops.execute import call
+from tilewright.ops.operation import Described, Operation, OpKind
+from tilewright.ops.request import DEFAULTS, request
 from tilewright.planning import preferences
 from tilewright.planning.candidates import candidates
 from tilewright.planning.plan import Plan
@@ -78,11 +80,7 @@ class Case:
 
     @property
     def flops(self) -> int:
-        problem, name = self.problem, self.operation.name
-        spread = "transpose" in name or name.endswith("_input")
-        return (
-            2 * problem.samples * math.prod(problem.input_size if spread else problem.output_size) * problem.weight.size
-        )
+        return self.operation.flops(self.problem)
 
     @property
     def bytes(self) -> int:
@@ -146,14 +144,14 @@ def _gradient(layer: Case, kind: Kind, found: dict[str, Any]) -> Case:
     """A transposed convolution is the input gradient of a plain one, whose input and output have changed places."""
     (input, weight), options = layer.operands, layer.options
     output = _array("output", input.dtype, layer.result.shape, found["output_layout"] or found["layout"])
-    suffix, operands = ("_input", (output, weight)) if kind.gradient == "input" else ("_weight", (output, input))
+    op, operands = (OpKind.DGRAD, (output, weight)) if kind.gradient == "input" else (OpKind.WGRAD, (output, input))
     if kind.is_transposed:
         padding, reached = untransposed(output.shape[2:], options["padding"], options["output_padding"])
         output, options = replace(output, shape=(*output.shape[:2], *reached)), options | {"padding": padding}
-        suffix, operands = ("", (output, weight)) if kind.gradient == "input" else ("_weight", (input, output))
-    wanted, operation = layer.arrays[str(kind.gradient)], OPERATIONS[f"conv{kind.rank}d{suffix}"]
+        op, operands = (OpKind.FPROP, (output, weight)) if kind.gradient == "input" else (OpKind.WGRAD, (input, output))
+    wanted, operation = layer.arrays[str(kind.gradient)], operation_for(op, kind.rank)
     arrays = {name: replace(tensor, name=name) for name, tensor in zip(operation.names, operands, strict=True)}
-    case = Case(operation, arrays, options | ({"size": wanted.shape} if suffix else {}))
+    case = Case(operation, arrays, options | ({"size": wanted.shape} if op.is_gradient else {}))
     if found[f"{kind.gradient}_layout"] and not case.result.lies_as(wanted):
         raise ValueError(f"a gradient is laid out like its operands, so {kind} cannot take this {kind.gradient}_layout")
     return case

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from tilewright.ops import checks
+from tilewright.ops.describe import checks
 from tilewright.problem import FNUZ_DTYPES, FP8_DTYPES, Ints
 
 # From a setting's name and its text in lower case, to its value.

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from tilewright.ops.ahead import Deferral, deferral
+from tilewright.ops.execute.precompile import Deferral, deferral
 from tilewright.planning import preferences
 from tilewright.problem import VECTOR_BYTES
 from tilewright.records import seen

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tilewright.ops import call
-from tilewright.ops.autograd.operators import wishes
-from tilewright.ops.autograd.products import untransposed
-from tilewright.ops.autograd.recipe import Recipe
-from tilewright.ops.kernel_call import KernelCall
-from tilewright.ops.request import OPERATIONS
+from tilewright.autograd.operators import wishes
+from tilewright.autograd.products import untransposed
+from tilewright.ops.describe import operation_for
+from tilewright.ops.execute import call
+from tilewright.ops.execute.kernel_call import KernelCall
+from tilewright.ops.op_call import Recipe
+from tilewright.ops.operation import OpKind
 from tilewright.records import Record
 from tilewright.runtime.arrays import PyTorch
 from tilewright.torch.layer import Layer, dense_result, described, why_not_there
@@ -90,11 +91,12 @@ def backward_route(layer: Layer, gradient: Any, wanted: Sequence[bool]) -> Route
             return [[gradient[reached], weight], [input, gradient[reached]]]
         return [[gradient, weight], [gradient, input]]
 
-    names = f"conv{rank}d" + "_input" * (not layer.transposed), f"conv{rank}d_weight"
+    kinds = OpKind.FPROP if layer.transposed else OpKind.DGRAD, OpKind.WGRAD
+    calls = [recipe._replace(operation=operation_for(kind, rank)) for kind in kinds]
     shapes, examples = (layer.input.shape, layer.weight.shape), operands(gradient, layer.input, layer.weight)
     to_input, to_weight = [
-        needed and _prepared(recipe._replace(operation=OPERATIONS[name]).with_options(size=shape), pair, last, pieces)
-        for needed, name, shape, pair in zip(wanted, names, shapes, examples, strict=False)
+        needed and _prepared(own.with_options(size=shape), pair, last, pieces)
+        for needed, own, shape, pair in zip(wanted, calls, shapes, examples, strict=False)
     ]
 
     def run(numbers: Sequence[float], arrays: Sequence[Any]) -> tuple[Any, ...]:

@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensor
 
-from tilewright.ops import conv, window
+from tilewright.api import conv
+from tilewright.ops.describe import window
 from tilewright.torch.layer import why_not_ours
 from tilewright.torch.nodes import same
 

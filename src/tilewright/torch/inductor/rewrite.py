@@ -13,11 +13,12 @@ from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch.fx import Node, map_arg
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from tilewright.ops import public
-from tilewright.ops.autograd import operators
-from tilewright.ops.autograd.products import operand_gradients
-from tilewright.ops.autograd.recipe import Recipe
-from tilewright.ops.request import DEFAULTS, OPERATIONS
+from tilewright.autograd import operators
+from tilewright.autograd.front import perform
+from tilewright.autograd.products import operand_gradients
+from tilewright.ops.describe import OPERATIONS
+from tilewright.ops.op_call import Recipe
+from tilewright.ops.request import DEFAULTS
 from tilewright.runtime import emulation
 from tilewright.runtime.engines import engine_for
 from tilewright.torch.inductor.chains import Chain, longest
@@ -119,7 +120,7 @@ class _Rewriter:
             if last is not None and residual is not None:
                 residual = residual[(None,) * (first.dim() - residual.dim())].movedim(1, -1 if last else 1)
             own = recipe._replace(activation=chain.activation, shift=shift).with_options(out_layout=_LAYOUTS[last])
-            result = public.perform(own.request([first, second, bias, alpha, residual]))
+            result = perform(own.request([first, second, bias, alpha, residual]))
             return result.movedim(-1, 1) if last else result
 
         results = [self._traced(fused, [*filter(None, operands), *chain.operands], before=chain.end)]
@@ -172,7 +173,7 @@ class _Rewriter:
 
         def gradients(tensors: dict[Node, Any]) -> list[Any]:
             gradient, input, weight = map(tensors.__getitem__, operands)
-            each = operand_gradients(layer.recipe, input, weight, _laid_out(gradient, last))
+            each = operand_gradients(perform, layer.recipe, input, weight, _laid_out(gradient, last))
             return [(*each, lambda: gradient.sum([0, *range(2, gradient.dim())]))[user.args[1]]() for user in users]
 
         for new, old in zip(self._traced(gradients, operands, before=node), users, strict=True):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.ops import checks
+from tilewright.ops.describe import checks
 from tilewright.problem import Problem, Tensor, activations, sum_dtype
 from tilewright.problem.activations import Activation
 

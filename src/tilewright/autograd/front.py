@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
-from tilewright.ops import call, public
-from tilewright.ops.autograd import derivatives, flops, operators
-from tilewright.ops.autograd.recipe import Recipe, Tensors
-from tilewright.ops.request import OPERATIONS, Request
+from tilewright.autograd import derivatives, flops, operators
+from tilewright.ops.describe import OPERATIONS
+from tilewright.ops.execute import call
+from tilewright.ops.execute.dispatch import dispatch
+from tilewright.ops.execute.padded_dgrad import dispatch_dgrad
+from tilewright.ops.op_call import Recipe, Tensors
+from tilewright.ops.operation import Operation, OpKind
+from tilewright.ops.request import Request
 
 _HALVES = torch.float16, torch.bfloat16
 
@@ -24,7 +29,7 @@ class _Differentiated(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Any) -> tuple[Any, ...]:
-        return None, *derivatives.Derivatives(context).backward(gradient, context.needs_input_grad[1:])
+        return None, *derivatives.Derivatives(context, perform).backward(gradient, context.needs_input_grad[1:])
 
 
 class _Transformed(torch.autograd.Function):
@@ -45,7 +50,7 @@ class _Transformed(torch.autograd.Function):
 
     @staticmethod
     def jvp(context: Any, _: None, *tangents: Any) -> Any:
-        return derivatives.Derivatives(context).forward(tangents)
+        return derivatives.Derivatives(context, perform).forward(tangents)
 
     @staticmethod
     def vmap(info: Any, axes: Sequence[int | None], recipe: Recipe, *tensors: Any) -> tuple[Any, int]:
@@ -53,7 +58,7 @@ class _Transformed(torch.autograd.Function):
             own = [
                 each if axis is None else each.select(axis, index) for each, axis in zip(tensors, axes[1:], strict=True)
             ]
-            return public.perform(recipe.request(own))
+            return perform(recipe.request(own))
 
         return torch.stack([one(index) for index in range(info.batch_size)]), 0
 
@@ -125,7 +130,7 @@ def _perform(request: Request, traced: bool) -> Any:
     return output
 
 
-def perform(request: Request) -> Any:
+def through_pytorch(request: Request) -> Any:
     (operation, *_), _, arrays, _ = request
     if (traced := _is_traced(arrays)) and not torch.compiler.is_dynamo_compiling():
         flops.tell_open_counters()
@@ -134,3 +139,26 @@ def perform(request: Request) -> Any:
     # The profiler shows an operator by itself, and this gives any other call the same name.
     with torch._C._profiler._RecordFunctionFast(f"tilewright::{operation.name}", list(arrays)):
         return _perform(request, traced)
+
+
+def perform(request: Request) -> Any:
+    """Makes a further call, as its public function would."""
+    (operation, *_), *_ = request
+    return (dispatch_dgrad if operation.kind is OpKind.DGRAD else dispatch)(request, through_pytorch)
+
+
+def _save(operation: Operation, ctx: Any, inputs: Tensors, output: Any) -> None:
+    recipe, tensors = operators.read(operation, inputs)
+    if recipe.shift is not None:
+        raise NotImplementedError("a gradient is needed, but there is none through shift")
+    ctx.save_for_backward(*derivatives.save(ctx, recipe, tensors, output))
+
+
+def _backward(context: Any, gradient: Any) -> tuple[Any, ...]:
+    gradients = derivatives.Derivatives(context, perform).backward(gradient, context.needs_input_grad[:5])
+    return *gradients, *[None] * len(context.needs_input_grad[5:])
+
+
+for _operation in OPERATIONS.values():
+    _name, _setup = f"tilewright::{_operation.name}", partial(_save, _operation)
+    torch.library.register_autograd(_name, _backward, setup_context=_setup, lib=operators.library)

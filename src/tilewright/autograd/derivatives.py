@@ -13,9 +13,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from tilewright.ops import layouts, public
-from tilewright.ops.autograd.products import operand_gradients
-from tilewright.ops.autograd.recipe import Recipe, Tensors
+from tilewright.autograd.products import operand_gradients
+from tilewright.ops.describe import layouts
+from tilewright.ops.execute.dispatch import Perform
+from tilewright.ops.op_call import Recipe, Tensors
 from tilewright.problem.activations import Activation
 
 _aten = torch.ops.aten
@@ -60,7 +61,10 @@ def save(context: Any, recipe: Recipe, tensors: Tensors, output: Any) -> list[An
 
 
 class Derivatives:
-    def __init__(self, context: Any) -> None:
+    """One saved call's derivatives. They are further calls of ours, which `perform` makes."""
+
+    def __init__(self, context: Any, perform: Perform) -> None:
+        self._perform = perform
         *self._tensors, self._output = context.saved_tensors
         self._recipe: Recipe = context.recipe
         (self._bias, self._residual, self._result), self._is_contiguous = context.shapes, context.is_contiguous
@@ -84,7 +88,7 @@ class Derivatives:
 
     def _sums(self, first: Any, second: Any) -> Any:
         recipe = self._plain.with_options(out_dtype=torch.float32)
-        return self._logical(public.perform(recipe.request((first, second, None, None, None))))
+        return self._logical(self._perform(recipe.request((first, second, None, None, None))))
 
     def _each_filter(self, term: Any) -> Any:
         """Shaped to broadcast against a logical output. A product with a vector has no dimension for the filters."""
@@ -109,7 +113,7 @@ class Derivatives:
         if self._output is not None:
             name, parameters = _split(activation)
             return _FROM_OUTPUT[name](values, self._output, *parameters)
-        argument = public.perform(self._recipe._replace(activation=None).request(self._tensors))
+        argument = self._perform(self._recipe._replace(activation=None).request(self._tensors))
         return torch.func.vjp(partial(activate, activation), argument)[1](values)[0]
 
     def _laid_out(self, gradient: Any) -> Any:
@@ -123,7 +127,9 @@ class Derivatives:
         """The gradients of the five tensors, for those that need one."""
         gradient = self._logical(self._times_slope(gradient))
         of_sums = self._laid_out(self._scaled(gradient).to(self._first.dtype)) if any(needed[:2]) else gradient
-        of_first, of_second = operand_gradients(self._plain, self._logical_first(), self._second, of_sums)
+        of_first, of_second = operand_gradients(
+            self._perform, self._plain, self._logical_first(), self._second, of_sums
+        )
         alpha, beta = self._alpha, self._recipe.beta
         each: list[Callable[[], Any]] = [
             (lambda: layouts.to_layout(of_first(), self._in_layout)) if self._in_layout else of_first,

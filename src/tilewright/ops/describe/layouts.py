@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tilewright.ops import checks
+from tilewright.ops.describe import checks
 from tilewright.problem import Ints, Tensor, ceil_div, row_major
 from tilewright.runtime import dlpack
 from tilewright.runtime.arrays import Kind

@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-from tilewright.ops.kernel_call import KernelCall
+from tilewright.ops.execute.kernel_call import KernelCall
 from tilewright.ops.request import Request
 
 

@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from tilewright.ops import call, checks
-from tilewright.ops.autograd import derivatives
-from tilewright.ops.autograd.recipe import Recipe, Tensors
-from tilewright.ops.request import OPERATIONS, Operation, hashable
+from tilewright.ops.describe import OPERATIONS, checks
+from tilewright.ops.execute import call
+from tilewright.ops.op_call import Recipe, Tensors
+from tilewright.ops.operation import Operation
+from tilewright.ops.request import hashable
 from tilewright.planning import preferences
 from tilewright.planning.preferences import Preferences
 from tilewright.problem.activations import Activation
@@ -23,7 +24,7 @@ from tilewright.problem.activations import Activation
 _TENSORS = "Tensor first, Tensor second, Tensor? bias, Tensor? scales, Tensor? residual"
 _SCHEMA = f"({_TENSORS}, Scalar alpha, Scalar beta, SymInt[] size, str options, Tensor? shift=None) -> Tensor"
 
-_library = torch.library.Library("tilewright", "DEF")
+library = torch.library.Library("tilewright", "DEF")
 
 
 def _constant(option: Any) -> Any:
@@ -88,21 +89,8 @@ def _fake(operation: Operation, *arguments: Any) -> Any:
     return tensors[0].new_empty_strided(result.shape, result.strides, dtype=getattr(torch, result.dtype))
 
 
-def _save(operation: Operation, ctx: Any, inputs: Tensors, output: Any) -> None:
-    recipe, tensors = read(operation, inputs)
-    if recipe.shift is not None:
-        raise NotImplementedError("a gradient is needed, but there is none through shift")
-    ctx.save_for_backward(*derivatives.save(ctx, recipe, tensors, output))
-
-
-def _backward(context: Any, gradient: Any) -> tuple[Any, ...]:
-    gradients = derivatives.Derivatives(context).backward(gradient, context.needs_input_grad[:5])
-    return *gradients, *[None] * len(context.needs_input_grad[5:])
-
-
 for _operation in OPERATIONS.values():
     _name = f"tilewright::{_operation.name}"
-    _library.define(_operation.name + _SCHEMA)
-    _library.impl(_operation.name, partial(_compute, _operation), "CompositeExplicitAutograd")
-    torch.library.register_fake(_name, partial(_fake, _operation), lib=_library)
-    torch.library.register_autograd(_name, _backward, setup_context=partial(_save, _operation), lib=_library)
+    library.define(_operation.name + _SCHEMA)
+    library.impl(_operation.name, partial(_compute, _operation), "CompositeExplicitAutograd")
+    torch.library.register_fake(_name, partial(_fake, _operation), lib=library)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from functools import partial
 from typing import Any
 
@@ -10,18 +9,14 @@ import torch
 from torch.utils import flop_counter
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from tilewright.ops.autograd import operators
-from tilewright.ops.request import OPERATIONS, Operation
-from tilewright.problem.phases import phases
+from tilewright.autograd import operators
+from tilewright.ops.describe import OPERATIONS
+from tilewright.ops.operation import Operation
 
 
 def _flops(operation: Operation, *arguments: Any, out_val: Any = None) -> Any:
     recipe, tensors = operators.read(operation, arguments)
-    problem, _ = recipe.describe(tensors)
-    # A transposed convolution multiplies each input by every weight, and any other does so for each output.
-    size = problem.input_size if operation.pieces is phases else problem.output_size
-    batch = (size for size, _ in problem.output.batch)
-    return 2 * math.prod([*batch, problem.samples, *size, *problem.weight.shape])
+    return operation.flops(recipe.describe(tensors)[0])
 
 
 _FORMULAS = {getattr(torch.ops.tilewright, name): partial(_flops, each) for name, each in OPERATIONS.items()}

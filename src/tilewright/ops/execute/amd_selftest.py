@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.ops.kernel_call import KernelCall
+from tilewright.ops.execute.kernel_call import KernelCall
 from tilewright.planning.preferences import Preferences
 from tilewright.problem import Problem, Tensor, row_major
 from tilewright.runtime.arrays import Kind

@@ -7,10 +7,11 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from tilewright.ops import host, overlap, trial
-from tilewright.ops.ahead import deferral
-from tilewright.ops.kernel_call import KernelCall
-from tilewright.ops.request import Described, Operation, Structure
+from tilewright.ops.execute import amd_selftest, host, overlap
+from tilewright.ops.execute.kernel_call import KernelCall
+from tilewright.ops.execute.precompile import deferral
+from tilewright.ops.operation import Described, Operation
+from tilewright.ops.request import Structure
 from tilewright.planning import preferences
 from tilewright.planning.candidates import candidates
 from tilewright.planning.plan import Plan
@@ -118,7 +119,7 @@ def _prepare(
     kind, device = signatures[0][:2]
     engine, pieces = engine_for(kind.gpu(device), emulated), operation.pieces(problem) if result.size else []
     if isinstance(engine, Card) and engine.chip.vendor == "amd":
-        trial.check(engine, kind, device)
+        amd_selftest.check(engine, kind, device)
     kernel_calls = [KernelCall(piece, kind, device, engine, wishes) for piece in pieces] if engine else []
     on_host = (functools.partial(host.compute, rewrites.simplified(piece)) for piece in pieces)
     compute = _in_turn(pieces, [each.compute for each in kernel_calls] or list(on_host))

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from tilewright.ops import epilogue, layouts
-from tilewright.ops.request import Described
+from tilewright.ops.describe import epilogue, layouts
+from tilewright.ops.operation import Described
 from tilewright.problem import Ints, Problem, Tensor, channels_last, row_major
 
 

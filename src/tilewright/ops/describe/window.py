@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from tilewright.ops import checks
+from tilewright.ops.describe import checks
 from tilewright.problem import Ints, ceil_div
 
 Sizes = int | Sequence[int]

@@ -1,12 +1,13 @@
-"""All of a call but its tensors."""
+"""An operation with its options: everything needed to repeat a call on other tensors."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tilewright.ops import call
-from tilewright.ops.request import Described, Operation, Request, request
+from tilewright.ops.execute import call
+from tilewright.ops.operation import Described, Operation
+from tilewright.ops.request import Request, request
 from tilewright.runtime import dlpack
 
 # The two operands, and then the bias, the array alpha and the residual, each of which may be None.
@@ -14,6 +15,8 @@ Tensors = Sequence[Any]
 
 
 class Recipe(NamedTuple):
+    """A request by name and without its tensors, for code that changes a call or makes it again."""
+
     operation: Operation
     options: dict[str, Any]
     activation: Any = None
@@ -25,7 +28,7 @@ class Recipe(NamedTuple):
 
     @classmethod
     def of(cls, request: Request) -> tuple[Recipe, Tensors, Any]:
-        """A request's recipe, its five tensors and its `out`."""
+        """A request's call, its five tensors and its `out`."""
         (operation, names, kinds, activation, *options), numbers, arrays, precision = request
         given = dict(zip(names, arrays, strict=True))
         scales = {kind[0]: each for kind, each in zip(kinds, numbers, strict=True)}

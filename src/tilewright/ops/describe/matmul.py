@@ -1,4 +1,4 @@
-"""The matrix product, described as a convolution with no spatial dimension."""
+"""Describes a matrix product, as a convolution with no spatial dimension."""
 
 from __future__ import annotations
 
@@ -6,10 +6,9 @@ import itertools
 from dataclasses import replace
 from typing import Any
 
-from tilewright.ops import checks, epilogue, layouts
-from tilewright.ops.layouts import MATRIX
-from tilewright.ops.public import public
-from tilewright.ops.request import Described, Operation, Request, request
+from tilewright.ops.describe import checks, epilogue, layouts
+from tilewright.ops.describe.layouts import MATRIX
+from tilewright.ops.operation import Described, Operation, OpKind
 from tilewright.problem import Axis, Ints, Problem, Tensor, row_major
 
 
@@ -73,29 +72,4 @@ def _describe(
     return epilogue.complete(bare, tensors, result, activation, out_layout), result
 
 
-MATMUL = Operation("matmul", ("a", "b"), epilogue.OPTIONS, _describe)
-
-
-@public
-def matmul(
-    a: Any,
-    b: Any,
-    bias: Any = None,
-    *,
-    alpha: Any = 1.0,
-    residual: Any = None,
-    beta: float = 1.0,
-    activation: Any = None,
-    out: Any = None,
-    out_dtype: Any = None,
-    in_layout: str | None = None,
-    out_layout: str | None = None,
-    precision: str | None = None,
-    accumulate: str = "fp32",
-) -> Request:
-    """`activation(alpha * a @ b + bias + beta * residual)`, with the shapes of `torch.matmul`, at any strides.
-
-    `bias`, and `alpha` unless it is a number, have one value for each column of `b`. `in_layout` is that of `a`.
-    """
-    options = out_dtype, in_layout, out_layout, accumulate
-    return request(MATMUL, [a, b], bias, alpha, residual, beta, activation, out, options, precision)
+OPERATION = Operation(OpKind.MATMUL, 0, ("a", "b"), epilogue.OPTIONS, _describe)

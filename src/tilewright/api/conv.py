@@ -1,0 +1,86 @@
+"""Convolution and transposed convolution in one, two and three dimensions, with PyTorch's arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tilewright.api.public import in_rank, public
+from tilewright.ops.describe.window import Padding, Sizes
+from tilewright.ops.operation import Operation, OpKind
+from tilewright.ops.request import Request, hashable, request
+
+
+@public(OpKind.FPROP, rank=2)
+def conv2d(
+    operation: Operation,
+    /,
+    input: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Sizes = 1,
+    padding: Padding = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+    *,
+    padding_mode: str = "zeros",
+    alpha: Any = 1.0,
+    residual: Any = None,
+    beta: float = 1.0,
+    activation: Any = None,
+    out: Any = None,
+    out_dtype: Any = None,
+    in_layout: str | None = None,
+    out_layout: str | None = None,
+    precision: str | None = None,
+    accumulate: str = "fp32",
+) -> Request:
+    """As PyTorch's function of this name: `input` is (N, C, ...) or (C, ...), and `weight` (K, C / groups, ...).
+
+    `padding` may also be "same", with any stride, or a (before, after) pair for each dimension. The result is
+    `activation(alpha * sum + bias + beta * residual)`, worked out in fp32 and rounded once. Layouts are read from
+    the strides unless they are named, and a new result gets the memory format that PyTorch would give it.
+    """
+    if type(stride) is list or type(padding) is list or type(dilation) is list:
+        stride, padding, dilation = hashable([stride, padding, dilation])
+    options = stride, padding, dilation, groups, padding_mode, out_dtype, in_layout, out_layout, accumulate
+    return request(operation, [input, weight], bias, alpha, residual, beta, activation, out, options, precision)
+
+
+conv1d, conv3d = in_rank(1, conv2d), in_rank(3, conv2d)
+
+
+@public(OpKind.TRANSPOSED, rank=2)
+def conv_transpose2d(
+    operation: Operation,
+    /,
+    input: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Sizes = 1,
+    padding: Sizes | Sequence[tuple[int, int]] = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+    *,
+    alpha: Any = 1.0,
+    residual: Any = None,
+    beta: float = 1.0,
+    activation: Any = None,
+    out: Any = None,
+    out_dtype: Any = None,
+    in_layout: str | None = None,
+    out_layout: str | None = None,
+    precision: str | None = None,
+    accumulate: str = "fp32",
+) -> Request:
+    """As PyTorch's function of this name: `input` is (N, C, ...) or (C, ...), and `weight` (C, K / groups, ...).
+
+    `padding` may also be a (before, after) pair for each dimension. The keywords are those of `conv2d`.
+    """
+    options = hashable(stride), hashable(padding), hashable(output_padding), groups, hashable(dilation)
+    rest = out_dtype, in_layout, out_layout, accumulate
+    return request(operation, [input, weight], bias, alpha, residual, beta, activation, out, options + rest, precision)
+
+
+conv_transpose1d, conv_transpose3d = in_rank(1, conv_transpose2d), in_rank(3, conv_transpose2d)

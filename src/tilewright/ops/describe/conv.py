@@ -1,0 +1,45 @@
+"""Describes a convolution in one, two or three dimensions."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any
+
+from tilewright.ops.describe import checks, epilogue, images, window
+from tilewright.ops.operation import RANKS, Described, Operation, OpKind
+from tilewright.problem import Problem, Tensor
+
+
+def _describe(
+    rank: int,
+    tensors: epilogue.Tensors,
+    activation: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    groups: Any,
+    padding_mode: Any,
+    out_dtype: Any,
+    in_layout: Any,
+    out_layout: Any,
+    accumulate: Any,
+    precision: Any,
+) -> Described:
+    weight, groups = tensors["weight"], checks.integer("groups", groups, least=1)
+    checks.operands(tensors["input"], weight)
+    given = images.logical(rank, tensors["input"], in_layout, math.prod(weight.shape[1:2]) * groups)
+    images.check_dimensions(rank, given.name, given.shape)
+    images.check_weight(rank, weight.shape, groups)
+    images.check_channels(rank, given, weight.shape, groups, weight.shape[1] * groups)
+    strides, pads, dilations, sizes = window.resolve(given.shape, weight.shape, stride, padding, dilation, padding_mode)
+    allowances = checks.allowances(accumulate, precision)
+
+    def bare(input: Tensor, output: Tensor) -> Problem:
+        return Problem(input, weight, output, None, strides, pads, dilations, padding_mode, groups=groups, **allowances)
+
+    return images.described(bare, given, (weight.shape[0], *sizes), tensors, activation, out_dtype, out_layout)
+
+
+_OPTIONS = *window.OPTIONS, *epilogue.OPTIONS
+OPERATIONS = [Operation(OpKind.FPROP, rank, ("input", "weight"), _OPTIONS, partial(_describe, rank)) for rank in RANKS]

@@ -1,0 +1,63 @@
+"""Describes a convolution's input gradient (dgrad) and its weight gradient (wgrad)."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from tilewright.ops.describe import checks, epilogue, images, window
+from tilewright.ops.describe.conv_transpose import by_filter
+from tilewright.ops.operation import RANKS, Described, Operation, OpKind
+from tilewright.problem import Ints, Problem, Tensor, WeightGradient, channels_last, row_major
+from tilewright.problem.phases import phases
+
+
+def _window(rank: int, input: Ints, weight: Ints, gradient: Tensor, *options: Any) -> dict[str, Any]:
+    """Checks the forward convolution of two shapes, and gives the fields of its problem that the options decide."""
+    stride, padding, dilation, groups, padding_mode, precision = options
+    checks.dtype(gradient.name, gradient.dtype, checks.FLOATS)
+    groups = checks.integer("groups", groups, least=1)
+    images.check_weight(rank, weight, groups)
+    images.check_channels(rank, Tensor("input", gradient.dtype, input, ()), weight, groups, weight[1] * groups)
+    strides, pads, dilations, sizes = window.resolve(input, weight, stride, padding, dilation, padding_mode)
+    if gradient.shape != (shape := (*input[: -rank - 1], weight[0], *sizes)):
+        raise ValueError(f"grad_output must have the convolution's output shape {shape}, not {gradient.shape}")
+    sliding = {"stride": strides, "padding": pads, "dilation": dilations, "groups": groups}
+    return sliding | checks.allowances("fp32", precision)
+
+
+def _describe_input(rank: int, tensors: epilogue.Tensors, _: None, size: Any, *options: Any) -> Described:
+    gradient, weight, shape = tensors["grad_output"], tensors["weight"], checks.shape("input_size", size)
+    checks.operands(gradient, weight)
+    fields = _window(rank, shape, weight.shape, gradient, *options)
+
+    def bare(input: Tensor, output: Tensor) -> Problem:
+        return Problem(input, by_filter(weight, fields["groups"]), output, **fields)
+
+    return images.described(bare, gradient, shape[-rank - 1 :], tensors)
+
+
+def _describe_weight(rank: int, tensors: epilogue.Tensors, _: None, size: Any, *options: Any) -> Described:
+    gradient, input, shape = tensors["grad_output"], tensors["input"], checks.shape("weight_size", size)
+    checks.dtype(gradient.name, gradient.dtype, [input.dtype])
+    checks.operands(input, gradient)
+    fields = _window(rank, input.shape, shape, gradient, *options)
+    input, gradient = images.batched(rank, input), images.batched(rank, gradient)
+    order = channels_last if any(map(images.suggests_channels_last, (input, gradient))) else row_major
+    result = Tensor.dense("output", input.dtype, shape, order(len(shape)))
+    return Problem(input, result, gradient, padding_mode=options[-2], **fields), result
+
+
+def _as_products(layer: Problem) -> list[Problem]:
+    return [WeightGradient.of(layer)]
+
+
+_OPTIONS = "size", *window.OPTIONS
+OPERATIONS = [
+    Operation(kind, rank, ("grad_output", other), _OPTIONS, partial(describe, rank), pieces)
+    for kind, other, describe, pieces in (
+        (OpKind.DGRAD, "weight", _describe_input, phases),
+        (OpKind.WGRAD, "input", _describe_weight, _as_products),
+    )
+    for rank in RANKS
+]

@@ -1,0 +1,50 @@
+"""Sends a request straight to its kernels, or through PyTorch where that has to see it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tilewright.ops.execute import call
+from tilewright.ops.request import Request
+from tilewright.runtime.arrays import NoStorage
+
+# From a request to its result.
+Perform = Callable[[Request], Any]
+
+
+def _concerns_pytorch(torch: Any, arrays: Sequence[Any]) -> bool:
+    """Whether it may trace, transform, cast or differentiate the call. Every call asks, so this is one flat test."""
+    state = torch._C
+    if (
+        torch.compiler.is_dynamo_compiling()
+        or state._len_torch_dispatch_stack()
+        or state._is_tracing()
+        or state._are_functorch_transforms_active()
+        or state._is_any_autocast_enabled()
+        or (autograd := torch.autograd).forward_ad._current_level >= 0
+        or autograd.profiler._is_profiler_enabled
+    ):
+        return True
+    plain, is_recording = (torch.Tensor, torch.nn.Parameter), torch.is_grad_enabled()
+    for array in arrays:  # noqa: SIM110  (a generator would take a microsecond)
+        if type(array) not in plain or (is_recording and array.requires_grad):
+            return True
+    return False
+
+
+def dispatch(request: Request, through_pytorch: Perform) -> Any:
+    structure, numbers, arrays, precision = request
+    if (
+        (torch := sys.modules.get("torch"))
+        and isinstance(arrays[0], torch.Tensor)
+        and _concerns_pytorch(torch, arrays)
+        # Arrays of mixed kinds go on, to be refused by name.
+        and all(isinstance(array, torch.Tensor) for array in arrays)
+    ):
+        return through_pytorch(request)
+    try:
+        return call.execute(structure, numbers, arrays, precision)
+    except NoStorage:
+        return through_pytorch(request)

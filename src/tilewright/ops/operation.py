@@ -1,0 +1,60 @@
+"""The operations that a call can ask for."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+
+from tilewright.problem import Problem, Tensor
+
+# A call's problem, and the array that it returns: the same memory as the problem's output, perhaps in another shape.
+Described = tuple[Problem, Tensor]
+
+RANKS = 1, 2, 3
+
+
+class OpKind(Enum):
+    """What an operation computes. Each value gives the public name for a count of spatial dimensions."""
+
+    FPROP = "conv{}d"
+    TRANSPOSED = "conv_transpose{}d"
+    DGRAD = "conv{}d_input"
+    WGRAD = "conv{}d_weight"
+    MATMUL = "matmul"
+
+    @property
+    def is_transposed(self) -> bool:
+        """Whether each input is multiplied by every weight. In the other kinds each output is."""
+        return self in (OpKind.TRANSPOSED, OpKind.DGRAD)
+
+    @property
+    def is_gradient(self) -> bool:
+        return self in (OpKind.DGRAD, OpKind.WGRAD)
+
+
+@dataclass(eq=False)
+class Operation:
+    """One kind of operation in `rank` spatial dimensions. Its two operands have these `names`.
+
+    `describe(tensors, activation, *options, precision)` checks a call and gives its problem, and `pieces` cuts that
+    into the problems that kernels take.
+    """
+
+    kind: OpKind
+    rank: int
+    names: tuple[str, str]
+    options: tuple[str, ...]
+    describe: Callable[..., Described]
+    pieces: Callable[[Problem], Sequence[Problem]] = lambda problem: [problem]
+    name: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.name = self.kind.value.format(self.rank)
+
+    def flops(self, problem: Problem) -> int:
+        """Two for each product, as PyTorch counts them. The sizes may be symbols."""
+        size = problem.input_size if self.kind.is_transposed else problem.output_size
+        batch = (size for size, _ in problem.output.batch)
+        return 2 * math.prod([*batch, problem.samples, *size, *problem.weight.shape])
