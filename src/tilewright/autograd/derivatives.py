@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from tilewright.autograd.products import operand_gradients
 from tilewright.ops.describe import layouts
 from tilewright.ops.execute.dispatch import Perform
-from tilewright.ops.op_call import Recipe, Tensors
+from tilewright.ops.op_call import OpCall, Tensors
 from tilewright.problem.activations import Activation
 
 _aten = torch.ops.aten
@@ -50,14 +50,14 @@ def activate(activation: Any, value: Any) -> Any:
     return F.gelu(value, approximate="tanh") if name == "gelu_tanh" else getattr(F, name)(value, *parameters)
 
 
-def save(context: Any, recipe: Recipe, tensors: Tensors, output: Any) -> list[Any]:
+def save(context: Any, op_call: OpCall, tensors: Tensors, output: Any) -> list[Any]:
     """Gives the tensors that `Derivatives` will need."""
     first, second, bias, alpha, residual = tensors
-    context.recipe, context.is_contiguous = recipe, output.is_contiguous()
+    context.op_call, context.is_contiguous = op_call, output.is_contiguous()
     context.shapes = [each if each is None else (each.shape, each.dtype) for each in (bias, residual, output)]
-    if _shows_its_slope(recipe.activation):
+    if _shows_its_slope(op_call.activation):
         return [first, second, None, alpha, None, output]
-    return [*tensors, None] if recipe.activation else [first, second, None, alpha, None, None]
+    return [*tensors, None] if op_call.activation else [first, second, None, alpha, None, None]
 
 
 class Derivatives:
@@ -66,11 +66,11 @@ class Derivatives:
     def __init__(self, context: Any, perform: Perform) -> None:
         self._perform = perform
         *self._tensors, self._output = context.saved_tensors
-        self._recipe: Recipe = context.recipe
+        self._op_call: OpCall = context.op_call
         (self._bias, self._residual, self._result), self._is_contiguous = context.shapes, context.is_contiguous
         self._first, self._second, _, self._alpha, _ = self._tensors
-        self._in_layout, self._out_layout = map(self._recipe.options.get, ("in_layout", "out_layout"))
-        self._plain = Recipe(self._recipe.operation, self._recipe.options, precision=self._recipe.precision)
+        self._in_layout, self._out_layout = map(self._op_call.options.get, ("in_layout", "out_layout"))
+        self._plain = OpCall(self._op_call.operation, self._op_call.options, precision=self._op_call.precision)
 
     def _logical_first(self) -> Any:
         if not self._in_layout:
@@ -87,38 +87,38 @@ class Derivatives:
         return self._plain.describe((self._first, self._second, None, None, None))[0]
 
     def _sums(self, first: Any, second: Any) -> Any:
-        recipe = self._plain.with_options(out_dtype=torch.float32)
-        return self._logical(self._perform(recipe.request((first, second, None, None, None))))
+        op_call = self._plain.with_options(out_dtype=torch.float32)
+        return self._logical(self._perform(op_call.request((first, second, None, None, None))))
 
     def _each_filter(self, term: Any) -> Any:
         """Shaped to broadcast against a logical output. A product with a vector has no dimension for the filters."""
-        return term.reshape(-1, *[1] * self._recipe.operation.rank) if term.numel() > 1 else term.reshape(())
+        return term.reshape(-1, *[1] * self._op_call.operation.rank) if term.numel() > 1 else term.reshape(())
 
     def _by_filter(self, values: Any, shape: Any, dtype: Any) -> Any:
         """The sums for a term of this shape."""
         values = values[None]
-        kept = values.dim() - 1 - self._recipe.operation.rank if shape.numel() != 1 else None
+        kept = values.dim() - 1 - self._op_call.operation.rank if shape.numel() != 1 else None
         wide = torch.promote_types(values.dtype, dtype)
         return values.sum([axis for axis in range(values.dim()) if axis != kept], dtype=wide).reshape(shape).to(dtype)
 
     def _scaled(self, values: Any) -> Any:
         if self._alpha is not None:
             return values * self._each_filter(self._alpha)
-        return values if self._recipe.alpha == 1 else values * self._recipe.alpha
+        return values if self._op_call.alpha == 1 else values * self._op_call.alpha
 
     def _times_slope(self, values: Any) -> Any:
         """`values` lie as the output does."""
-        if (activation := self._recipe.activation) is None:
+        if (activation := self._op_call.activation) is None:
             return values
         if self._output is not None:
             name, parameters = _split(activation)
             return _FROM_OUTPUT[name](values, self._output, *parameters)
-        argument = self._perform(self._recipe._replace(activation=None).request(self._tensors))
+        argument = self._perform(self._op_call._replace(activation=None).request(self._tensors))
         return torch.func.vjp(partial(activate, activation), argument)[1](values)[0]
 
     def _laid_out(self, gradient: Any) -> Any:
         """As the output was. The gradient of a plain sum is one broadcast value, which the fast kernels do not read."""
-        channels = -1 - self._recipe.operation.rank
+        channels = -1 - self._op_call.operation.rank
         if self._is_contiguous:
             return gradient.contiguous()
         return gradient.movedim(channels, -1).contiguous().movedim(-1, channels)
@@ -130,7 +130,7 @@ class Derivatives:
         of_first, of_second = operand_gradients(
             self._perform, self._plain, self._logical_first(), self._second, of_sums
         )
-        alpha, beta = self._alpha, self._recipe.beta
+        alpha, beta = self._alpha, self._op_call.beta
         each: list[Callable[[], Any]] = [
             (lambda: layouts.to_layout(of_first(), self._in_layout)) if self._in_layout else of_first,
             lambda: of_second().to(self._second.dtype),
@@ -151,6 +151,6 @@ class Derivatives:
             total = total + self._each_filter(alpha) * self._sums(self._first, self._second)
         if bias is not None:
             total = total + self._each_filter(bias)
-        if residual is not None and self._recipe.beta:
-            total = total + self._recipe.beta * self._logical(residual.expand(shape))
+        if residual is not None and self._op_call.beta:
+            total = total + self._op_call.beta * self._logical(residual.expand(shape))
         return self._times_slope(self._stored(total).to(dtype))

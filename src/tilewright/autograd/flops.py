@@ -15,8 +15,8 @@ from tilewright.ops.operation import Operation
 
 
 def _flops(operation: Operation, *arguments: Any, out_val: Any = None) -> Any:
-    recipe, tensors = operators.read(operation, arguments)
-    return operation.flops(recipe.describe(tensors)[0])
+    op_call, tensors = operators.read(operation, arguments)
+    return operation.flops(op_call.describe(tensors)[0])
 
 
 _FORMULAS = {getattr(torch.ops.tilewright, name): partial(_flops, each) for name, each in OPERATIONS.items()}

@@ -13,7 +13,7 @@ from tilewright.ops.describe import OPERATIONS
 from tilewright.ops.execute import call
 from tilewright.ops.execute.dispatch import dispatch
 from tilewright.ops.execute.padded_dgrad import dispatch_dgrad
-from tilewright.ops.op_call import Recipe, Tensors
+from tilewright.ops.op_call import OpCall, Tensors
 from tilewright.ops.operation import Operation, OpKind
 from tilewright.ops.request import Request
 
@@ -22,9 +22,9 @@ _HALVES = torch.float16, torch.bfloat16
 
 class _Differentiated(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, recipe: Recipe, *tensors: Any) -> Any:
-        output = call.execute(*recipe.request(tensors))
-        context.save_for_backward(*derivatives.save(context, recipe, tensors, output))
+    def forward(context: Any, op_call: OpCall, *tensors: Any) -> Any:
+        output = call.execute(*op_call.request(tensors))
+        context.save_for_backward(*derivatives.save(context, op_call, tensors, output))
         return output
 
     @staticmethod
@@ -38,9 +38,9 @@ class _Transformed(torch.autograd.Function):
     backward = _Differentiated.backward
 
     @staticmethod
-    def forward(recipe: Recipe, *tensors: Any) -> Any:
+    def forward(op_call: OpCall, *tensors: Any) -> Any:
         is_traced = _is_traced([each for each in tensors if each is not None])
-        return operators.run(recipe, tensors) if is_traced else call.execute(*recipe.request(tensors))
+        return operators.run(op_call, tensors) if is_traced else call.execute(*op_call.request(tensors))
 
     @staticmethod
     def setup_context(context: Any, inputs: Tensors, output: Any) -> None:
@@ -53,12 +53,12 @@ class _Transformed(torch.autograd.Function):
         return derivatives.Derivatives(context, perform).forward(tangents)
 
     @staticmethod
-    def vmap(info: Any, axes: Sequence[int | None], recipe: Recipe, *tensors: Any) -> tuple[Any, int]:
+    def vmap(info: Any, axes: Sequence[int | None], op_call: OpCall, *tensors: Any) -> tuple[Any, int]:
         def one(index: int) -> Any:
             own = [
                 each if axis is None else each.select(axis, index) for each, axis in zip(tensors, axes[1:], strict=True)
             ]
-            return perform(recipe.request(own))
+            return perform(op_call.request(own))
 
         return torch.stack([one(index) for index in range(info.batch_size)]), 0
 
@@ -66,8 +66,8 @@ class _Transformed(torch.autograd.Function):
 @torch.compiler.allow_in_graph
 def _transformed_in_graph(name: str, *arguments: Any) -> Any:
     """`_Transformed` on an operator's arguments. Dynamo cannot trace into it, but the tracers after Dynamo can."""
-    recipe, tensors = operators.read(OPERATIONS[name], arguments)
-    return _Transformed.apply(recipe, *tensors)
+    op_call, tensors = operators.read(OPERATIONS[name], arguments)
+    return _Transformed.apply(op_call, *tensors)
 
 
 def _is_traced(tensors: Tensors) -> bool:
@@ -104,7 +104,7 @@ def _check_differentiable(name: str, tensor: Any) -> None:
 
 
 def _perform(request: Request, traced: bool) -> Any:
-    (recipe, tensors, out), transformed = Recipe.of(request), _is_transformed()
+    (op_call, tensors, out), transformed = OpCall.of(request), _is_transformed()
     needs_gradient = torch.is_grad_enabled() and any(array.requires_grad for array in request[2])
 
     if out is not None:
@@ -112,19 +112,19 @@ def _perform(request: Request, traced: bool) -> Any:
             raise NotImplementedError("a gradient may be needed, but there is none through out=: use torch.no_grad()")
         if not traced:
             return call.execute(*request)
-        return out.copy_(operators.run(recipe.with_options(out_dtype=out.dtype), tensors))
+        return out.copy_(operators.run(op_call.with_options(out_dtype=out.dtype), tensors))
 
     tensors = _autocast(tensors)
     if needs_gradient:
-        _check_differentiable(recipe.operation.names[0], tensors[0])
+        _check_differentiable(op_call.operation.names[0], tensors[0])
     if transformed and torch.compiler.is_dynamo_compiling():
-        output = _transformed_in_graph(recipe.operation.name, *operators.arguments(recipe, tensors))
+        output = _transformed_in_graph(op_call.operation.name, *operators.arguments(op_call, tensors))
     elif transformed:
-        output = _Transformed.apply(recipe, *tensors)
+        output = _Transformed.apply(op_call, *tensors)
     elif traced:
-        output = operators.run(recipe, tensors)
+        output = operators.run(op_call, tensors)
     else:
-        output = _Differentiated.apply(recipe, *tensors) if needs_gradient else call.execute(*recipe.request(tensors))
+        output = _Differentiated.apply(op_call, *tensors) if needs_gradient else call.execute(*op_call.request(tensors))
     if needs_gradient:
         _check_differentiable("the output", output)
     return output
@@ -148,10 +148,10 @@ def perform(request: Request) -> Any:
 
 
 def _save(operation: Operation, ctx: Any, inputs: Tensors, output: Any) -> None:
-    recipe, tensors = operators.read(operation, inputs)
-    if recipe.shift is not None:
+    op_call, tensors = operators.read(operation, inputs)
+    if op_call.shift is not None:
         raise NotImplementedError("a gradient is needed, but there is none through shift")
-    ctx.save_for_backward(*derivatives.save(ctx, recipe, tensors, output))
+    ctx.save_for_backward(*derivatives.save(ctx, op_call, tensors, output))
 
 
 def _backward(context: Any, gradient: Any) -> tuple[Any, ...]:

@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from tilewright.ops.describe import OPERATIONS, checks
 from tilewright.ops.execute import call
-from tilewright.ops.op_call import Recipe, Tensors
+from tilewright.ops.op_call import OpCall, Tensors
 from tilewright.ops.operation import Operation
 from tilewright.ops.request import hashable
 from tilewright.planning import preferences
@@ -45,15 +45,15 @@ def _as_text(names: tuple[str, ...], values: list[Any]) -> str:
     return json.dumps(dict(zip(names, values, strict=True)), default=_spelled)
 
 
-def arguments(recipe: Recipe, tensors: Tensors) -> Tensors:
-    options: dict[str, Any] = recipe.options | {"activation": recipe.activation, "precision": recipe.precision}
+def arguments(op_call: OpCall, tensors: Tensors) -> Tensors:
+    options: dict[str, Any] = op_call.options | {"activation": op_call.activation, "precision": op_call.precision}
     size = options.pop("size", ())
     text = _as_text(tuple(options), _constant(list(options.values())))
-    return *tensors, *_constant([recipe.alpha, recipe.beta]), list(size), text, recipe.shift
+    return *tensors, *_constant([op_call.alpha, op_call.beta]), list(size), text, op_call.shift
 
 
-def run(recipe: Recipe, tensors: Tensors) -> Any:
-    return getattr(torch.ops.tilewright, recipe.operation.name)(*arguments(recipe, tensors))
+def run(op_call: OpCall, tensors: Tensors) -> Any:
+    return getattr(torch.ops.tilewright, op_call.operation.name)(*arguments(op_call, tensors))
 
 
 @lru_cache(maxsize=1024)
@@ -64,14 +64,14 @@ def _from_text(text: str) -> dict[str, Any]:
     return options
 
 
-def read(operation: Operation, arguments: Tensors) -> tuple[Recipe, Tensors]:
+def read(operation: Operation, arguments: Tensors) -> tuple[OpCall, Tensors]:
     # PyTorch leaves out a last argument that is at its default.
     tensors, (alpha, beta, size, text, *shift) = arguments[:5], arguments[5:]
     options: dict[str, Any] = _from_text(text) | {"size": tuple(size)}
-    return Recipe(operation, options, options["activation"], alpha, beta, options["precision"], *shift), tensors
+    return OpCall(operation, options, options["activation"], alpha, beta, options["precision"], *shift), tensors
 
 
-def wishes() -> Preferences:
+def cudnn_preferences() -> Preferences:
     """Where we stand in for cuDNN, its flag turns tuning on too."""
     return preferences.current.with_tuning if torch._C._get_cudnn_benchmark() else preferences.current
 
@@ -79,13 +79,13 @@ def wishes() -> Preferences:
 def _compute(operation: Operation, *arguments: Any) -> Any:
     if torch.autograd.forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled():
         raise NotImplementedError(f"the operator would drop tangents, so call tilewright's {operation.name} untraced")
-    recipe, tensors = read(operation, arguments)
-    return call.execute(*recipe.request(tensors), wishes())
+    op_call, tensors = read(operation, arguments)
+    return call.execute(*op_call.request(tensors), cudnn_preferences())
 
 
 def _fake(operation: Operation, *arguments: Any) -> Any:
-    recipe, tensors = read(operation, arguments)
-    result = recipe.describe(tensors)[1]
+    op_call, tensors = read(operation, arguments)
+    result = op_call.describe(tensors)[1]
     return tensors[0].new_empty_strided(result.shape, result.strides, dtype=getattr(torch, result.dtype))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from tilewright.ops.describe import operation_for, window
 from tilewright.ops.execute.dispatch import Perform
-from tilewright.ops.op_call import Recipe
+from tilewright.ops.op_call import OpCall
 from tilewright.ops.operation import OpKind
 from tilewright.ops.request import DEFAULTS
 
@@ -19,13 +19,13 @@ Gradients = tuple[Callable[[], Any], Callable[[], Any]]
 class _Passes:
     """The forward pass and the two gradients of the convolution that has a call's window and precision."""
 
-    def __init__(self, perform: Perform, recipe: Recipe) -> None:
-        self._perform, self._recipe = perform, recipe
-        self._options = DEFAULTS | {name: value for name, value in recipe.options.items() if name in window.OPTIONS}
+    def __init__(self, perform: Perform, op_call: OpCall) -> None:
+        self._perform, self._op_call = perform, op_call
+        self._options = DEFAULTS | {name: value for name, value in op_call.options.items() if name in window.OPTIONS}
 
     def _run(self, kind: OpKind, first: Any, second: Any, size: Any = None) -> Any:
-        operation = operation_for(kind, self._recipe.operation.rank)
-        own = Recipe(operation, self._options | {"size": size}, precision=self._recipe.precision)
+        operation = operation_for(kind, self._op_call.operation.rank)
+        own = OpCall(operation, self._options | {"size": size}, precision=self._op_call.precision)
         return self._perform(own.request((first, second, None, None, None)))
 
     def fprop(self, input: Any, weight: Any) -> Callable[[], Any]:
@@ -38,35 +38,35 @@ class _Passes:
         return partial(self._run, OpKind.WGRAD, gradient, input, weight_size)
 
 
-def _of_fprop(perform: Perform, recipe: Recipe, input: Any, weight: Any, gradient: Any) -> Gradients:
-    passes = _Passes(perform, recipe)
+def _of_fprop(perform: Perform, op_call: OpCall, input: Any, weight: Any, gradient: Any) -> Gradients:
+    passes = _Passes(perform, op_call)
     return passes.dgrad(input.shape, weight, gradient), passes.wgrad(input, weight.shape, gradient)
 
 
-def _of_dgrad(perform: Perform, recipe: Recipe, grad_output: Any, weight: Any, gradient: Any) -> Gradients:
-    passes = _Passes(perform, recipe)
+def _of_dgrad(perform: Perform, op_call: OpCall, grad_output: Any, weight: Any, gradient: Any) -> Gradients:
+    passes = _Passes(perform, op_call)
     return passes.fprop(gradient, weight), passes.wgrad(gradient, weight.shape, grad_output)
 
 
-def _of_wgrad(perform: Perform, recipe: Recipe, grad_output: Any, input: Any, gradient: Any) -> Gradients:
-    passes = _Passes(perform, recipe)
+def _of_wgrad(perform: Perform, op_call: OpCall, grad_output: Any, input: Any, gradient: Any) -> Gradients:
+    passes = _Passes(perform, op_call)
     return passes.fprop(input, gradient), passes.dgrad(input.shape, gradient, grad_output)
 
 
-def untransposed(recipe: Recipe, output_shape: Sequence[int]) -> tuple[Recipe, tuple[Any, ...]]:
+def untransposed(op_call: OpCall, output_shape: Sequence[int]) -> tuple[OpCall, tuple[Any, ...]]:
     """The convolution whose input gradient is this transposed one, and the index of the outputs that it reaches."""
-    size, options = output_shape[-recipe.operation.rank :], recipe.options
+    size, options = output_shape[-op_call.operation.rank :], op_call.options
     padding, reached = window.untransposed(size, options["padding"], options["output_padding"])
-    return recipe.with_options(padding=padding), (..., *(slice(each) for each in reached))
+    return op_call.with_options(padding=padding), (..., *(slice(each) for each in reached))
 
 
-def _of_transposed(perform: Perform, recipe: Recipe, input: Any, weight: Any, gradient: Any) -> Gradients:
-    recipe, reached = untransposed(recipe, gradient.shape)
-    return _of_dgrad(perform, recipe, input, weight, gradient[reached])
+def _of_transposed(perform: Perform, op_call: OpCall, input: Any, weight: Any, gradient: Any) -> Gradients:
+    op_call, reached = untransposed(op_call, gradient.shape)
+    return _of_dgrad(perform, op_call, input, weight, gradient[reached])
 
 
-def _of_matmul(perform: Perform, recipe: Recipe, a: Any, b: Any, gradient: Any) -> Gradients:
-    bare = Recipe(recipe.operation, DEFAULTS, precision=recipe.precision)
+def _of_matmul(perform: Perform, op_call: OpCall, a: Any, b: Any, gradient: Any) -> Gradients:
+    bare = OpCall(op_call.operation, DEFAULTS, precision=op_call.precision)
 
     def multiply(first: Any, second: Any) -> Any:
         return perform(bare.request((first, second, None, None, None)))
@@ -92,6 +92,6 @@ _FORMULAS = {
 }
 
 
-def operand_gradients(perform: Perform, recipe: Recipe, first: Any, second: Any, gradient: Any) -> Gradients:
+def operand_gradients(perform: Perform, op_call: OpCall, first: Any, second: Any, gradient: Any) -> Gradients:
     """`gradient` is that of the bare sums. All three are logical, whatever layouts the call names."""
-    return _FORMULAS[recipe.operation.kind](perform, recipe, first, second, gradient)
+    return _FORMULAS[op_call.operation.kind](perform, op_call, first, second, gradient)

@@ -127,7 +127,7 @@ def bench(
     ] = None,
     dtype: Annotated[
         Dtype | None,
-        typer.Option(help="fp32 takes PyTorch's default flags. int8 and fp8 give fp16, and race a peer in fp16."),
+        typer.Option(help="fp32 takes PyTorch's default flags. int8 and fp8 give fp16, and have a peer in fp16."),
     ] = None,
     layout: Annotated[Layout | None, typer.Option(help="Of 2-D and 3-D layers. For 1-D ones, give layout=.")] = None,
     kernel: KernelFlag = None,
@@ -138,10 +138,10 @@ def bench(
     quick: Annotated[bool, typer.Option("--quick", help="Let cuDNN try only its ten likeliest engines.")] = False,
     residual: Annotated[
         bool,
-        typer.Option("--residual", help="Add a bias, a residual and ReLU, and race PyTorch's faster way to do so."),
+        typer.Option("--residual", help="Add a bias, a residual and ReLU, against PyTorch's faster way to do so."),
     ] = False,
     activation: Annotated[
-        str | None, typer.Option(help="Add a bias and this activation, and race our own bare call.")
+        str | None, typer.Option(help="Add a bias and this activation, against our own bare call.")
     ] = None,
     fp16_sums: Annotated[bool, typer.Option("--fp16-sums", help="Let our depthwise kernel add in fp16.")] = False,
     training: Annotated[bool, typer.Option("--training", help="Time the forward pass and both gradients.")] = False,
@@ -150,7 +150,7 @@ def bench(
     csv: CsvFlag = None,
     chart: Annotated[Path | None, typer.Option(help="Also draw the ratios in this new picture.")] = None,
 ) -> None:
-    """Race cuDNN and cuBLAS on your problems, or on layers of real models. Needs an NVIDIA GPU and PyTorch."""
+    """Time your problems, or layers of real models, beside cuDNN and cuBLAS. Needs an NVIDIA GPU and PyTorch."""
     from tilewright.cli.bench.command import run_bench
     from tilewright.cli.bench.results import Method
 

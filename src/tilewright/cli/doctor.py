@@ -17,7 +17,7 @@ from tilewright.cli import outputs
 from tilewright.cli.gpus import library_sees_gpu
 from tilewright.planning import autotune
 from tilewright.runtime import cache, dlpack
-from tilewright.runtime.engines import Gpu, gpu, why_no_kernels
+from tilewright.runtime.engines import CudaEngine, gpu, why_no_kernels
 from tilewright.targets import clang
 from tilewright.targets.binary import CompileError
 from tilewright.targets.nvidia import compiler
@@ -81,15 +81,15 @@ def _clang(extra: str, target: str) -> str:
     return f"the clang of ziglang {clang.version(extra)} compiled a kernel"
 
 
-def _timing(card: Gpu, upload: Callable[[np.ndarray], object]) -> str:
-    """Times a product as the tuner would, which asks more of the driver than a call does."""
+def _timing(card: CudaEngine, upload: Callable[[np.ndarray], object]) -> str:
+    """Times a product as the autotuner would, which asks more of the driver than a call does."""
     a = upload(np.ones((256, 256), np.float16))
     kind, plan = dlpack.with_kind("a", a)[1], tilewright.explain(tilewright.matmul, a, a)[0]
 
     def allocate(size_bytes: int) -> tuple[object, int]:
         return (array := upload(np.zeros(size_bytes, np.uint8))), kind.address(array)
 
-    (timed,) = autotune.Bench([plan], card, [kind.address(a)] * 2, 0, allocate).race([plan], rounds=3)
+    (timed,) = autotune.Bench([plan], card, [kind.address(a)] * 2, 0, allocate).time_plans([plan], rounds=3)
     return f"Tuning can time kernels: a product of 256x256 matrices takes {timed.time_us:.1f} us"
 
 
@@ -110,7 +110,7 @@ def _gpu() -> str:
         raise RuntimeError(f"{reason}. Until then, enable() and the backend leave every call with PyTorch")
     _check_product(upload)
     card = gpu(0)
-    chip, timing = card.chip, f". {_timing(card, upload)}" if isinstance(card, Gpu) else ""
+    chip, timing = card.chip, f". {_timing(card, upload)}" if isinstance(card, CudaEngine) else ""
     kernels = "the Hopper kernels" if chip.generation == 90 else "the portable kernels, which have not been timed on it"
     return f"a small product is right on {chip.name} ({chip.target}), which takes {kernels}{timing}"
 

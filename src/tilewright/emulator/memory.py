@@ -69,7 +69,7 @@ def bank_conflicts(addresses: Addresses, width: int) -> int:
     return _conflicts(tuple((addresses // BANK_BYTES).tolist()), BANKS * BANK_BYTES // max(width, BANK_BYTES))
 
 
-# Every block, and every step of a main loop, makes the same few accesses.
+# Every block, and every step of a mainloop, makes the same few accesses.
 @lru_cache(maxsize=4096)
 def _conflicts(words: tuple[int, ...], lanes_in_turn: int) -> int:
     turns = (set(words[first : first + lanes_in_turn]) for first in range(0, len(words), lanes_in_turn))

@@ -10,7 +10,7 @@ from tilewright.kernels.passes.repack import Packing
 from tilewright.problem import Problem
 from tilewright.targets import Chip
 from tilewright.targets.warp_instruction import WarpInstruction
-from tilewright.tiles.core.form import Form
+from tilewright.tiles.core.spec import KernelSpec
 from tilewright.tiles.core.tiling import HopperTiling, Tiling
 
 
@@ -83,7 +83,7 @@ class BoxWork:
 
 
 Work = HopperWork | PortableWork | BoxWork
-Function = Callable[[Form, Any, Chip], None]
+Function = Callable[[KernelSpec, Any, Chip], None]
 
 
 def always(problem: Problem, config: Any) -> bool:

@@ -14,7 +14,7 @@ from tilewright.runtime import dlpack
 Tensors = Sequence[Any]
 
 
-class Recipe(NamedTuple):
+class OpCall(NamedTuple):
     """A request by name and without its tensors, for code that changes a call or makes it again."""
 
     operation: Operation
@@ -27,14 +27,14 @@ class Recipe(NamedTuple):
     shift: Any = None
 
     @classmethod
-    def of(cls, request: Request) -> tuple[Recipe, Tensors, Any]:
+    def of(cls, request: Request) -> tuple[OpCall, Tensors, Any]:
         """A request's call, its five tensors and its `out`."""
         (operation, names, kinds, activation, *options), numbers, arrays, precision = request
         given = dict(zip(names, arrays, strict=True))
         scales = {kind[0]: each for kind, each in zip(kinds, numbers, strict=True)}
         named = dict(zip(operation.options, options, strict=True))
-        recipe = cls(operation, named, activation, precision=precision, shift=given.get("shift"), **scales)
-        return recipe, [given.get(name) for name in (*operation.names, "bias", "alpha", "residual")], given.get("out")
+        op_call = cls(operation, named, activation, precision=precision, shift=given.get("shift"), **scales)
+        return op_call, [given.get(name) for name in (*operation.names, "bias", "alpha", "residual")], given.get("out")
 
     def request(self, tensors: Tensors) -> Request:
         first, second, bias, alpha, residual = tensors
@@ -47,6 +47,6 @@ class Recipe(NamedTuple):
         structure, _, arrays, precision = self.request(tensors)
         return call.describe(structure, [dlpack.with_kind("", each)[1].outline(each) for each in arrays], precision)
 
-    def with_options(self, **options: Any) -> Recipe:
+    def with_options(self, **options: Any) -> OpCall:
         """Those that the operation does not have are ignored."""
         return self._replace(options=self.options | options)

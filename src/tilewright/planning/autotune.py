@@ -9,10 +9,10 @@ from typing import Any
 
 from tilewright.planning.plan import Plan
 from tilewright.problem import Tensor, ceil_div
-from tilewright.runtime.engines import Gpu
+from tilewright.runtime.engines import CudaEngine
 
-CONTENDERS, OF_EACH_KIND, HEATS = 20, 2, 3
-FINALISTS, FINALS = 5, 11
+CONTENDERS, OF_EACH_KIND, COARSE_ROUNDS = 20, 2, 3
+FINALISTS, FINE_ROUNDS = 5, 11
 KIND_SETTINGS = ("on_rows", "pingpong", "depth", "packed_groups", "staged", "samples")
 
 MAX_COPIES = 24
@@ -25,7 +25,9 @@ Allocate = Callable[[int], tuple[Any, int]]
 class Bench:
     """Sets of operands that together overflow L2, as a model's other layers would between two calls of this one."""
 
-    def __init__(self, plans: Sequence[Plan], gpu: Gpu, inputs: Sequence[int], stream: int, allocate: Allocate) -> None:
+    def __init__(
+        self, plans: Sequence[Plan], gpu: CudaEngine, inputs: Sequence[int], stream: int, allocate: Allocate
+    ) -> None:
         self._gpu, self._stream, self._allocate = gpu, stream, allocate
         self._owners: list[Any] = []
         problem = plans[0].problem
@@ -65,7 +67,7 @@ class Bench:
 
         return run
 
-    def race(self, plans: Sequence[Plan], rounds: int) -> list[Plan]:
+    def time_plans(self, plans: Sequence[Plan], rounds: int) -> list[Plan]:
         """The plans with their times, the best first."""
         self._gpu.load(launch.kernel for plan in plans for launch in plan.launches)
         laps = ceil_div(MIN_LAUNCHES, len(self._sets))
@@ -88,7 +90,7 @@ def contenders(plans: Sequence[Plan]) -> list[Plan]:
     return chosen
 
 
-def fastest(plans: Sequence[Plan], gpu: Gpu, inputs: Sequence[int], stream: int, allocate: Allocate) -> Plan:
+def fastest(plans: Sequence[Plan], gpu: CudaEngine, inputs: Sequence[int], stream: int, allocate: Allocate) -> Plan:
     chosen = contenders(plans)
     bench = Bench(chosen, gpu, inputs, stream, allocate)
-    return bench.race(bench.race(chosen, HEATS)[:FINALISTS], FINALS)[0]
+    return bench.time_plans(bench.time_plans(chosen, COARSE_ROUNDS)[:FINALISTS], FINE_ROUNDS)[0]

@@ -20,7 +20,7 @@ from tilewright.planning.preferences import Forced
 from tilewright.problem import Problem, WeightGradient, ceil_div, rewrites
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import array_types
-from tilewright.tiles.core.form import IEEE_PROMOTION_TERMS, PROMOTION_TERMS
+from tilewright.tiles.core.spec import IEEE_PROMOTION_TERMS, PROMOTION_TERMS
 
 SPLITS = (2, 4, 8, 16, 64)
 MAX_PARTS_BYTES = 32 << 20
@@ -81,7 +81,7 @@ def _gradient_plans(
             for terms in (problem.terms or 1, PROMOTION_TERMS, IEEE_PROMOTION_TERMS)
         }
     ):
-        parts = rewrites.in_parts(problem, least)
+        parts = rewrites.split_k(problem, least)
         for config in algorithm.configs(parts, chip) if least <= most else ():
             work = algorithm.work(parts, config, chip)
             tiles, slots = work.tiles // least, chip.sms * work.resident
@@ -113,14 +113,14 @@ def _whole_and_split(algorithm: Algorithm, problem: Problem, packed_groups: int,
     wide = packed(problem, first_packing(problem, packed_groups))
 
     def plans(splits: int) -> Iterator[Plan]:
-        for config in algorithm.configs(rewrites.in_parts(wide, splits), chip):
+        for config in algorithm.configs(rewrites.split_k(wide, splits), chip):
             # The filters are repacked only once.
             if wide == problem or algorithm.packing(wide, config, chip) is None:
                 yield Plan(algorithm, config, splits, problem, chip, packed_groups)
 
     yield from plans(1)
     for splits in SPLITS:
-        parts = rewrites.in_parts(wide, splits).output
+        parts = rewrites.split_k(wide, splits).output
         # With more outputs than this, the largest tiles would already fill the chip.
         crowded = parts.size > chip.sms * 128 * 256
         if crowded or parts.bytes > MAX_PARTS_BYTES or wide.terms < splits * MIN_SPLIT_TERMS:
@@ -138,7 +138,7 @@ def _plans_of(algorithms: Iterable[Algorithm], problem: Problem, chip: Chip) -> 
 
 
 def _every_plan(problem: Problem, chip: Chip) -> list[Plan]:
-    """A main loop takes a depthwise layer only as a last resort: it would be multiplying little but zeros."""
+    """A mainloop takes a depthwise layer only as a last resort: it would be multiplying little but zeros."""
     return _plans_of(DEPTHWISE_ALGORITHMS, problem, chip) or _plans_of(ALGORITHMS.values(), problem, chip)
 
 

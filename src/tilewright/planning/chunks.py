@@ -19,7 +19,7 @@ from tilewright.kernels.passes.to_channels_last import Copy
 from tilewright.lang import i32
 from tilewright.problem import Problem, Tensor, WeightGradient, ceil_div, channels_last, round_up
 from tilewright.problem.rewrites import PARTS
-from tilewright.tiles.core.form import form_of
+from tilewright.tiles.core.spec import spec_of
 
 WORKSPACE_BYTES, PARTS_BYTES = 64 << 20, 24 << 20
 
@@ -50,9 +50,9 @@ class Chunks:
     @classmethod
     def of(cls, layer: Problem) -> Chunks:
         """The largest that fit. Only a single sample is cut further, along its longest axis."""
-        form, terms = form_of(layer), _padded_channels(layer) * math.prod(layer.taps)
-        suits = form.itemsize == 2 and layer.groups == 1 and layer.padding_mode == "zeros" and form.index_type == i32
-        if not suits or "rows" not in (form.input.along, form.output.along) or not layer.input.size:
+        spec, terms = spec_of(layer), _padded_channels(layer) * math.prod(layer.taps)
+        suits = spec.itemsize == 2 and layer.groups == 1 and layer.padding_mode == "zeros" and spec.index_type == i32
+        if not suits or "rows" not in (spec.input.along, spec.output.along) or not layer.input.size:
             raise Unsuitable("only 16-bit channels-first layers with one group and zero padding are copied in chunks")
         filters = round_up(_evenly(layer.filters, max(MOST_WEIGHTS // terms // 8 * 8, 8)), 8)
         room_bytes = WORKSPACE_BYTES + layer.weight.bytes - max(PARTS_BYTES, 4 * filters * terms) - 4 * filters * terms

@@ -15,7 +15,7 @@ from tilewright.problem import Problem, ceil_div
 from tilewright.targets import Chip
 from tilewright.targets.nvidia import wgmma
 from tilewright.targets.nvidia.threads import WARPGROUP_THREADS
-from tilewright.tiles.core.form import Access, Form, form_of
+from tilewright.tiles.core.spec import Access, KernelSpec, spec_of
 
 # What one Hopper SM does in a cycle: 16-bit products on the tensor cores, plain ones, and bytes of shared memory.
 PRODUCTS_PER_CYCLE, FMAS_PER_CYCLE = 2048, 128
@@ -117,14 +117,14 @@ def _gather_cycles(work: Gathering) -> float:
     return work.patches_per_step * (trips * rates.gather_trip_cycles + issuing)
 
 
-def _hopper_step_cycles(work: HopperWork, form: Form) -> float:
+def _hopper_step_cycles(work: HopperWork, spec: KernelSpec) -> float:
     tiling, rates, (rows, columns) = work.tiling, RATES, work.tiling.group_shape
-    row_bytes, groups = tiling.depth * form.itemsize, 1 if tiling.pingpong else 2
+    row_bytes, groups = tiling.depth * spec.itemsize, 1 if tiling.pingpong else 2
     multiplying = max(
         tiling.filters * tiling.pixels * row_bytes / 2 / PRODUCTS_PER_CYCLE,
         groups * rows // wgmma.ROWS * (wgmma.ROWS + columns) * row_bytes / SHARED_BYTES_PER_CYCLE,
     )
-    if form.is_fp8:
+    if spec.is_fp8:
         # Each warpgroup stops after each step to promote its sums. Only the other's products can fill the gap.
         promoting = rates.promotion_cycles + rows * columns / WARPGROUP_THREADS
         multiplying = max(multiplying, multiplying / groups + promoting)
@@ -143,12 +143,12 @@ def _hopper_step_cycles(work: HopperWork, form: Form) -> float:
 def _hopper_cycles(work: HopperWork, problem: Problem, chip: Chip) -> float:
     tiling, rates, outputs = work.tiling, RATES, math.prod(work.tiling.group_shape)
     waves = ceil_div(work.tiles, chip.sms // tiling.cluster * tiling.cluster)
-    main_loop = work.steps_per_tile * _hopper_step_cycles(work, form_of(problem))
+    main_loop = work.steps_per_tile * _hopper_step_cycles(work, spec_of(problem))
     if tiling.store_passes:
         store = outputs * rates.tma_store_cycles + tiling.store_passes * rates.tma_store_pass_cycles
     else:
-        store = _thread_store_cycles(form_of(problem).output, outputs) + tiling.pixels * rates.store_address_cycles
-    # In ping-pong one group's store hides behind the other's main loop, but each group still has both to do.
+        store = _thread_store_cycles(spec_of(problem).output, outputs) + tiling.pixels * rates.store_address_cycles
+    # In ping-pong one group's store hides behind the other's mainloop, but each group still has both to do.
     between_tiles = (
         _slowest(main_loop, (main_loop + store) / 2) / _slowest(1, 0.5) if tiling.pingpong else main_loop + store
     )
@@ -156,7 +156,7 @@ def _hopper_cycles(work: HopperWork, problem: Problem, chip: Chip) -> float:
 
 
 def _portable_cycles(work: PortableWork, problem: Problem, chip: Chip) -> float:
-    tiling, rates, form, size = work.tiling, RATES, form_of(problem), work.instruction.a_type.bytes
+    tiling, rates, spec, size = work.tiling, RATES, spec_of(problem), work.instruction.a_type.bytes
     products, rows = tiling.filters * tiling.pixels * tiling.depth, tiling.filters + tiling.pixels
     if work.instruction.registers == 1:
         multiplying = products / FMAS_PER_CYCLE * rates.portable_fma_cycles
@@ -164,14 +164,14 @@ def _portable_cycles(work: PortableWork, problem: Problem, chip: Chip) -> float:
         multiplying = products * size / 2 / PRODUCTS_PER_CYCLE * rates.portable_product_cycles
     warp_side = (tiling.filters * tiling.pixels / work.warps) ** 0.5
     shared = (2 * rows + work.warps * 2 * warp_side) * tiling.depth * size / SHARED_BYTES_PER_CYCLE
-    scalar_rows = tiling.pixels * (form.input.along != "vectors") + tiling.filters * (form.weight.along != "vectors")
+    scalar_rows = tiling.pixels * (spec.input.along != "vectors") + tiling.filters * (spec.weight.along != "vectors")
     loading = shared * rates.portable_shared_cycles + scalar_rows * tiling.depth * rates.portable_scalar_load_cycles
 
     # Blocks on one SM hide each other's latency, and share its throughput.
     tiles = ceil_div(work.tiles, chip.sms)
     resident = min(tiles, work.resident)
     step = _slowest(multiplying, loading, rates.portable_step_cycles / resident)
-    store = _thread_store_cycles(form.output, tiling.filters * tiling.pixels) / 2
+    store = _thread_store_cycles(spec.output, tiling.filters * tiling.pixels) / 2
     return tiles * (work.steps_per_tile * step + store + rates.portable_tile_cycles / resident)
 
 

@@ -13,7 +13,7 @@ from tilewright.planning import cost
 from tilewright.planning.chunks import Chunks
 from tilewright.planning.plan import Plan, scratch_for, traced
 from tilewright.problem import Problem, Tensor, layer_of, rewrites
-from tilewright.tiles.core.form import Access
+from tilewright.tiles.core.spec import Access
 
 
 @dataclass(frozen=True, repr=False)
@@ -24,7 +24,7 @@ class BySample(Plan):
 
     @cached_property
     def main_problem(self) -> Problem:
-        return rewrites.in_parts(rewrites.product_for_each_sample(layer_of(self.problem)), self.splits)
+        return rewrites.split_k(rewrites.product_for_each_sample(layer_of(self.problem)), self.splits)
 
 
 @dataclass(frozen=True, repr=False)
@@ -47,7 +47,7 @@ class Chunked(Plan):
 
     @cached_property
     def main_problem(self) -> Problem:
-        return rewrites.in_parts(self.chunks.problem, self.splits)
+        return rewrites.split_k(self.chunks.problem, self.splits)
 
     @cached_property
     def predicted_us(self) -> float:

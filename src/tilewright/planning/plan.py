@@ -16,10 +16,10 @@ from tilewright.kernels.passes.sum_parts import sum_parts
 from tilewright.lang import Launch, element_type, trace
 from tilewright.planning import cost
 from tilewright.problem import Fallback, Problem, Tensor, WeightGradient, layer_of
-from tilewright.problem.rewrites import PARTS, in_parts, parts_order
+from tilewright.problem.rewrites import PARTS, parts_order, split_k
 from tilewright.runtime.engines import Engine, Start, source_of
 from tilewright.targets import Chip
-from tilewright.tiles.core.form import FallbackForm, form_of
+from tilewright.tiles.core.spec import FallbackSpec, spec_of
 from tilewright.tiles.sm90.taps import skips_terms
 
 traced = lru_cache(maxsize=256)(trace)
@@ -59,7 +59,7 @@ class Plan:
     @cached_property
     def main_problem(self) -> Problem:
         """What the main kernel computes."""
-        return _viewed(self.algorithm, repack.packed(in_parts(self.problem, self.splits), self._packing))
+        return _viewed(self.algorithm, repack.packed(split_k(self.problem, self.splits), self._packing))
 
     @cached_property
     def work(self) -> Work:
@@ -107,13 +107,15 @@ class Plan:
     @cached_property
     def workspace(self) -> tuple[Tensor, ...]:
         main = self.main_problem
-        scratch = [main.weight] * (self._packing is not None) + [main.output] * (main.output.name == PARTS)
+        scratch = [] if self._packing is None else [main.weight]
+        if main.output.name == PARTS:
+            scratch.append(main.output)
         return tuple(map(scratch_for, scratch))
 
     @property
     def structure(self) -> tuple[Any, ...]:
         """All that the main kernel is traced from. Plans that agree in it share that kernel."""
-        return self.algorithm.function, form_of(self._launched_problem), self.settings, self.chip
+        return self.algorithm.function, spec_of(self._launched_problem), self.settings, self.chip
 
     @cached_property
     def _main_launch(self) -> Launch:
@@ -127,23 +129,23 @@ class Plan:
     def launches(self) -> Sequence[Launch]:
         problem, launches = self.problem, [self._main_launch]
         if packing := self._packing:
-            stored = form_of(problem).weight, problem.weight.shape[2:], problem.flipped, problem.interleaving
+            stored = spec_of(problem).weight, problem.weight.shape[2:], problem.flipped, problem.interleaving
             launches.insert(0, traced(repack.repack, *stored, packing, self.chip).bind(problem))
         if self.main_problem.output.name == PARTS:
             launches.append(self._sum_launch())
         if self._skips_terms:
-            launches.append(traced(skipped_rows, form_of(problem), self.chip).bind(problem))
+            launches.append(traced(skipped_rows, spec_of(problem), self.chip).bind(problem))
         return launches
 
     def _sum_launch(self) -> Launch:
         problem, output = replace(self.problem, fallback=self._fallback), self.problem.output
         if isinstance(problem, WeightGradient):
             return self._gradient_sum_launch(Summing.of(self.main_problem.output.size // output.size, output))
-        return traced(sum_parts, form_of(problem), self.splits, parts_order(output), self.chip).bind(problem)
+        return traced(sum_parts, spec_of(problem), self.splits, parts_order(output), self.chip).bind(problem)
 
     def _gradient_sum_launch(self, summing: Summing) -> Launch:
         type, fallback = element_type(summing.output.dtype), self._fallback if summing.output.name != PARTS else None
-        structure = type, summing.sharers(self.chip), fallback and FallbackForm.of(fallback), self.chip
+        structure = type, summing.sharers(self.chip), fallback and FallbackSpec.of(fallback), self.chip
         return traced(sum_many_parts, *structure).bind(replace(summing, fallback=fallback))
 
     def starter(self, engine: Engine) -> Start:

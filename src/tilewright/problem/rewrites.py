@@ -133,7 +133,7 @@ def parts_order(output: Tensor) -> tuple[int, ...]:
 
 
 @lru_cache(maxsize=64)
-def in_parts(problem: Problem, splits: int) -> Problem:
+def split_k(problem: Problem, splits: int) -> Problem:
     """Leaves each sum in `splits` dense parts, in scratch memory, with no epilogue."""
     if splits == 1:
         return problem

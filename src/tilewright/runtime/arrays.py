@@ -31,7 +31,9 @@ def _alignment_bytes(remainder: int) -> int:
     return remainder & -remainder or VECTOR_BYTES
 
 
-class Kind(ABC):
+class ArrayKind(ABC):
+    """What a call needs of one array library: to describe, address and allocate its arrays, and to find its stream."""
+
     name: str
     library: Any
     # The address of an array's first element. An attribute and not a method, since every call uses it several times.
@@ -94,7 +96,9 @@ class Kind(ABC):
         return None
 
 
-class NumPy(Kind):
+class NumPy(ArrayKind):
+    """NumPy's arrays, which are on the host."""
+
     name = "NumPy"
 
     def __init__(self) -> None:
@@ -154,6 +158,8 @@ def _dense_allocator(empty: Callable[..., Any], tensor: Tensor) -> Callable[[], 
 
 
 class CuPy(NumPy):
+    """CuPy's arrays, which follow NumPy's interface on a GPU."""
+
     name = "CuPy"
 
     def __init__(self) -> None:
@@ -186,7 +192,9 @@ class CuPy(NumPy):
         return lambda: self.library.cuda.get_current_stream(device).ptr
 
 
-class PyTorch(Kind):
+class PyTorch(ArrayKind):
+    """PyTorch's tensors on the CPU or a GPU, with its flags for TF32 and for determinism."""
+
     name = "PyTorch"
 
     def __init__(self) -> None:
@@ -293,21 +301,21 @@ _CLASSES = {("numpy", "ndarray"): NumPy, ("cupy", "ndarray"): CuPy, ("torch", "T
 
 
 @cache
-def _instance(kind: type[Kind]) -> Kind:
+def _instance(kind: type[ArrayKind]) -> ArrayKind:
     return kind()
 
 
-def _kind_of(array_type: type) -> Kind | None:
+def _kind_of(array_type: type) -> ArrayKind | None:
     for (module, name), kind in _CLASSES.items():
         if module in sys.modules and issubclass(array_type, getattr(sys.modules[module], name)):
             return _instance(kind)
     return None
 
 
-class _Kinds(dict[type, Kind | None]):
-    def __missing__(self, array_type: type) -> Kind | None:
+class _Kinds(dict[type, ArrayKind | None]):
+    def __missing__(self, array_type: type) -> ArrayKind | None:
         return self.setdefault(array_type, _kind_of(array_type))
 
 
 # Every call asks for each of its arrays, and a dict is three times as quick as a cached function.
-kind_of: Callable[[type], Kind | None] = _Kinds().__getitem__
+kind_of: Callable[[type], ArrayKind | None] = _Kinds().__getitem__

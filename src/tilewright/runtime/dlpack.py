@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.runtime.arrays import Kind, kind_of
+from tilewright.runtime.arrays import ArrayKind, kind_of
 
 _CPU, _INTEGER, _READ_ONLY = 1, 0, 1
 
@@ -95,7 +95,7 @@ def adopt(name: str, array: Any) -> Any:
     return next((_viewed(adopted, dtype) for dtype, code in _CODES.items() if code == exported.code), adopted)
 
 
-def with_kind(name: str, given: Any) -> tuple[Any, Kind]:
+def with_kind(name: str, given: Any) -> tuple[Any, ArrayKind]:
     kind = kind_of(type(given))
     return (given, kind) if kind else with_kind(name, adopt(name, given))
 

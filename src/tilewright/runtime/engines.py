@@ -57,7 +57,7 @@ class Emulator:
         return start
 
 
-class Card:
+class GpuEngine:
     """`device` is a vendor's driver, which loads binaries and launches them."""
 
     def __init__(self, device: Any, chip: Chip) -> None:
@@ -77,7 +77,7 @@ class Card:
         return self.device.launcher(loaded, [tensor.name for tensor in (*inputs, *outputs)])
 
 
-class Gpu(Card):
+class CudaEngine(GpuEngine):
     """NVIDIA's, on which plans can be timed too."""
 
     def __init__(self, index: int) -> None:
@@ -87,7 +87,7 @@ class Gpu(Card):
         super().__init__(device, device.chip)
 
 
-def _amd_card(torch: Any, index: int) -> Card:
+def _amd_card(torch: Any, index: int) -> GpuEngine:
     """Through the HIP runtime that PyTorch has loaded."""
     facts = torch.cuda.get_device_properties(index)
     try:
@@ -96,13 +96,13 @@ def _amd_card(torch: Any, index: int) -> Card:
         raise NotImplementedError(f"{facts.name} is {facts.gcnArchName}, and has no kernels here") from None
     # Symbols are looked up in a library's dependencies too.
     library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_hip.so"))
-    return Card(hip.Device(library, index), replace(typical, name=facts.name, sms=facts.multi_processor_count))
+    return GpuEngine(hip.Device(library, index), replace(typical, name=facts.name, sms=facts.multi_processor_count))
 
 
 @cache
-def gpu(index: int) -> Card:
+def gpu(index: int) -> GpuEngine:
     torch = sys.modules.get("torch")
-    card = _amd_card(torch, index) if torch and torch.version.hip else Gpu(index)
+    card = _amd_card(torch, index) if torch and torch.version.hip else CudaEngine(index)
     if 0 < card.chip.generation < 75:
         raise NotImplementedError(f"{card.chip.name} is {card.chip.target}, and the kernels need sm75 or later")
     return card

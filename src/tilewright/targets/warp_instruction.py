@@ -1,4 +1,4 @@
-"""A warp-level matrix instruction, as data. The portable main loop takes any of them."""
+"""A warp-level matrix instruction, as data. The portable mainloop takes any of them."""
 
 from __future__ import annotations
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from tilewright.ops.describe import OPERATIONS, checks
-from tilewright.ops.op_call import Recipe
+from tilewright.ops.op_call import OpCall
 from tilewright.ops.request import DEFAULTS
 from tilewright.problem import Tensor, channels_last, row_major
 from tilewright.records import Record, Settings, seen
@@ -43,8 +43,8 @@ class Layer:
         return lists | {"groups": self.groups}
 
     @property
-    def recipe(self) -> Recipe:
-        return Recipe(OPERATIONS[self.name], DEFAULTS | self.window)
+    def op_call(self) -> OpCall:
+        return OpCall(OPERATIONS[self.name], DEFAULTS | self.window)
 
     def why_no_problem(self, *others: Any) -> str | None:
         input, tensors = self.input, [self.input, self.weight, *(each for each in others if each is not None)]

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from tilewright.autograd.derivatives import activate
 from tilewright.ops.describe import layouts
-from tilewright.ops.op_call import Recipe, Tensors
+from tilewright.ops.op_call import OpCall, Tensors
 from tilewright.ops.operation import Operation, OpKind
 from tilewright.ops.request import Request
 from tilewright.problem import Problem
@@ -47,27 +47,27 @@ def _sums(operation: Operation, problem: Problem, first: Any, second: Any) -> An
     return F.pad(whole, [side for after in [*missing][::-1] for side in (0, after)])[..., *kept]
 
 
-def _computed(recipe: Recipe, problem: Problem, tensors: Tensors, shape: Any) -> Any:
+def _computed(op_call: OpCall, problem: Problem, tensors: Tensors, shape: Any) -> Any:
     """In fp32, and in the output's layout."""
-    wide: list[Any] = [each if each is None else each.float() for each in (*tensors, recipe.shift)]
+    wide: list[Any] = [each if each is None else each.float() for each in (*tensors, op_call.shift)]
     first, second, bias, alpha, residual, shift = wide
-    rank, (in_layout, out_layout) = recipe.operation.rank, map(recipe.options.get, ("in_layout", "out_layout"))
+    rank, (in_layout, out_layout) = op_call.operation.rank, map(op_call.options.get, ("in_layout", "out_layout"))
     first = layouts.from_layout(first, in_layout, problem.input.shape[1]) if in_layout else first
     first, second = (each[None] if rank and each.dim() == rank + 1 else each for each in (first, second))
-    value = _sums(recipe.operation, problem, first, second)
+    value = _sums(op_call.operation, problem, first, second)
 
     def each_filter(term: Any) -> Any:
         return term.reshape(-1, *[1] * rank) if term.numel() != 1 else term.reshape(())
 
     value = value if shift is None else value + each_filter(shift)
-    value = value * (recipe.alpha if alpha is None else each_filter(alpha))
+    value = value * (op_call.alpha if alpha is None else each_filter(alpha))
     value = value if bias is None else value + each_filter(bias)
-    if residual is not None and recipe.beta:
+    if residual is not None and op_call.beta:
         residual = residual.expand(shape)
-        value = value + recipe.beta * (
+        value = value + op_call.beta * (
             layouts.from_layout(residual, out_layout, problem.filters) if out_layout else residual
         )
-    value = activate(recipe.activation, value) if recipe.activation else value
+    value = activate(op_call.activation, value) if op_call.activation else value
     return (layouts.to_layout(value, out_layout) if out_layout else value).reshape(shape)
 
 
@@ -76,14 +76,14 @@ def stand_in(request: Request) -> Any:
     _, _, arrays, _ = request
     if not isinstance(arrays[0], torch.Tensor):
         return None
-    recipe, tensors, out = Recipe.of(request)
-    problem, result = (recipe if out is None else recipe.with_options(out_dtype=out.dtype)).describe(tensors)
-    theirs = PyTorch().default_precision(arrays[0].dtype, "conv" if recipe.operation.rank else "matmul")
+    op_call, tensors, out = OpCall.of(request)
+    problem, result = (op_call if out is None else op_call.with_options(out_dtype=out.dtype)).describe(tensors)
+    theirs = PyTorch().default_precision(arrays[0].dtype, "conv" if op_call.operation.rank else "matmul")
     if min(problem.input.itemsize, result.itemsize) == 1 or (theirs == "tf32" and not problem.allows_tf32):
         return None
     try:
         with torch.no_grad(), torch.autocast(arrays[0].device.type, enabled=False):
-            value = _computed(recipe, problem, tensors, result.shape)
+            value = _computed(op_call, problem, tensors, result.shape)
     except RuntimeError:
         # The fp32 copies may not fit in memory, and PyTorch refuses some empty operands.
         return None

@@ -41,7 +41,7 @@ def random_operands(case: Case, device: str) -> Operands:
 
 
 def _in_pytorchs_order(case: Case, function: Call, padding: Any) -> Call:
-    """A function of the two operands and the bias. Both sides of a race pay for just this one wrapper."""
+    """A function of the two operands and the bias. Our side and the peer's both pay for just this one wrapper."""
     options, kind = case.options | {"padding": padding}, case.operation.kind
     window = [options[each] for each in case.operation.options if each not in DEFAULTS and each != "size"]
     if kind is OpKind.DGRAD:

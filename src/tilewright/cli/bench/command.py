@@ -22,7 +22,7 @@ Rows = dict[str, Callable[[Report], None]]
 
 
 def _flags(method: Method, given: Given) -> Given:
-    kind = settings.kind_named(given.get("op", "")) or settings.Kind("")
+    kind = settings.kind_named(given.get("op", "")) or settings.OpName("")
     # PyTorch would first copy a channels-last 1-D input, which would flatter us.
     flags = problems.type_and_layout(method.dtype, method.layout if kind.rank > 1 else "", given)
     if method.dtype == "fp32" and kind.rank and "precision" not in given:

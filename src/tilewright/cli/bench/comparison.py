@@ -14,7 +14,9 @@ from tilewright.cli.bench.results import TOLERANCES, Method
 from tilewright.cli.problems import Case
 
 
-class Contest:
+class Comparison:
+    """One forward or gradient call, ours beside PyTorch's on the same operands."""
+
     passes = 1
 
     def __init__(self, case: Case, method: Method, device: str) -> None:
@@ -70,7 +72,7 @@ def _step(forward: Call, x: Any, w: Any, gradient: Any) -> Operands:
     return y.detach(), *torch.autograd.grad(y, leaves, gradient)
 
 
-class Training(Contest):
+class Training(Comparison):
     """The forward pass and both gradients, each side through autograd. The last operand is the output's gradient."""
 
     passes = 3
@@ -83,5 +85,5 @@ class Training(Contest):
         return *super().operands(), calls.random_like(self._case.result, self._device)
 
 
-def contest_for(case: Case, method: Method, device: str = "cuda") -> Contest:
-    return (Training if method.training else Contest)(case, method, device)
+def comparison_for(case: Case, method: Method, device: str = "cuda") -> Comparison:
+    return (Training if method.training else Comparison)(case, method, device)

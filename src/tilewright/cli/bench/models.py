@@ -46,7 +46,7 @@ def _runner(network: Network, module: Any, autocasts: bool = True) -> Callable[[
     return train if network.trains else infer
 
 
-class _Contest:
+class _Comparison:
     """One model, with its input and the result in IEEE fp32."""
 
     def __init__(self, name: str, network: Network, layout: Any) -> None:
@@ -101,6 +101,6 @@ class _Contest:
 def measure(name: str, report: Report) -> None:
     served = name in SERVED
     torch.backends.cudnn.benchmark = served
-    contest = _Contest(name, (SERVED | EVERYDAY)[name], torch.channels_last if served else torch.preserve_format)
-    for run in (contest.compiled, contest.replayed) if served else (contest.eager,):
+    comparison = _Comparison(name, (SERVED | EVERYDAY)[name], torch.channels_last if served else torch.preserve_format)
+    for run in (comparison.compiled, comparison.replayed) if served else (comparison.eager,):
         report.add(*run())

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from tilewright.cli.bench.calls import Call, Operands
-from tilewright.cli.bench.comparison import contest_for
+from tilewright.cli.bench.comparison import comparison_for
 from tilewright.cli.bench.results import Method, Result
 from tilewright.cli.problems import Case
 
@@ -78,21 +78,21 @@ def measure(case: Case, method: Method) -> tuple[Result, float]:
     """With the most error that would be right."""
     if case.precision:
         torch.backends.cudnn.conv.fp32_precision = torch.backends.cuda.matmul.fp32_precision = case.precision
-    contest = contest_for(case, method)
-    first = contest.operands()
-    results = _several(contest.ours(*first))
+    comparison = comparison_for(case, method)
+    first = comparison.operands()
+    results = _several(comparison.ours(*first))
     torch.backends.cudnn.benchmark = False
-    pairs = zip(results, _several(contest.exact(*first)), strict=True)
+    pairs = zip(results, _several(comparison.exact(*first)), strict=True)
     # Python's own max would let a NaN pass.
     error = float(torch.stack([(ours - exact).norm() / exact.norm() for ours, exact in pairs]).max())
     del pairs
 
     count = min(ROTATION_BYTES // sum(each.nbytes for each in (*first, *results)) + 1, MAX_SETS - 1)
-    sets = [first, *(contest.operands() for _ in range(count))]
-    peer_sets = [contest.for_peers(each) for each in sets]
+    sets = [first, *(comparison.operands() for _ in range(count))]
+    peer_sets = [comparison.for_peers(each) for each in sets]
     ours_us, *peers_us = median_times_us(
-        [(contest.ours, sets), *((peer, peer_sets) for peer in contest.peers())], method
+        [(comparison.ours, sets), *((peer, peer_sets) for peer in comparison.peers())], method
     )
-    work = contest.passes * case.flops, contest.passes * case.bytes
+    work = comparison.passes * case.flops, comparison.passes * case.bytes
     result = Result(case.family, case.name, ours_us, min(peers_us), *work, error, first[0].itemsize, case.text)
-    return result, contest.tolerance
+    return result, comparison.tolerance

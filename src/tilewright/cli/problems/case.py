@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from tilewright.cli.problems import settings
-from tilewright.cli.problems.settings import Given, Kind
+from tilewright.cli.problems.settings import Given, OpName
 from tilewright.cli.problems.values import TYPES
 from tilewright.ops.describe import OPERATIONS, checks, operation_for
 from tilewright.ops.describe.window import OPTIONS, resolve, untransposed
@@ -103,7 +103,7 @@ def _product(found: dict[str, Any], dtype: str) -> Case:
     return Case(OPERATIONS["matmul"], arrays, DEFAULTS)
 
 
-def _convolution(kind: Kind, found: dict[str, Any], dtype: str, most_taps: int, most_phases: int) -> Case:
+def _convolution(kind: OpName, found: dict[str, Any], dtype: str, most_taps: int, most_phases: int) -> Case:
     c, k, groups, taps = (found[name] for name in ("c", "k", "groups", "taps"))
     if c % groups or k % groups:
         raise ValueError(f"groups={groups} must divide c={c} and k={k}")
@@ -140,7 +140,7 @@ def _with_epilogue(bare: Case, found: dict[str, Any]) -> Case:
     return replace(case, arrays=arrays)
 
 
-def _gradient(layer: Case, kind: Kind, found: dict[str, Any]) -> Case:
+def _gradient(layer: Case, kind: OpName, found: dict[str, Any]) -> Case:
     """A transposed convolution is the input gradient of a plain one, whose input and output have changed places."""
     (input, weight), options = layer.operands, layer.options
     output = _array("output", input.dtype, layer.result.shape, found["output_layout"] or found["layout"])

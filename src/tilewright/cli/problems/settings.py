@@ -68,7 +68,7 @@ _DEPENDENTS = {name: setting.axes for name, setting in _EVERY.items()} | {
 }
 
 
-class Kind(NamedTuple):
+class OpName(NamedTuple):
     """`layer` is one of the public operations, and `gradient` is "input" or "weight" for one of its gradients."""
 
     layer: str
@@ -92,10 +92,10 @@ class Kind(NamedTuple):
         return "_".join(filter(None, [self.layer, self.gradient]))
 
 
-def kind_named(op: str) -> Kind | None:
+def kind_named(op: str) -> OpName | None:
     if match := re.fullmatch(r"(conv(?:_transpose)?([123])d)(?:_(input|weight))?", op.lower()):
-        return Kind(match[1], int(match[2]), match[3])
-    return Kind("matmul") if op.lower() in ("matmul", "linear") else None
+        return OpName(match[1], int(match[2]), match[3])
+    return OpName("matmul") if op.lower() in ("matmul", "linear") else None
 
 
 def name_of(text: str) -> str:
@@ -118,7 +118,7 @@ def _as_product(given: Given) -> Given:
     """The suite writes a product as a convolution, with n rows, c terms and k columns."""
     if given.get("op", "").lower() == "linear":
         given = {"b": "column-major"} | given
-    if "c" in given and "m" not in given and kind_named(given.get("op", "")) == Kind("matmul"):
+    if "c" in given and "m" not in given and kind_named(given.get("op", "")) == OpName("matmul"):
         return {{"n": "m", "c": "k", "k": "n"}.get(name, name): text for name, text in given.items()}
     return given
 
@@ -152,7 +152,7 @@ def _each_axis(name: str, setting: Setting, rank: int, texts: Given) -> Any:
     return tuple(setting.read(*each) for each in found)
 
 
-def read(given: Given) -> tuple[Kind, dict[str, Any]]:
+def read(given: Given) -> tuple[OpName, dict[str, Any]]:
     """The operation, and the value of each of its settings. Those that are left open are None."""
     texts = {
         name: text.lower().replace(" ", "")
@@ -183,7 +183,7 @@ def read(given: Given) -> tuple[Kind, dict[str, Any]]:
     return kind, found
 
 
-def short_form(kind: Kind, found: Mapping[str, Any]) -> str:
+def short_form(kind: OpName, found: Mapping[str, Any]) -> str:
     """With only the settings that are not at their defaults."""
     words = [str(kind)]
     for name, setting in kind.settings.items():

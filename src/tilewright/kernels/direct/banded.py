@@ -2,13 +2,19 @@
 
 A row of the filter turns input rows into output rows by a banded (Toeplitz) matrix, whose entry (i, o) is the tap
 i - o. So a plane's sums are, for each row of the filter, its patch moved up by that row times that matrix. Blocks of
-the matrix that are all zeros are skipped.
+the matrix that are all zeros are skipped. For a row of three taps:
+
+    output     0   1   2   3
+    input 0   t0   .   .   .
+          1   t1  t0   .   .
+          2   t2  t1  t0   .
+          3    .  t2  t1  t0
 
 Tiles:    a box of a few channels for each block, through several samples in turn. Each warp has one channel's plane.
 Memory:   the patch, plane by plane, that of the next sample, and a table of each filter row between zeros. Each lane
           reads its entries of the matrices from the table, and holds them for all the samples if they are few. The
           sums leave through the patch's memory.
-Barriers: one after each sample's copies, two on the way out, and one before entries are read to be held.
+Barriers: one after each sample's copies, two in the epilogue, and one before entries are read to be held.
 """
 
 from __future__ import annotations
@@ -43,8 +49,8 @@ from tilewright.targets.capabilities import follow_previous_kernel, warp_instruc
 from tilewright.targets.nvidia.mma import SIDE, SQUARE
 from tilewright.targets.nvidia.threads import any_lane
 from tilewright.targets.warp_instruction import WarpInstruction
-from tilewright.tiles.core.form import Form, form_of
 from tilewright.tiles.core.promotion import clear
+from tilewright.tiles.core.spec import KernelSpec, spec_of
 from tilewright.tiles.direct.box_copy import finish_copies
 from tilewright.tiles.direct.box_fallback import exact_staged
 from tilewright.tiles.direct.box_loaders import column_run, input_lead, load_patch, load_taps, patch_spread
@@ -76,12 +82,12 @@ class Config(BoxTiling):
 class Geometry:
     """What follows from a config."""
 
-    def __init__(self, form: Form, config: Config, chip: Chip) -> None:
-        (self.tap_rows, self.taps), self.threads = form.taps, config.filters * chip.lanes
+    def __init__(self, spec: KernelSpec, config: Config, chip: Chip) -> None:
+        (self.tap_rows, self.taps), self.threads = spec.taps, config.filters * chip.lanes
         sizes = config.filters, config.patch_columns, config.rows + self.tap_rows - 1
-        self.patch = SharedBox(form.input.type, sizes, COLUMNS, staggered=ROWS)
-        self.spread = patch_spread(form, self.patch, column_run(form, config.columns), form.multiplier, self.threads)
-        self.buffer_bytes = max(self.patch.bytes, staging(form, config, COLUMNS).bytes)
+        self.patch = SharedBox(spec.input.type, sizes, COLUMNS, staggered=ROWS)
+        self.spread = patch_spread(spec, self.patch, column_run(spec, config.columns), spec.multiplier, self.threads)
+        self.buffer_bytes = max(self.patch.bytes, staging(spec, config, COLUMNS).bytes)
 
         # A square's entries are the taps up to 7 either side of that on its diagonal.
         corners = itertools.product(range(0, config.patch_columns, SQUARE), range(0, config.columns, SQUARE))
@@ -94,7 +100,7 @@ class Geometry:
         self.omits_padding = config.lead < 0 or config.patch_columns < config.lead + config.columns + self.taps - 1
         self.table_lead = SQUARE - 1 - min(self.diagonals, default=0)
         table_columns = self.table_lead + max(self.diagonals, default=0) + SQUARE
-        self.table = SharedBox(form.input.type, (config.filters, table_columns, self.tap_rows), COLUMNS)
+        self.table = SharedBox(spec.input.type, (config.filters, table_columns, self.tap_rows), COLUMNS)
         words = self.tap_rows * len(self.diagonals)
         self.held_words = words if config.samples > 1 and words <= MOST_HELD_WORDS else 0
         self.registers = max(config.rows * config.columns // chip.lanes + 72 + self.held_words, 96)
@@ -102,34 +108,34 @@ class Geometry:
         self.resident = chip.resident_blocks(self.threads, self.registers, shared_bytes)
 
 
-def _patch_columns(problem: Problem, form: Form, columns: int) -> tuple[int, int]:
+def _patch_columns(problem: Problem, spec: KernelSpec, columns: int) -> tuple[int, int]:
     before, width = problem.padding_before[-1], problem.input_size[-1]
     lead = input_lead(problem, columns)
-    general = round_up(lead + columns + form.taps[-1] - 1, SIDE), lead
-    spans = columns >= problem.output_size[-1] and form.dilation[-1] == 1 and form.padding_mode == "zeros"
+    general = round_up(lead + columns + spec.taps[-1] - 1, SIDE), lead
+    spans = columns >= problem.output_size[-1] and spec.dilation[-1] == 1 and spec.padding_mode == "zeros"
     # A tap that is not finite must show in some sum, so each must be an entry of the matrix.
-    has_every_tap = before < columns and form.taps[-1] - before <= round_up(width, SIDE)
+    has_every_tap = before < columns and spec.taps[-1] - before <= round_up(width, SIDE)
     return min(general, (round_up(width, SIDE), -before)) if spans and has_every_tap else general
 
 
 def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
-    form = common.check_for_tensor_cores(problem, chip)
+    spec = common.check_for_tensor_cores(problem, chip)
     if problem.channels != 1 or problem.stride != (1, 1):
         raise Unsuitable("it takes only depthwise convolutions with stride 1")
     if problem.terms < LEAST_TAPS or max(problem.taps) > MOST_SIDE_TAPS:
         raise Unsuitable(
-            f"it takes filters of {LEAST_TAPS} taps or more, up to {MOST_SIDE_TAPS} a side, not {form.taps}"
+            f"it takes filters of {LEAST_TAPS} taps or more, up to {MOST_SIDE_TAPS} a side, not {spec.taps}"
         )
     sides = (common.least_wasteful((16, 32, 48, 64), extent, slack=1.35) for extent in common.extents(problem))
     for filters, columns, rows, samples in itertools.product((4, 8, 16), *sides, (1, 2, 4)):
-        config = Config(filters, columns, rows, samples, *_patch_columns(problem, form, columns))
-        geometry = Geometry(form, config, chip)
+        config = Config(filters, columns, rows, samples, *_patch_columns(problem, spec, columns))
+        geometry = Geometry(spec, config, chip)
         if samples <= problem.samples and common.fits(problem, config, geometry):
             yield config
 
 
 def work(problem: Problem, config: Config, chip: Chip) -> BoxWork:
-    geometry, strips = Geometry(form_of(problem), config, chip), config.rows // SIDE
+    geometry, strips = Geometry(spec_of(problem), config, chip), config.rows // SIDE
     squares = len(geometry.diagonals) / (config.samples if geometry.held_words else 1)
     fetches = 4 * strips * config.patch_columns // SIDE + 2 * squares
     return common.work(
@@ -175,11 +181,11 @@ def has_nonfinite_entry(sums: Mapping[tuple[int, int], Registers], instruction: 
 
 
 @algorithm(configs, work, common.no_packing, adds_zero_terms=always)
-def banded(form: Form, config: Config, chip: Chip) -> None:
-    geometry, instruction = Geometry(form, config, chip), warp_instruction(chip, form.product_types)
+def banded(spec: KernelSpec, config: Config, chip: Chip) -> None:
+    geometry, instruction = Geometry(spec, config, chip), warp_instruction(chip, spec.product_types)
     patch, table, threads = geometry.patch, geometry.table, geometry.threads
     common.launch(config, geometry, config.samples)
-    taps, first_box = shared("taps", table.bytes), own_box(form, config)
+    taps, first_box = shared("taps", table.bytes), own_box(spec, config)
 
     channel, lane = warp_index().named("channel"), thread_index() % chip.lanes
     (lane_row, lane_column), (source_row, source_chunk) = instruction.lane_origin(lane), instruction.a_source(lane)
@@ -189,10 +195,10 @@ def banded(form: Form, config: Config, chip: Chip) -> None:
     follow_previous_kernel(chip)
 
     def copy(buffer: Value, box: Box) -> None:
-        load_patch(form, patch, buffer, geometry.spread, box, chip, box.first[CHANNELS], form.multiplier, config.lead)
+        load_patch(spec, patch, buffer, geometry.spread, box, chip, box.first[CHANNELS], spec.multiplier, config.lead)
 
     patches = Patches(first_box, config.samples, geometry.buffer_bytes, copy, chip)
-    load_taps(form, table, taps, threads, first_box, chip, geometry.table_lead)
+    load_taps(spec, table, taps, threads, first_box, chip, geometry.table_lead)
 
     def read(tap_rows: Iterable[Int]) -> Iterator[tuple[Int, Matrix]]:
         return ((row, _matrix_blocks(geometry, config, taps_at + table.offset((0, 0, row)))) for row in tap_rows)
@@ -217,8 +223,8 @@ def banded(form: Form, config: Config, chip: Chip) -> None:
         for ((column, row), registers), index in itertools.product(sums.items(), range(0, instruction.registers, 2)):
             down, across = instruction.register_offset(index)
             runs[0, column + across, row + down] = [registers[index], registers[index + 1]]
-        writer, origin = StagedWriter(form, config, COLUMNS, buffer, threads), (channel, lane_column, lane_row)
+        writer, origin = StagedWriter(spec, config, COLUMNS, buffer, threads), (channel, lane_column, lane_row)
         writer.stage(origin, runs)
         spoiled = geometry.omits_padding and has_nonfinite_entry(sums, instruction)
-        exact_staged(form, writer, box, origin, runs, Reach(COLUMNS, SIDE), spoiled)
+        exact_staged(spec, writer, box, origin, runs, Reach(COLUMNS, SIDE), spoiled)
         writer.store_staged(box)

@@ -12,8 +12,8 @@ from tilewright.lang import grid
 from tilewright.problem import VECTOR_BYTES, Problem, Tensor, ceil_div
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import warp_instructions
-from tilewright.tiles.core.form import NARROW_LIMIT, Form, form_of
-from tilewright.tiles.core.thread_map import Spread
+from tilewright.tiles.core.spec import NARROW_LIMIT, KernelSpec, spec_of
+from tilewright.tiles.core.thread_map import ThreadMap
 from tilewright.tiles.direct.box_copy import copies_directly
 from tilewright.tiles.direct.box_memory import CHANNELS, COLUMNS, SharedBox
 from tilewright.tiles.direct.box_writers import staged_spread
@@ -33,7 +33,7 @@ class Geometry(Protocol):
     """What every such kernel works out from its config."""
 
     patch: SharedBox
-    spread: Spread
+    spread: ThreadMap
     # How many blocks fit on an SM.
     resident: int
 
@@ -55,33 +55,33 @@ def check_extents(problem: Problem) -> None:
         raise Unsuitable("it takes neither empty inputs, nor extents and strides near 2^31")
 
 
-def check_supported(problem: Problem) -> Form:
+def check_supported(problem: Problem) -> KernelSpec:
     if not problem.rank or problem.groups == 1:
         raise Unsuitable("it takes only grouped convolutions that are not plain matrix products")
     check_extents(problem)
     if problem.splits > 1:
         raise Unsuitable("it cannot split its sums")
-    return form_of(problem)
+    return spec_of(problem)
 
 
-def check_product_types(form: Form, chip: Chip) -> None:
-    if form.itemsize != 2 or "mma" not in warp_instructions(chip, form.product_types):
-        raise Unsuitable(f"it needs 16-bit operands and mma.sync for them, not {form.input.type} on {chip.target}")
+def check_product_types(spec: KernelSpec, chip: Chip) -> None:
+    if spec.itemsize != 2 or "mma" not in warp_instructions(chip, spec.product_types):
+        raise Unsuitable(f"it needs 16-bit operands and mma.sync for them, not {spec.input.type} on {chip.target}")
 
 
-def check_for_tensor_cores(problem: Problem, chip: Chip) -> Form:
-    form = check_supported(problem)
+def check_for_tensor_cores(problem: Problem, chip: Chip) -> KernelSpec:
+    spec = check_supported(problem)
     if problem.rank != 2:
         raise Unsuitable("it takes only 2-D convolutions")
-    check_product_types(form, chip)
-    return form
+    check_product_types(spec, chip)
+    return spec
 
 
 def extents(problem: Problem) -> list[int]:
     """What the boxes of one phase of the dilation must cover, the fastest axis first."""
     return [
         ceil_div(size, sweep.gap)
-        for size, sweep in zip(problem.output_size[::-1], sweeps(form_of(problem)), strict=True)
+        for size, sweep in zip(problem.output_size[::-1], sweeps(spec_of(problem)), strict=True)
     ]
 
 
@@ -101,7 +101,7 @@ def least_wasteful(sizes: Iterable[int], extent: int, slack: float = 1.15) -> li
 
 def sample_counts(problem: Problem, chip: Chip) -> list[int]:
     """How many samples a block might take. Several pay only where the copies run on by themselves."""
-    overlaps = chip.generation >= 80 and form_of(problem).input.channel_run_bytes == VECTOR_BYTES
+    overlaps = chip.generation >= 80 and spec_of(problem).input.channel_run_bytes == VECTOR_BYTES
     return [count for count in (1, 2, 4, 8) if count == 1 or (overlaps and count <= problem.samples)]
 
 
@@ -118,7 +118,7 @@ def _stretches(box: Sequence[int], along: int, extents: Sequence[int]) -> float:
     return math.prod(box) / box[along] / (box[along + 1] if box[along] >= extents[along] and box[along + 1 :] else 1)
 
 
-def traffic(patch: SharedBox, spread: Spread, input: Tensor, channels: int, chip: Chip) -> Traffic:
+def traffic(patch: SharedBox, spread: ThreadMap, input: Tensor, channels: int, chip: Chip) -> Traffic:
     """`channels` counts those that there are to load, with their repeats."""
     direct, sizes = copies_directly(patch, patch.type, spread, chip), input.shape[:1:-1]
     real = list(map(min, patch.sizes, (channels, *sizes)))
@@ -145,10 +145,10 @@ def work(
     products: float = 0,
     scattered: bool = False,
 ) -> BoxWork:
-    """Adds the patch's and the way out's share to a kernel's own counts. With no `direct_stores`, sums are staged."""
-    form, threads = form_of(problem), geometry.spread.threads
-    patch, sizes = traffic(geometry.patch, geometry.spread, problem.input, problem.filters, chip), tiling.sizes(form)
-    outputs, along = math.prod(sizes) / threads, COLUMNS if form.output.along == "rows" else CHANNELS
+    """Adds the patch's and the epilogue's share to a kernel's own counts. With no `direct_stores`, sums are staged."""
+    spec, threads = spec_of(problem), geometry.spread.threads
+    patch, sizes = traffic(geometry.patch, geometry.spread, problem.input, problem.filters, chip), tiling.sizes(spec)
+    outputs, along = math.prod(sizes) / threads, COLUMNS if spec.output.along == "rows" else CHANNELS
     return BoxWork(
         tiles=block_count(problem, tiling, samples),
         boxes_per_block=min(samples, problem.samples),
@@ -158,10 +158,10 @@ def work(
         shared_accesses=shared_accesses + (0 if direct_stores else outputs),
         copies=patch.copies,
         loads=patch.loads + other_loads,
-        stores=direct_stores or staged_spread(form, tiling, threads).steps,
+        stores=direct_stores or staged_spread(spec, tiling, threads).steps,
         products=products,
         transposing_accesses=patch.transposing_accesses,
         scattered_stores=(direct_stores or 0) * scattered,
-        requested_bytes=patch.requested_bytes + math.prod(sizes) * form.output.type.bytes,
+        requested_bytes=patch.requested_bytes + math.prod(sizes) * spec.output.type.bytes,
         stretches=patch.stretches + _stretches(sizes, along, (problem.filters, *problem.output_size[::-1])),
     )

@@ -20,7 +20,7 @@ from tilewright.kernels.direct.depthwise_configs import Config, Geometry, config
 from tilewright.lang import Int, Value, Variable, loop, minimum, shared, thread_index
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel
-from tilewright.tiles.core.form import Form
+from tilewright.tiles.core.spec import KernelSpec
 from tilewright.tiles.core.thread_map import digits
 from tilewright.tiles.direct import inner_products
 from tilewright.tiles.direct.box_fallback import exact_runs
@@ -51,10 +51,12 @@ def _read_row(geometry: Geometry, config: Config, address: Value) -> list[list[V
     ]
 
 
-def _add_rows(form: Form, geometry: Geometry, config: Config, sums: Sums, inputs_at: Value, taps_at: Value) -> None:
+def _add_rows(
+    spec: KernelSpec, geometry: Geometry, config: Config, sums: Sums, inputs_at: Value, taps_at: Value
+) -> None:
     """Adds the products of `tap_rows` rows of the filter."""
     (across, down, _), table = geometry.sweeps, geometry.table
-    add = inner_products.in_fp16 if form.fp16_sums else inner_products.in_fp32
+    add = inner_products.in_fp16 if spec.fp16_sums else inner_products.in_fp32
     line = [(filter, column) for column in range(config.thread_columns) for filter in range(config.thread_filters)]
     totals = [[sums[*place, row].frozen() for place in line] for row in range(config.thread_rows)]
 
@@ -74,28 +76,28 @@ def _add_rows(form: Form, geometry: Geometry, config: Config, sums: Sums, inputs
             sums[*place, row].set(total)
 
 
-def _multiply(form: Form, geometry: Geometry, config: Config, inputs_at: Value, taps_at: Value) -> Runs:
+def _multiply(spec: KernelSpec, geometry: Geometry, config: Config, inputs_at: Value, taps_at: Value) -> Runs:
     patch, table = geometry.patch, geometry.table
     places = itertools.product(range(config.thread_filters), range(config.thread_columns), range(config.thread_rows))
     sums = {place: Variable("sum", 0.0) for place in places}
     for slice_tap in _steps(geometry.sweeps[2].taps, 1):
         for tap_row in _steps(geometry.sweeps[1].taps, geometry.tap_rows):
             first = 0, 0, tap_row, slice_tap
-            _add_rows(form, geometry, config, sums, inputs_at + patch.offset(first), taps_at + table.offset(first))
+            _add_rows(spec, geometry, config, sums, inputs_at + patch.offset(first), taps_at + table.offset(first))
 
     runs: dict[tuple[int, ...], list[Value]] = {}
     for place, total in sums.items():
         start = [0 if axis == geometry.along else at for axis, at in enumerate((*place, 0))]
-        runs.setdefault(tuple(start[: form.rank + 1]), []).append(total)
+        runs.setdefault(tuple(start[: spec.rank + 1]), []).append(total)
     return runs
 
 
 @algorithm(configs, work, common.no_packing)
-def depthwise(form: Form, config: Config, chip: Chip) -> None:
-    geometry = Geometry(form, config, chip)
+def depthwise(spec: KernelSpec, config: Config, chip: Chip) -> None:
+    geometry = Geometry(spec, config, chip)
     patch, table, threads, along = geometry.patch, geometry.table, geometry.threads, geometry.along
     common.launch(config, geometry, config.samples)
-    first = own_box(form, config)
+    first = own_box(spec, config)
 
     # The threads that round the last warp off repeat the work of the last one before them.
     worker, workers = minimum(thread_index(), math.prod(geometry.workers) - 1), geometry.workers
@@ -105,12 +107,12 @@ def depthwise(form: Form, config: Config, chip: Chip) -> None:
     follow_previous_kernel(chip)
 
     def copy(buffer: Value, box: Box) -> None:
-        load_patch(form, patch, buffer, geometry.spread, box, chip, box.first[CHANNELS], form.multiplier, config.lead)
+        load_patch(spec, patch, buffer, geometry.spread, box, chip, box.first[CHANNELS], spec.multiplier, config.lead)
 
     patches = Patches(first, config.samples, geometry.buffer_bytes, copy, chip)
     taps = shared("taps", table.bytes)
-    load_taps(form, table, taps, threads, first, chip)
+    load_taps(spec, table, taps, threads, first, chip)
     for buffer, box in patches:
-        runs = _multiply(form, geometry, config, buffer + patch.offset(corner), taps + table.offset(origin[:1]))
-        writer = StagedWriter(form, config, along, buffer, threads) if config.staged else RunWriter(form, config, along)
-        writer.store(box, origin, exact_runs(form, box, origin, runs, along, Reach()))
+        runs = _multiply(spec, geometry, config, buffer + patch.offset(corner), taps + table.offset(origin[:1]))
+        writer = StagedWriter(spec, config, along, buffer, threads) if config.staged else RunWriter(spec, config, along)
+        writer.store(box, origin, exact_runs(spec, box, origin, runs, along, Reach()))

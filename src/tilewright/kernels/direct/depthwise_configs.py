@@ -12,8 +12,8 @@ from tilewright.kernels.direct import common
 from tilewright.lang import f16, f32
 from tilewright.problem import VECTOR_BYTES, Ints, Problem, ceil_div, round_up
 from tilewright.targets import Chip
-from tilewright.tiles.core.form import IEEE_PROMOTION_TERMS, Form, form_of
-from tilewright.tiles.core.thread_map import Spread
+from tilewright.tiles.core.spec import IEEE_PROMOTION_TERMS, KernelSpec, spec_of
+from tilewright.tiles.core.thread_map import ThreadMap
 from tilewright.tiles.direct.box_loaders import column_run, input_lead, patch_spread
 from tilewright.tiles.direct.box_memory import CHANNELS, COLUMNS, SharedBox
 from tilewright.tiles.direct.box_writers import staging, vector_width
@@ -53,32 +53,32 @@ class Config(BoxTiling):
 class Geometry:
     """What follows from a config."""
 
-    def __init__(self, form: Form, config: Config, chip: Chip) -> None:
-        self.along = _vector_axis(form)
-        self.tile = (config.thread_filters, config.thread_columns, config.thread_rows, 1)[: form.rank + 1]
-        self.workers = tuple(map(ceil_div, config.sizes(form), self.tile))
+    def __init__(self, spec: KernelSpec, config: Config, chip: Chip) -> None:
+        self.along = _vector_axis(spec)
+        self.tile = (config.thread_filters, config.thread_columns, config.thread_rows, 1)[: spec.rank + 1]
+        self.workers = tuple(map(ceil_div, config.sizes(spec), self.tile))
         self.threads = round_up(math.prod(self.workers), chip.lanes)
-        self.sweeps = three_sweeps(form)
+        self.sweeps = three_sweeps(spec)
         across, down, _ = self.sweeps
         self.tap_rows = down.taps if across.taps * down.taps <= MAX_UNROLLED_TAPS[chip.vendor] else 1
         self.input_rows = (config.thread_rows - 1) * down.spacing + self.tap_rows
         self.input_columns = config.lead + across.span(config.thread_columns)
         # How a thread's reads along the patch's lines are aligned.
         self.read_width = math.gcd(
-            VECTOR_BYTES // form.itemsize, self.tile[self.along] * (across.spacing if self.along == COLUMNS else 1)
+            VECTOR_BYTES // spec.itemsize, self.tile[self.along] * (across.spacing if self.along == COLUMNS else 1)
         )
 
-        run = column_run(form, config.columns)
+        run = column_run(spec, config.columns)
         whole = max(run, self.read_width if self.along == COLUMNS else 1)
         spans = round_up(config.lead + across.span(config.columns), whole), down.span(config.rows), self.sweeps[2].taps
-        self.patch = SharedBox(form.input.type, (config.filters, *spans[: form.rank]), self.along)
-        self.table = SharedBox(f16 if form.fp16_sums else f32, (config.filters, *form.taps[::-1]), CHANNELS, COLUMNS)
-        self.spread: Spread = patch_spread(form, self.patch, run, form.multiplier, self.threads)
-        self.buffer_bytes = max(self.patch.bytes, staging(form, config, self.along).bytes if config.staged else 0)
+        self.patch = SharedBox(spec.input.type, (config.filters, *spans[: spec.rank]), self.along)
+        self.table = SharedBox(f16 if spec.fp16_sums else f32, (config.filters, *spec.taps[::-1]), CHANNELS, COLUMNS)
+        self.spread: ThreadMap = patch_spread(spec, self.patch, run, spec.multiplier, self.threads)
+        self.buffer_bytes = max(self.patch.bytes, staging(spec, config, self.along).bytes if config.staged else 0)
 
         live_rows = min(self.tap_rows, config.thread_rows * down.spacing)
         held = math.prod(self.tile) + config.thread_filters * (live_rows * across.taps + self.input_columns)
-        self.registers = max(held + 36, 80 if config.staged else 64) + 16 * (form.residual is not None)
+        self.registers = max(held + 36, 80 if config.staged else 64) + 16 * (spec.residual is not None)
         shared_bytes = buffers_bytes(config.samples, self.buffer_bytes) + self.table.bytes
         self.resident = chip.resident_blocks(self.threads, self.registers + 8 * (config.samples > 1), shared_bytes)
 
@@ -88,8 +88,8 @@ class Geometry:
         return math.prod(self.tile) * self.sweeps[0].taps * self.tap_rows
 
 
-def _vector_axis(form: Form) -> int:
-    return COLUMNS if form.input.along == "rows" else CHANNELS
+def _vector_axis(spec: KernelSpec) -> int:
+    return COLUMNS if spec.input.along == "rows" else CHANNELS
 
 
 def _block_sides(extent: int, side: int, counts: Ints) -> list[int]:
@@ -100,15 +100,15 @@ def _block_sides(extent: int, side: int, counts: Ints) -> list[int]:
 
 
 def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
-    form = common.check_supported(problem)
+    spec = common.check_supported(problem)
     if problem.channels != 1:
         raise Unsuitable(f"it takes only groups of one channel, not of {problem.channels}")
     if (
         problem.terms > (MAX_INT8_TERMS if problem.input.dtype == "int8" else IEEE_PROMOTION_TERMS)
-        or form.taps[-1] > MAX_ROW_TAPS
+        or spec.taps[-1] > MAX_ROW_TAPS
     ):
-        raise Unsuitable(f"a filter of {form.taps} is too large for it")
-    along = _vector_axis(form)
+        raise Unsuitable(f"a filter of {spec.taps} is too large for it")
+    along = _vector_axis(spec)
     width, height, *_ = *common.extents(problem), 1
     for tile in _THREAD_TILES[along]:
         if tile[2] > height:
@@ -123,18 +123,18 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
             # A tiny problem has no box that keeps a whole block busy.
             largest = (filters, columns, rows) == tuple(side[-1] for side in sides)
             if workers <= 512 and (workers >= 96 or largest):
-                yield from _fittings(problem, form, (filters, columns, rows, *tile), chip)
+                yield from _fittings(problem, spec, (filters, columns, rows, *tile), chip)
 
 
-def _fittings(problem: Problem, form: Form, sizes: Ints, chip: Chip) -> Iterator[Config]:
+def _fittings(problem: Problem, spec: KernelSpec, sizes: Ints, chip: Chip) -> Iterator[Config]:
     filters, columns, rows, *tile = sizes
-    along, lead = _vector_axis(form), input_lead(problem, columns)
-    crosswise = (form.output.along == "rows") != (along == COLUMNS)
-    narrow = along == COLUMNS and vector_width(form, form.output, COLUMNS, tile[1]) < tile[1]
-    ways_out = (True,) if crosswise else (False, True) if narrow else (False,)
-    for staged, samples in itertools.product(ways_out, common.sample_counts(problem, chip)):
+    along, lead = _vector_axis(spec), input_lead(problem, columns)
+    crosswise = (spec.output.along == "rows") != (along == COLUMNS)
+    narrow = along == COLUMNS and vector_width(spec, spec.output, COLUMNS, tile[1]) < tile[1]
+    store_variants = (True,) if crosswise else (False, True) if narrow else (False,)
+    for staged, samples in itertools.product(store_variants, common.sample_counts(problem, chip)):
         config = Config(filters, columns, rows, tile[0], tile[1], tile[2], lead, staged, samples)
-        geometry = Geometry(form, config, chip)
+        geometry = Geometry(spec, config, chip)
         if (
             geometry.products <= MAX_UNROLLED_PRODUCTS[chip.vendor]
             and math.prod(geometry.table.sizes) <= common.MAX_COPIES * geometry.threads
@@ -144,12 +144,12 @@ def _fittings(problem: Problem, form: Form, sizes: Ints, chip: Chip) -> Iterator
 
 
 def work(problem: Problem, config: Config, chip: Chip) -> BoxWork:
-    form = form_of(problem)
-    geometry = Geometry(form, config, chip)
+    spec = spec_of(problem)
+    geometry = Geometry(spec, config, chip)
     rounds, outputs = problem.terms // (geometry.sweeps[0].taps * geometry.tap_rows), math.prod(geometry.tile)
     inputs = rounds * geometry.input_rows * geometry.input_columns * config.thread_filters
     products, run = rounds * geometry.products, geometry.tile[geometry.along]
-    width = vector_width(form, form.output, geometry.along, run)
+    width = vector_width(spec, spec.output, geometry.along, run)
     return common.work(
         problem,
         config,
@@ -157,7 +157,7 @@ def work(problem: Problem, config: Config, chip: Chip) -> BoxWork:
         chip,
         direct_stores=None if config.staged else outputs // width,
         scattered=width < run,
-        arithmetic=products / 2 + 2 * products / form.taps[-1] if form.fp16_sums else products + inputs,
+        arithmetic=products / 2 + 2 * products / spec.taps[-1] if spec.fp16_sums else products + inputs,
         shared_accesses=inputs / geometry.read_width + problem.terms * ceil_div(config.thread_filters, 4),
         other_loads=ceil_div(math.prod(geometry.table.sizes), geometry.threads) / config.samples,
         samples=config.samples,

@@ -37,8 +37,8 @@ from tilewright.problem import Problem, ceil_div, round_up
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel, warp_instruction
 from tilewright.targets.nvidia.mma import SIDE, SQUARE
-from tilewright.tiles.core.form import Form, form_of
 from tilewright.tiles.core.promotion import clear
+from tilewright.tiles.core.spec import KernelSpec, spec_of
 from tilewright.tiles.core.strided import Strided
 from tilewright.tiles.direct.box_fallback import exact_runs
 from tilewright.tiles.direct.box_loaders import column_run, input_lead, load_patch, patch_spread
@@ -67,21 +67,21 @@ class Config(BoxTiling):
 class Geometry:
     """What follows from a config."""
 
-    def __init__(self, form: Form, config: Config, chip: Chip) -> None:
-        assert form.group is not None
-        (self.channels, self.filters), (across, down) = (config.merged * each for each in form.group), sweeps(form)
+    def __init__(self, spec: KernelSpec, config: Config, chip: Chip) -> None:
+        assert spec.group is not None
+        (self.channels, self.filters), (across, down) = (config.merged * each for each in spec.group), sweeps(spec)
         self.groups, self.group_warps = config.filters // self.filters, ceil_div(self.filters, SIDE)
-        self.threads, run = self.groups * self.group_warps * chip.lanes, column_run(form, config.columns)
+        self.threads, run = self.groups * self.group_warps * chip.lanes, column_run(spec, config.columns)
         sizes = (
             self.groups * self.channels,
             round_up(config.lead + across.span(config.columns), run),
             down.span(config.rows),
         )
-        self.patch = SharedBox(form.input.type, sizes, CHANNELS, staggered=COLUMNS, parted=across.spacing % 2 == 0)
-        self.spread = patch_spread(form, self.patch, run, 1, self.threads)
-        self.staged = form.output.along == "rows"
-        self.buffer_bytes = max(self.patch.bytes, staging(form, config, CHANNELS).bytes if self.staged else 0)
-        self.filter_registers = 4 * math.prod(form.taps) * ceil_div(self.channels, SIDE)
+        self.patch = SharedBox(spec.input.type, sizes, CHANNELS, staggered=COLUMNS, parted=across.spacing % 2 == 0)
+        self.spread = patch_spread(spec, self.patch, run, 1, self.threads)
+        self.staged = spec.output.along == "rows"
+        self.buffer_bytes = max(self.patch.bytes, staging(spec, config, CHANNELS).bytes if self.staged else 0)
+        self.filter_registers = 4 * math.prod(spec.taps) * ceil_div(self.channels, SIDE)
         self.registers = (
             self.filter_registers + config.rows * SIDE * SIDE // chip.lanes + 56 + 24 * (across.spacing > 1)
         )
@@ -90,21 +90,21 @@ class Geometry:
         )
 
 
-def _loads_in_pairs(form: Form) -> bool:
-    return form.weight.channel_run_bytes >= u32.bytes
+def _loads_in_pairs(spec: KernelSpec) -> bool:
+    return spec.weight.channel_run_bytes >= u32.bytes
 
 
-def _merged_groups(problem: Problem, form: Form) -> int:
+def _merged_groups(problem: Problem, spec: KernelSpec) -> int:
     """As many as fill a warp's filters."""
     count = max(SIDE // max(problem.channels, problem.group_filters), 1)
-    return count if _loads_in_pairs(form) and problem.channels % 2 == 0 else 1
+    return count if _loads_in_pairs(spec) and problem.channels % 2 == 0 else 1
 
 
 def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
-    form = common.check_for_tensor_cores(problem, chip)
-    if form.padded_filters:
+    spec = common.check_for_tensor_cores(problem, chip)
+    if spec.padded_filters:
         raise Unsuitable("it cannot write an output's padding channels")
-    merged = _merged_groups(problem, form)
+    merged = _merged_groups(problem, spec)
     channels, filters = merged * problem.channels, merged * problem.group_filters
     if channels % SQUARE or filters % RUN or max(channels, filters) > MOST_CHANNELS:
         raise Unsuitable(f"its groups cannot be packed to a multiple of {SQUARE} channels, up to {MOST_CHANNELS}")
@@ -115,17 +115,17 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
     lead = input_lead(problem, SIDE)
     for groups, rows, samples in itertools.product(*sizes, common.sample_counts(problem, chip)):
         config = Config(groups * filters, SIDE, rows, lead, samples, merged)
-        geometry = Geometry(form, config, chip)
+        geometry = Geometry(spec, config, chip)
         if geometry.filter_registers <= MOST_FILTER_REGISTERS and common.fits(problem, config, geometry):
             yield config
 
 
 def packing(problem: Problem, config: Config, chip: Chip) -> Packing | None:
-    return None if _loads_in_pairs(form_of(problem)) else block_diagonal(problem, 1)
+    return None if _loads_in_pairs(spec_of(problem)) else block_diagonal(problem, 1)
 
 
 def work(problem: Problem, config: Config, chip: Chip) -> BoxWork:
-    geometry = Geometry(form_of(problem), config, chip)
+    geometry = Geometry(spec_of(problem), config, chip)
     return common.work(
         problem,
         config,
@@ -141,25 +141,31 @@ def work(problem: Problem, config: Config, chip: Chip) -> BoxWork:
 
 
 def _load_filters(
-    form: Form, geometry: Geometry, first: Value, remaining: Value, lane_row: Value, lane_column: Value
+    spec: KernelSpec, geometry: Geometry, first: Value, remaining: Value, lane_row: Value, lane_column: Value
 ) -> dict[tuple[int, int, int], Value]:
-    """A lane's share of 16 filters, by (channel, column, row). They are shuffled so that its sums will be adjacent."""
-    assert form.group is not None
-    weight = Strided.weight(form.weight, form.taps, form.flipped)
-    group_channels, group_filters = form.group
+    """A lane's share of 16 filters, by (channel, column, row). They are shuffled so that its sums will be adjacent.
+
+    column of the product, or `lane_row`    0  1  2  3  4  5  6  7
+    its filter in the first product         0  1  4  5  8  9 12 13
+    its filter in the second                2  3  6  7 10 11 14 15
+    lane % 4 that gets its sums             0  0  1  1  2  2  3  3
+    """
+    assert spec.group is not None
+    weight = Strided.weight(spec.weight, spec.taps, spec.flipped)
+    group_channels, group_filters = spec.group
     filters = {}
     own = [lane_row // 2 * RUN + 2 * half + lane_row % 2 for half in range(2)]
     # Where each filter's own channels begin, as this lane counts them.
     leads = [(first + each) % geometry.filters // group_filters * group_channels - lane_column for each in own]
     starts = [
-        weight.start() + (first + each).to(i64) * weight.row - (lead * form.itemsize).to(i64)
+        weight.start() + (first + each).to(i64) * weight.row - (lead * spec.itemsize).to(i64)
         for each, lead in zip(own, leads, strict=True)
     ]
-    for channel, row, column in itertools.product(range(0, geometry.channels, SIDE), *map(range, form.taps)):
+    for channel, row, column in itertools.product(range(0, geometry.channels, SIDE), *map(range, spec.taps)):
         tap = weight.spatial[0] * column + weight.spatial[1] * row
         filters[channel, column, row] = pack(
             [
-                load(u32, start + tap + at * form.itemsize, (each < remaining) & ((at - lead).to(u32) < group_channels))
+                load(u32, start + tap + at * spec.itemsize, (each < remaining) & ((at - lead).to(u32) < group_channels))
                 for start, each, lead in zip(starts, own, leads, strict=True)
                 for at in (channel, channel + SQUARE)
             ]
@@ -168,11 +174,11 @@ def _load_filters(
 
 
 def _multiply(
-    form: Form, config: Config, chip: Chip, first_channel: Value, filters: dict[tuple[int, int, int], Value]
+    spec: KernelSpec, config: Config, chip: Chip, first_channel: Value, filters: dict[tuple[int, int, int], Value]
 ) -> Runs:
     """`first_channel` is the address of that of the warp's group, in the patch."""
-    geometry, instruction = Geometry(form, config, chip), warp_instruction(chip, form.product_types)
-    patch, (across, down) = geometry.patch, sweeps(form)
+    geometry, instruction = Geometry(spec, config, chip), warp_instruction(chip, spec.product_types)
+    patch, (across, down) = geometry.patch, sweeps(spec)
     source_row, source_chunk = instruction.a_source(thread_index() % chip.lanes)
     sums = [Registers("sums", f32, instruction.registers) for _ in range(config.rows)]
     clear(sums)
@@ -193,18 +199,18 @@ def _multiply(
 
 
 def adds_zero_terms(problem: Problem, config: Config) -> bool:
-    """Off the diagonal of merged groups, or past a group's last channel."""
+    """Zeros are multiplied off the diagonal of merged groups, and past a group's last channel."""
     return config.merged > 1 or problem.channels % SIDE != 0
 
 
 @algorithm(configs, work, packing, adds_zero_terms=adds_zero_terms)
-def narrow(form: Form, config: Config, chip: Chip) -> None:
-    geometry, first = Geometry(form, config, chip), own_box(form, config)
+def narrow(spec: KernelSpec, config: Config, chip: Chip) -> None:
+    geometry, first = Geometry(spec, config, chip), own_box(spec, config)
     patch, threads = geometry.patch, geometry.threads
     common.launch(config, geometry, config.samples)
 
     warp, lane = warp_index().named("warp"), thread_index() % chip.lanes
-    lane_row, lane_column = warp_instruction(chip, form.product_types).lane_origin(lane)
+    lane_row, lane_column = warp_instruction(chip, spec.product_types).lane_origin(lane)
     group = warp // geometry.group_warps
     first_filter = group * geometry.filters + warp % geometry.group_warps * SIDE
     filter_stop = (group + 1) * geometry.filters
@@ -213,16 +219,16 @@ def narrow(form: Form, config: Config, chip: Chip) -> None:
     follow_previous_kernel(chip)
 
     def copy(buffer: Value, box: Box) -> None:
-        load_patch(form, patch, buffer, geometry.spread, box, chip, first_channel, lead=config.lead)
+        load_patch(spec, patch, buffer, geometry.spread, box, chip, first_channel, lead=config.lead)
 
     patches = Patches(first, config.samples, geometry.buffer_bytes, copy, chip)
-    filters = _load_filters(form, geometry, first.first[CHANNELS] + first_filter, remaining, lane_row, lane_column)
+    filters = _load_filters(spec, geometry, first.first[CHANNELS] + first_filter, remaining, lane_row, lane_column)
     for buffer, box in patches:
-        runs = _multiply(form, config, chip, buffer + patch.offset((group * geometry.channels,)), filters)
+        runs = _multiply(spec, config, chip, buffer + patch.offset((group * geometry.channels,)), filters)
         writer = (
-            StagedWriter(form, config, CHANNELS, buffer, threads)
+            StagedWriter(spec, config, CHANNELS, buffer, threads)
             if geometry.staged
-            else RunWriter(form, config, CHANNELS)
+            else RunWriter(spec, config, CHANNELS)
         )
         origin = first_filter + lane_column // 2 * RUN, lane_row, constant(0, i32)
-        writer.store(box, origin, exact_runs(form, box, origin, runs, CHANNELS, Reach(CHANNELS, RUN)), filter_stop)
+        writer.store(box, origin, exact_runs(spec, box, origin, runs, CHANNELS, Reach(CHANNELS, RUN)), filter_stop)

@@ -2,11 +2,18 @@
 
 As in banded.py a row of the filter is a banded matrix, but of two channels at once, since that is what a register of a
 channels-last pixel holds. Four neighbouring lanes have four neighbouring pixels, in and out, and the product does the
-sliding between them. The instruction's 16 rows are 16 such quads.
+sliding between them. The instruction's 16 rows are 16 such quads. With stride 1, the matrix for a row of taps is:
+
+    output pixel        0   1   2   3     Lane 4q + i has input pixel i of quad q, and sums output pixel i of quad q.
+    input pixel 0      t0   .   .   .
+                1      t1  t0   .   .     Each entry stands for a 2x2 diagonal block, since a pixel has two channels.
+                2      t2  t1  t0   .     Lane 4q + i holds the entry in row i and column q // 2, masked to channel
+                3      t3  t2  t1  t0     q % 2.
+    next quad's 0      t4  t3  t2  t1
 
 Tiles:    a box for each block. Each warp has 8 channels, and each lane a few rows of two columns.
 Memory:   the patch, pixel by pixel, that of the next sample, and a table of the taps. The sums leave through the patch.
-Barriers: one after each sample's copies, and two on the way out.
+Barriers: one after each sample's copies, and two in the epilogue.
 """
 
 from __future__ import annotations
@@ -39,8 +46,8 @@ from tilewright.problem import Problem, ceil_div
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel
 from tilewright.targets.nvidia import mma
-from tilewright.tiles.core.form import Form, form_of
 from tilewright.tiles.core.promotion import clear
+from tilewright.tiles.core.spec import KernelSpec, spec_of
 from tilewright.tiles.direct.box_fallback import exact_staged
 from tilewright.tiles.direct.box_loaders import load_patch, load_taps, patch_spread
 from tilewright.tiles.direct.box_memory import CHANNELS, COLUMNS, SharedBox
@@ -64,17 +71,17 @@ class Config(BoxTiling):
 class Geometry:
     """What follows from a config."""
 
-    def __init__(self, form: Form, config: Config, chip: Chip) -> None:
-        across, down = sweeps(form)
+    def __init__(self, spec: KernelSpec, config: Config, chip: Chip) -> None:
+        across, down = sweeps(spec)
         self.quads_across = config.columns // QUAD
         self.warp_rows = QUADS // self.quads_across * config.thread_rows
         self.threads = config.filters // WARP_FILTERS * (config.rows // self.warp_rows) * chip.lanes
         self.input_quads, self.input_rows = ceil_div(across.span(QUAD), QUAD), down.span(config.thread_rows)
         columns = (config.columns - QUAD) * across.spacing + self.input_quads * QUAD
-        self.patch = SharedBox(form.input.type, (config.filters, columns, down.span(config.rows)), CHANNELS, COLUMNS)
-        self.table = SharedBox(form.input.type, (config.filters, across.taps, down.taps), CHANNELS, COLUMNS)
-        self.spread = patch_spread(form, self.patch, 1, form.multiplier, self.threads)
-        self.buffer_bytes = max(self.patch.bytes, staging(form, config, CHANNELS).bytes)
+        self.patch = SharedBox(spec.input.type, (config.filters, columns, down.span(config.rows)), CHANNELS, COLUMNS)
+        self.table = SharedBox(spec.input.type, (config.filters, across.taps, down.taps), CHANNELS, COLUMNS)
+        self.spread = patch_spread(spec, self.patch, 1, spec.multiplier, self.threads)
+        self.buffer_bytes = max(self.patch.bytes, staging(spec, config, CHANNELS).bytes)
         live_rows = min(config.thread_rows * down.spacing, down.taps)
         held = PAIRS * (4 * config.thread_rows + (live_rows + 3) * self.input_quads)
         registers = max(held + 56, 80 * self.input_quads - 24) + 8 * (config.samples > 1)
@@ -83,12 +90,12 @@ class Geometry:
 
 
 def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
-    form = common.check_for_tensor_cores(problem, chip)
-    if problem.channels != 1 or form.input.along == "rows" or max(problem.stride) > 2:
+    spec = common.check_for_tensor_cores(problem, chip)
+    if problem.channels != 1 or spec.input.along == "rows" or max(problem.stride) > 2:
         raise Unsuitable("it takes only depthwise convolutions with adjacent channels, and strides up to 2")
     if problem.terms < LEAST_TAPS or max(problem.taps) > MOST_SIDE_TAPS:
         raise Unsuitable(
-            f"it takes filters of {LEAST_TAPS} taps or more, up to {MOST_SIDE_TAPS} a side, not {form.taps}"
+            f"it takes filters of {LEAST_TAPS} taps or more, up to {MOST_SIDE_TAPS} a side, not {spec.taps}"
         )
     (width, height), counts = common.extents(problem), common.sample_counts(problem, chip)
     for filters, columns in itertools.product(
@@ -97,14 +104,14 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
         for thread_rows, warps_down, samples in itertools.product((1, 2, 3, 4, 7), (1, 2, 4), counts):
             rows = QUADS * QUAD // columns * thread_rows * warps_down
             config = Config(filters, columns, rows, thread_rows, samples)
-            geometry = Geometry(form, config, chip)
+            geometry = Geometry(spec, config, chip)
             covers = ceil_div(height, rows) * rows <= 1.25 * height or thread_rows * warps_down == 1
             if covers and geometry.threads <= 512 and common.fits(problem, config, geometry):
                 yield config
 
 
 def work(problem: Problem, config: Config, chip: Chip) -> BoxWork:
-    geometry, tap_rows = Geometry(form_of(problem), config, chip), problem.taps[0]
+    geometry, tap_rows = Geometry(spec_of(problem), config, chip), problem.taps[0]
     return common.work(
         problem,
         config,
@@ -123,9 +130,11 @@ def _quad_corner(geometry: Geometry, config: Config, quad: Any) -> tuple[Any, An
     return quad % geometry.quads_across * QUAD, quad // geometry.quads_across * config.thread_rows
 
 
-def _multiply(form: Form, config: Config, chip: Chip, inputs_at: Value, entries: list[tuple[Value, Value]]) -> Runs:
+def _multiply(
+    spec: KernelSpec, config: Config, chip: Chip, inputs_at: Value, entries: list[tuple[Value, Value]]
+) -> Runs:
     """For each quad of inputs, `entries` has the address of this lane's tap in the first row, and its mask."""
-    geometry, (across, down) = Geometry(form, config, chip), sweeps(form)
+    geometry, (across, down) = Geometry(spec, config, chip), sweeps(spec)
     patch, second = geometry.patch, _quad_corner(geometry, config, QUADS // 2)
     halves = 0, patch.offset((0, second[0] * across.spacing, second[1] * down.spacing))
 
@@ -148,7 +157,7 @@ def _multiply(form: Form, config: Config, chip: Chip, inputs_at: Value, entries:
         for (pair, output_row), registers in sums.items():
             if 0 <= (tap_row := input_row - output_row * down.spacing) < down.taps:
                 a, b = ([words[pair] for words in side] for side in (inputs, matrices(tap_row)))
-                mma.multiply_words(form.input.type, chip.generation, registers, a, b)
+                mma.multiply_words(spec.input.type, chip.generation, registers, a, b)
 
     return {
         (0, second[0] * half, second[1] * half + output_row): [
@@ -159,11 +168,11 @@ def _multiply(form: Form, config: Config, chip: Chip, inputs_at: Value, entries:
 
 
 @algorithm(configs, work, common.no_packing, adds_zero_terms=always)
-def paired(form: Form, config: Config, chip: Chip) -> None:
-    geometry, (across, down) = Geometry(form, config, chip), sweeps(form)
+def paired(spec: KernelSpec, config: Config, chip: Chip) -> None:
+    geometry, (across, down) = Geometry(spec, config, chip), sweeps(spec)
     patch, table, threads = geometry.patch, geometry.table, geometry.threads
     common.launch(config, geometry, config.samples)
-    first = own_box(form, config)
+    first = own_box(spec, config)
 
     warp, lane, warps_across = warp_index().named("warp"), thread_index() % chip.lanes, config.filters // WARP_FILTERS
     filter, quad, within = warp % warps_across * WARP_FILTERS, lane // QUAD, lane % QUAD
@@ -173,11 +182,11 @@ def paired(form: Form, config: Config, chip: Chip) -> None:
     follow_previous_kernel(chip)
 
     def copy(buffer: Value, box: Box) -> None:
-        load_patch(form, patch, buffer, geometry.spread, box, chip, box.first[CHANNELS], form.multiplier)
+        load_patch(spec, patch, buffer, geometry.spread, box, chip, box.first[CHANNELS], spec.multiplier)
 
     patches = Patches(first, config.samples, geometry.buffer_bytes, copy, chip)
     taps = shared("taps", table.bytes)
-    load_taps(form, table, taps, threads, first, chip)
+    load_taps(spec, table, taps, threads, first, chip)
 
     # A lane's entries of the matrix lead from the input `within` each quad to one channel of one output.
     own_channel, entries = constant(0xFFFF, u32) << (quad % 2 * 16).to(u32), []
@@ -187,8 +196,8 @@ def paired(form: Form, config: Config, chip: Chip) -> None:
         entries.append((taps + table.offset((filter, select(exists, tap, 0))), select(exists, own_channel, 0)))
 
     for buffer, box in patches:
-        runs = _multiply(form, config, chip, buffer + corner, entries)
-        writer, origin = StagedWriter(form, config, CHANNELS, buffer, threads), (filter, column + within, row)
+        runs = _multiply(spec, config, chip, buffer + corner, entries)
+        writer, origin = StagedWriter(spec, config, CHANNELS, buffer, threads), (filter, column + within, row)
         writer.stage(origin, runs)
-        exact_staged(form, writer, box, origin, runs, Reach(CHANNELS, 2))
+        exact_staged(spec, writer, box, origin, runs, Reach(CHANNELS, 2))
         writer.store_staged(box)

@@ -26,7 +26,7 @@ from tilewright.problem import VECTOR_BYTES, Interleaving, Ints, Problem, Tensor
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel
 from tilewright.tiles.core.divide import Divisor
-from tilewright.tiles.core.form import Access
+from tilewright.tiles.core.spec import Access
 from tilewright.tiles.core.strided import Strided, nested_row_bytes, stored_tap
 
 PACKED = "packed_filters"
@@ -58,7 +58,7 @@ class Packing:
 
 
 def block_diagonal(problem: Problem, groups: int) -> Packing:
-    """In a form that every kernel reads as it lies."""
+    """The packing after which every kernel can read the filters as they lie."""
     return Packing(problem.filter_dtype, VECTOR_BYTES // problem.input.itemsize, groups=groups)
 
 
@@ -102,7 +102,7 @@ def repack(
     filter, slot = slots.divmod(block_index().to(i64) * THREADS + thread_index().to(i64))
     within_fold, channel = channels.divmod(slot)
     if packing.groups > 1:
-        # Off the diagonal it is as if past the one tap that a slot stands for.
+        # A slot off the block diagonal gets a tap index that is out of range, so that it is filled with zero.
         group = Divisor.declare("group_filters", lambda problem: problem.group_filters, i64).quotient(filter)
         within_fold = (within_fold != group % packing.groups).to(i64)
     row_axes = weight.row_axes

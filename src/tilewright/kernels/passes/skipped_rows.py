@@ -27,8 +27,8 @@ from tilewright.problem import ceil_div
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel
 from tilewright.targets.nvidia.threads import any_lane
-from tilewright.tiles.core.form import Form
-from tilewright.tiles.core.pixels import Runs
+from tilewright.tiles.core.pixels import LinearPixels
+from tilewright.tiles.core.spec import KernelSpec
 from tilewright.tiles.core.strided import Strided, chunk_channels, finish_chunk, load_chunks
 from tilewright.tiles.core.thread_map import digits
 from tilewright.tiles.core.window import Window
@@ -38,10 +38,10 @@ from tilewright.tiles.epilogue.fallback import is_nan
 THREADS, CHUNKS_IN_FLIGHT = 128, 4
 
 
-def skipped_rows(form: Form, chip: Chip) -> None:
-    rows, row_taps, type, width = form.taps[0], form.taps[:0:-1], form.weight.type, chunk_channels(form.weight.type)
-    weight, output, window = Strided.weight(form.weight, form.taps, False), Strided.output(form), Window(form)
-    runs, epilogue = Runs(form, chip.lanes), Epilogue(form)
+def skipped_rows(spec: KernelSpec, chip: Chip) -> None:
+    rows, row_taps, type, width = spec.taps[0], spec.taps[:0:-1], spec.weight.type, chunk_channels(spec.weight.type)
+    weight, output, window = Strided.weight(spec.weight, spec.taps, False), Strided.output(spec), Window(spec)
+    runs, epilogue = LinearPixels(spec, chip.lanes), Epilogue(spec)
     channels = parameter("channels", lambda problem: problem.channels)
     chunks = parameter("row_chunks", lambda problem: ceil_div(problem.channels, width) * math.prod(row_taps))
     grid(lambda problem: problem.filters * rows, THREADS)
@@ -60,9 +60,9 @@ def skipped_rows(form: Form, chip: Chip) -> None:
 
     follow_previous_kernel(chip)
     with when(any_lane(is_nan(probe))):
-        value = epilogue.apply(constant(math.nan, f32), epilogue.terms(filter), None).to(form.output.type)
+        value = epilogue.apply(constant(math.nan, f32), epilogue.terms(filter), None).to(spec.output.type)
         for tile in loop(0, parameter("tiles", runs.count), name="tile"):
             pixel = runs.pixel(tile, thread % chip.lanes)
-            _, inside = window.resolve(form.rank - 1, window.corner(pixel.position)[-1] + row * window.dilation[-1])
+            _, inside = window.resolve(spec.rank - 1, window.corner(pixel.position)[-1] + row * window.dilation[-1])
             address = output.at_channel(output.pixel((), pixel.sample, pixel.position), filter)
             store(address, value, pixel.exists & ~inside)

@@ -30,7 +30,7 @@ from tilewright.problem.rewrites import PARTS
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel
 from tilewright.tiles.core.divide import Divisor, unravel
-from tilewright.tiles.core.form import FallbackForm
+from tilewright.tiles.core.spec import FallbackSpec
 from tilewright.tiles.epilogue.fallback import exact_total
 from tilewright.tiles.epilogue.terms import WeightGradientTerms
 
@@ -69,7 +69,7 @@ def _place_in_part(index: Value) -> Value:
     return filter * stride(0) + outer * stride(1) + inner * stride(2)
 
 
-def sum_many_parts(type: Type, sharers: int, fallback: FallbackForm | None, chip: Chip) -> None:
+def sum_many_parts(type: Type, sharers: int, fallback: FallbackSpec | None, chip: Chip) -> None:
     threads = min(THREADS, chip.threads)
     run, thread = threads // sharers, thread_index()
     parts, output = pointer(PARTS), pointer("output", lambda summing: summing.output.name)

@@ -11,8 +11,8 @@ from tilewright.problem.rewrites import PARTS
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel
 from tilewright.tiles.core.divide import Divisor, unravel
-from tilewright.tiles.core.form import Form
 from tilewright.tiles.core.pixels import Pixel
+from tilewright.tiles.core.spec import KernelSpec
 from tilewright.tiles.core.strided import Strided
 from tilewright.tiles.epilogue.epilogue import Epilogue
 from tilewright.tiles.epilogue.fallback import exact_total
@@ -21,31 +21,31 @@ from tilewright.tiles.epilogue.terms import OutputTerms
 THREADS = 256
 
 
-def sum_parts(form: Form, splits: int, order: Ints, chip: Chip) -> None:
+def sum_parts(spec: KernelSpec, splits: int, order: Ints, chip: Chip) -> None:
     def extent(dimension: int) -> Divisor:
         return Divisor.declare("extent", lambda p: (*p.output.shape, *(size for size, _ in p.output.batch))[dimension])
 
-    parts, size, epilogue = pointer(PARTS), parameter("size", lambda problem: problem.output.size), Epilogue(form)
+    parts, size, epilogue = pointer(PARTS), parameter("size", lambda problem: problem.output.size), Epilogue(spec)
     threads = min(THREADS, chip.threads)
     grid(lambda problem: ceil_div(problem.output.size, threads), threads)
     index = block_index() * threads + thread_index()
-    dimensions = [*order, *range(len(order), len(order) + form.batch_axes)]
+    dimensions = [*order, *range(len(order), len(order) + spec.batch_axes)]
     digits = unravel(index, [extent(dimension) for dimension in dimensions[:-1]])
     sample, filter, *rest = (digits[dimensions.index(dimension)] for dimension in sorted(dimensions))
 
     def place_in(tensor: Strided) -> Value:
-        pixel = tensor.pixel(rest[form.rank :], sample, rest[: form.rank][::-1])
+        pixel = tensor.pixel(rest[spec.rank :], sample, rest[: spec.rank][::-1])
         return tensor.at_channel(pixel, filter)
 
-    output, inside = place_in(Strided.output(form)), index < size
+    output, inside = place_in(Strided.output(spec)), index < size
     follow_previous_kernel(chip)
-    terms, type = epilogue.terms(filter), form.sum_type
+    terms, type = epilogue.terms(filter), spec.sum_type
     residual = None
-    if form.residual:
-        residual = load(form.residual.type, place_in(Strided.residual(form)), inside & epilogue.adds_residual)
+    if spec.residual:
+        residual = load(spec.residual.type, place_in(Strided.residual(spec)), inside & epilogue.adds_residual)
     first, *others = [load(type, parts + (size * part + index).to(i64) * type.bytes, inside) for part in range(splits)]
     total = sum(others, first)
-    if form.fallback:
-        pixel = Pixel(rest[: form.rank][::-1], sample, inside)
-        total = exact_total(form.fallback, OutputTerms, total, lambda own: own.of(rest[form.rank :], pixel, filter))
-    store(output, epilogue.apply(total, terms, residual).to(form.output.type), inside)
+    if spec.fallback:
+        pixel = Pixel(rest[: spec.rank][::-1], sample, inside)
+        total = exact_total(spec.fallback, OutputTerms, total, lambda own: own.of(rest[spec.rank :], pixel, filter))
+    store(output, epilogue.apply(total, terms, residual).to(spec.output.type), inside)

@@ -28,7 +28,7 @@ from tilewright.problem import Ints, Tensor, ceil_div
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel
 from tilewright.tiles.core.divide import Divisor, unravel
-from tilewright.tiles.core.form import Access
+from tilewright.tiles.core.spec import Access
 from tilewright.tiles.core.strided import Strided, chunk_channels, finish_chunk, load_chunks
 from tilewright.tiles.direct.box_memory import CHANNELS, COLUMNS, SharedBox
 

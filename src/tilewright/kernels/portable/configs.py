@@ -1,4 +1,4 @@
-"""The portable main loop's host side: the configs that fit a problem, and the work that each does."""
+"""The portable mainloop's host side: the configs that fit a problem, and the work that each does."""
 
 from __future__ import annotations
 
@@ -14,13 +14,20 @@ from tilewright.problem import VECTOR_BYTES, Problem, ceil_div, channels_last, m
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import warp_instruction, warp_instructions
 from tilewright.targets.warp_instruction import WarpInstruction
-from tilewright.tiles.core.form import FP8_PROMOTION_TERMS, IEEE_PROMOTION_TERMS, PROMOTION_TERMS, Access, Form, form_of
 from tilewright.tiles.core.schedule import tile_count
+from tilewright.tiles.core.spec import (
+    FP8_PROMOTION_TERMS,
+    IEEE_PROMOTION_TERMS,
+    PROMOTION_TERMS,
+    Access,
+    KernelSpec,
+    spec_of,
+)
 from tilewright.tiles.core.strided import chunk_channels, load_unit
 from tilewright.tiles.core.tiling import Tiling
 from tilewright.tiles.epilogue.warp_writer import WarpBuffer
 from tilewright.tiles.warp.operands import has_tap_masks, sum_sizes
-from tilewright.tiles.warp.staged_loader import DirectLoader, loader_for
+from tilewright.tiles.warp.staged_loader import CpAsyncLoader, loader_for
 
 # (filters, pixels) for a block and for a warp.
 _NVIDIA_SHAPES = (
@@ -60,8 +67,8 @@ class Config(Tiling):
     def warps(self) -> int:
         return self.filters // self.warp_filters * (self.pixels // self.warp_pixels)
 
-    def instruction_for(self, form: Form, chip: Chip) -> WarpInstruction:
-        return _instruction(form, chip)
+    def instruction_for(self, spec: KernelSpec, chip: Chip) -> WarpInstruction:
+        return _instruction(spec, chip)
 
 
 @dataclass(frozen=True)
@@ -70,58 +77,58 @@ class ChoosingConfig(Config):
 
     instruction: str
 
-    def instruction_for(self, form: Form, chip: Chip) -> WarpInstruction:
-        return warp_instructions(chip, form.product_types)[self.instruction]
+    def instruction_for(self, spec: KernelSpec, chip: Chip) -> WarpInstruction:
+        return warp_instructions(chip, spec.product_types)[self.instruction]
 
 
-def _instruction(form: Form, chip: Chip) -> WarpInstruction:
+def _instruction(spec: KernelSpec, chip: Chip) -> WarpInstruction:
     """The default, whose types are those of all the others."""
-    return warp_instruction(chip, form.product_types)
+    return warp_instruction(chip, spec.product_types)
 
 
-def promotion_terms(form: Form, chip: Chip) -> int | None:
-    instruction = _instruction(form, chip)
+def promotion_terms(spec: KernelSpec, chip: Chip) -> int | None:
+    instruction = _instruction(spec, chip)
     if instruction.a_type == f32 and not instruction.prepare:
-        return IEEE_PROMOTION_TERMS if form.long_ieee_sum else None
-    return FP8_PROMOTION_TERMS if form.is_fp8 else PROMOTION_TERMS if form.long_sum else None
+        return IEEE_PROMOTION_TERMS if spec.long_ieee_sum else None
+    return FP8_PROMOTION_TERMS if spec.is_fp8 else PROMOTION_TERMS if spec.long_sum else None
 
 
-def _sum_registers(form: Form, config: Config, chip: Chip) -> int:
-    return config.warp_filters * config.warp_pixels // chip.lanes * (2 if promotion_terms(form, chip) else 1)
+def _sum_registers(spec: KernelSpec, config: Config, chip: Chip) -> int:
+    return config.warp_filters * config.warp_pixels // chip.lanes * (2 if promotion_terms(spec, chip) else 1)
 
 
 def step_count(problem: Problem, config: Config, chip: Chip) -> int:
-    type = _instruction(form_of(problem), chip).a_type
+    type = _instruction(spec_of(problem), chip).a_type
     return ceil_div(math.prod(sum_sizes(problem, type)), config.depth // chunk_channels(type))
 
 
-def shared_bytes(form: Form, config: Config, chip: Chip) -> int:
-    buffers = 2 * (config.filters + config.pixels) * config.depth * _instruction(form, chip).a_type.bytes
-    return max(buffers, config.warps * WarpBuffer(form, config.warp_pixels, config.warp_filters).bytes)
+def shared_bytes(spec: KernelSpec, config: Config, chip: Chip) -> int:
+    buffers = 2 * (config.filters + config.pixels) * config.depth * _instruction(spec, chip).a_type.bytes
+    return max(buffers, config.warps * WarpBuffer(spec, config.warp_pixels, config.warp_filters).bytes)
 
 
 def packing(problem: Problem, config: Config | None, chip: Chip) -> Packing | None:
     """A convolution's filters load best as one matrix, with whole chunks for each tap."""
-    weight, form = problem.weight, form_of(problem)
+    weight, spec = problem.weight, spec_of(problem)
     terms = merged(weight.axes[dimension] for dimension in channels_last(len(weight.shape))[:-1])
-    is_matrix = terms is not None and form.weight.along == "vectors" and not problem.flipped
+    is_matrix = terms is not None and spec.weight.along == "vectors" and not problem.flipped
     if not problem.rank or not weight.size or is_matrix:
         return None
-    wanted = Packing(weight.dtype, chunk_channels(_instruction(form, chip).a_type))
+    wanted = Packing(weight.dtype, chunk_channels(_instruction(spec, chip).a_type))
     return wanted if wanted.of(problem).bytes <= weight.bytes + MAX_GROWTH_BYTES else None
 
 
-def _loader_registers(form: Form, access: Access, rows: int, config: Config, chip: Chip) -> float:
+def _loader_registers(spec: KernelSpec, access: Access, rows: int, config: Config, chip: Chip) -> float:
     """What is in flight, and each row's address and mask. In a weight gradient a row also holds its tap."""
-    instruction = _instruction(form, chip)
+    instruction = _instruction(spec, chip)
     chunk, unit = chunk_channels(instruction.a_type), load_unit(access, instruction.a_type)
-    in_flight = 0 if loader_for(access, instruction, chip) is DirectLoader else 4 if unit in (u32, u32x4) else chunk
-    each = chunk + 5 + form.layer.rank if form.layer else in_flight + 3
+    in_flight = 0 if loader_for(access, instruction, chip) is CpAsyncLoader else 4 if unit in (u32, u32x4) else chunk
+    each = chunk + 5 + spec.layer.rank if spec.layer else in_flight + 3
     return rows * config.depth / chunk / (config.warps * chip.lanes) * each
 
 
-def _tilings(form: Form, chip: Chip) -> Iterator[Config]:
-    default = _instruction(form, chip)
+def _tilings(spec: KernelSpec, chip: Chip) -> Iterator[Config]:
+    default = _instruction(spec, chip)
     shapes = {"nvidia": _NVIDIA_SHAPES, "amd": _AMD_SHAPES, "vortex": _VORTEX_SHAPES}[chip.vendor]
     unit, row_sizes = (default.rows, (32, 64)) if chip.vendor == "vortex" else (1, (64, 128))
     for (block, warp), row_bytes in itertools.product(shapes, row_sizes):
@@ -130,28 +137,28 @@ def _tilings(form: Form, chip: Chip) -> Iterator[Config]:
         if chip.vendor == "nvidia":
             yield Config(*sizes)
             continue
-        for name, instruction in warp_instructions(chip, form.product_types).items():
+        for name, instruction in warp_instructions(chip, spec.product_types).items():
             if warp_pixels % instruction.rows == warp_filters % instruction.columns == 0:
                 yield ChoosingConfig(*sizes, name)
 
 
 def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
-    form = form_of(packed(problem, packing(problem, None, chip)))
-    for config in _tilings(form, chip):
-        filters, pixels, instruction = config.filters, config.pixels, config.instruction_for(form, chip)
-        sides = (form.weight, filters), (form.input, pixels)
-        registers = _sum_registers(form, config, chip) + sum(
-            _loader_registers(form, *side, config, chip) for side in sides
+    spec = spec_of(packed(problem, packing(problem, None, chip)))
+    for config in _tilings(spec, chip):
+        filters, pixels, instruction = config.filters, config.pixels, config.instruction_for(spec, chip)
+        sides = (spec.weight, filters), (spec.input, pixels)
+        registers = _sum_registers(spec, config, chip) + sum(
+            _loader_registers(spec, *side, config, chip) for side in sides
         )
         # A lane of plain FMA holds a chunk of each of its rows and columns. Rows without masks hold positions.
         registers += 72 if instruction.registers == 1 else 0
-        registers += 0 if has_tap_masks(form) else 24
+        registers += 0 if has_tap_masks(spec) else 24
         # After sm89, the compiler widens the operands of an fp8 mma.sync in registers.
-        registers += 48 if form.is_fp8 and chip.generation > 89 else 0
+        registers += 48 if spec.is_fp8 and chip.generation > 89 else 0
         rows_at_once = config.warps * chip.lanes * VECTOR_BYTES // (config.depth * instruction.a_type.bytes)
         if (
             registers <= _REGISTER_BUDGET
-            and shared_bytes(form, config, chip) <= chip.shared_bytes
+            and shared_bytes(spec, config, chip) <= chip.shared_bytes
             and all(rows < rows_at_once or rows % rows_at_once == 0 for _, rows in sides)
             and filters < 2 * max(problem.group_filters, 16)
             and (problem.splits == 1 or step_count(problem, config, chip) >= 2 * problem.splits)
@@ -160,7 +167,7 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
 
 
 def work(problem: Problem, config: Config, chip: Chip) -> PortableWork:
-    form, steps = form_of(problem), ceil_div(step_count(problem, config, chip), problem.splits)
+    spec, steps = spec_of(problem), ceil_div(step_count(problem, config, chip), problem.splits)
     tiles = tile_count(problem, config, ceil_div(problem.pixels, config.pixels))
-    resident = chip.registers // (config.warps * chip.lanes * (_sum_registers(form, config, chip) + 110))
-    return PortableWork(config, tiles, steps, config.instruction_for(form, chip), config.warps, max(resident, 1))
+    resident = chip.registers // (config.warps * chip.lanes * (_sum_registers(spec, config, chip) + 110))
+    return PortableWork(config, tiles, steps, config.instruction_for(spec, chip), config.warps, max(resident, 1))

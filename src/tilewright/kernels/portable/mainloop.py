@@ -3,7 +3,7 @@
 Tiles:    `filters` by a run of `pixels` consecutive output pixels, one for each block. Each warp sums a rectangle.
 Memory:   two swizzled buffers, each with `depth` terms of both operands. While one is multiplied, the next step's
           operands are on their way to the other: through registers, or past them where the chip and the layout allow.
-          The way out then reuses the buffers.
+          The epilogue then reuses the buffers.
 Barriers: one for the whole block in each step, which both publishes the new buffer and frees the old.
 
 In `portable` every warp both loads and multiplies. In `specialised` those are the jobs of different warps.
@@ -28,28 +28,28 @@ from tilewright.lang import Int, Value, loop, otherwise, shared, sync_block, thr
 from tilewright.problem import Problem
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel
-from tilewright.tiles.core.form import Form
-from tilewright.tiles.core.pixels import Runs
+from tilewright.tiles.core.pixels import LinearPixels
 from tilewright.tiles.core.schedule import Schedule
 from tilewright.tiles.core.smem_layouts import chunk_address
+from tilewright.tiles.core.spec import KernelSpec
 from tilewright.tiles.epilogue.fallback import exact_fragment
 from tilewright.tiles.epilogue.warp_writer import WarpBuffer, WarpWriter
 from tilewright.tiles.warp.operands import Filters, Image
-from tilewright.tiles.warp.pixel_loaders import GradientLoader, SeenLoader
-from tilewright.tiles.warp.staged_loader import ChunkLoader, DirectLoader, loader_for
-from tilewright.tiles.warp.warp_gemm import Chunks, LaggingWarpGemm, WarpGemm
+from tilewright.tiles.warp.pixel_loaders import GradientLoader, WgradIm2colLoader
+from tilewright.tiles.warp.staged_loader import ChunkLoader, CpAsyncLoader, loader_for
+from tilewright.tiles.warp.warp_gemm import Chunks, PrefetchingWarpGemm, WarpGemm
 
 
 class Block:
     """A block's tile and buffers, and the parts that work on them. It is launched with so many `warps`."""
 
-    def __init__(self, form: Form, config: Config, chip: Chip, warps: int) -> None:
-        self._form, self._config, self._chip = form, config, chip
-        self._instruction, self.runs = config.instruction_for(form, chip), Runs(form, config.pixels)
+    def __init__(self, spec: KernelSpec, config: Config, chip: Chip, warps: int) -> None:
+        self._spec, self._config, self._chip = spec, config, chip
+        self._instruction, self.runs = config.instruction_for(spec, chip), LinearPixels(spec, config.pixels)
         self._row_bytes = config.depth * self._instruction.a_type.bytes
-        schedule = Schedule(form, config, self.runs, lambda problem: step_count(problem, config, chip))
+        schedule = Schedule(spec, config, self.runs, lambda problem: step_count(problem, config, chip))
         schedule.launch_each(warps * chip.lanes)
-        self._buffers = shared("buffers", shared_bytes(form, config, chip), alignment_bytes=1024)
+        self._buffers = shared("buffers", shared_bytes(spec, config, chip), alignment_bytes=1024)
         self.warp, self._lane = warp_index().named("warp"), (thread_index() % chip.lanes).named("lane")
         self.tile = schedule.first()
 
@@ -66,10 +66,10 @@ class Block:
 
     def loaders(self) -> list[ChunkLoader]:
         """Of the filters and of the pixels, for the block's first `config.warps` warps."""
-        form, config, instruction = self._form, self._config, self._instruction
-        kinds: list[Callable[..., ChunkLoader]] = [partial(SeenLoader, form), partial(GradientLoader, form)]
-        if not form.layer:
-            operands = Filters(form, instruction.b_type), Image(form, instruction.a_type, self.runs)
+        spec, config, instruction = self._spec, self._config, self._instruction
+        kinds: list[Callable[..., ChunkLoader]] = [partial(WgradIm2colLoader, spec), partial(GradientLoader, spec)]
+        if not spec.layer:
+            operands = Filters(spec, instruction.b_type), Image(spec, instruction.a_type, self.runs)
             kinds = [partial(loader_for(each.tensor.access, instruction, self._chip), each) for each in operands]
         return [
             kind(instruction, rows, self._row_bytes, config.warps * self._chip.lanes, self.tile)
@@ -78,17 +78,17 @@ class Block:
 
     def summing(self, kind: type[WarpGemm], warp: Value) -> tuple[WarpGemm, WarpWriter]:
         """For one of the `config.warps` warps that multiply."""
-        config, terms = self._config, promotion_terms(self._form, self._chip)
+        config, terms = self._config, promotion_terms(self._spec, self._chip)
         across, size = config.filters // config.warp_filters, (config.warp_pixels, config.warp_filters)
         origin = warp // across * config.warp_pixels, warp % across * config.warp_filters
         gemm = kind(self._instruction, size, origin, self._lane, self._row_bytes, terms and terms // config.depth)
-        staging = WarpBuffer(self._form, *size)
+        staging = WarpBuffer(self._spec, *size)
         return gemm, WarpWriter(staging, self.runs, self._buffers + warp * staging.bytes, self._lane, self._chip.lanes)
 
 
 @algorithm(configs, work, packing)
-def portable(form: Form, config: Config, chip: Chip) -> None:
-    block = Block(form, config, chip, config.warps)
+def portable(spec: KernelSpec, config: Config, chip: Chip) -> None:
+    block = Block(spec, config, chip, config.warps)
     filters, pixels = block.loaders()
 
     def starts(buffer: Value) -> list[Callable[[], None]]:
@@ -99,8 +99,8 @@ def portable(form: Form, config: Config, chip: Chip) -> None:
         filters.finish()
         sync_block()
 
-    direct = isinstance(filters, DirectLoader) and isinstance(pixels, DirectLoader)
-    gemm, writer = block.summing(LaggingWarpGemm if direct else WarpGemm, block.warp)
+    direct = isinstance(filters, CpAsyncLoader) and isinstance(pixels, CpAsyncLoader)
+    gemm, writer = block.summing(PrefetchingWarpGemm if direct else WarpGemm, block.warp)
     follow_previous_kernel(chip)
 
     with writer.storing(gemm.fragments, block.tile):
@@ -111,7 +111,7 @@ def portable(form: Form, config: Config, chip: Chip) -> None:
             current, following = block.buffer(step & 1), block.buffer(step & 1 ^ 1)
             gemm.accumulate(*block.tiles_in(current), meanwhile=starts(following))
             finish_loading()
-        exact_fragment(form, gemm.fragments[0], block.runs, block.tile)
+        exact_fragment(spec, gemm.fragments[0], block.runs, block.tile)
 
 
 def _specialised_configs(problem: Problem, chip: Chip) -> Iterator[Config]:
@@ -121,8 +121,8 @@ def _specialised_configs(problem: Problem, chip: Chip) -> Iterator[Config]:
 
 
 @algorithm(_specialised_configs, work, packing)
-def specialised(form: Form, config: Config, chip: Chip) -> None:
-    block = Block(form, config, chip, 2 * config.warps)
+def specialised(spec: KernelSpec, config: Config, chip: Chip) -> None:
+    block = Block(spec, config, chip, 2 * config.warps)
     with when(block.warp < config.warps):
         filters, pixels = block.loaders()
         for step in loop(0, block.tile.steps, name="step"):
@@ -140,4 +140,4 @@ def specialised(form: Form, config: Config, chip: Chip) -> None:
                 sync_block()
                 gemm.accumulate(*block.tiles_in(block.buffer(step & 1)), meanwhile=())
             sync_block()
-            exact_fragment(form, gemm.fragments[0], block.runs, block.tile)
+            exact_fragment(spec, gemm.fragments[0], block.runs, block.tile)

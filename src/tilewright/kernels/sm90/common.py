@@ -1,4 +1,4 @@
-"""What the Hopper kernels have in common: the problems that they take, the tilings on offer, and the way out."""
+"""What the Hopper kernels have in common: the problems that they take, the tilings on offer, and the epilogue."""
 
 from __future__ import annotations
 
@@ -17,15 +17,15 @@ from tilewright.targets.nvidia import wgmma
 from tilewright.targets.nvidia.dialect import SHARED_ALIGNMENT_BYTES
 from tilewright.targets.nvidia.swizzle import SPANS_BYTES
 from tilewright.targets.nvidia.threads import LANES, WARPGROUP_WARPS
-from tilewright.tiles.core.form import Form, form_of
-from tilewright.tiles.core.pixels import Pixels, Runs, Strips
+from tilewright.tiles.core.pixels import LinearPixels, Pixels, Strips
 from tilewright.tiles.core.schedule import steady_filter_tiles
+from tilewright.tiles.core.spec import KernelSpec, spec_of
 from tilewright.tiles.core.tensor_maps import can_describe
 from tilewright.tiles.core.tiling import HopperTiling
 from tilewright.tiles.epilogue import stmatrix_store
 from tilewright.tiles.epilogue.warp_writer import FilterRowWriter, WarpBuffer, WarpWriter
 from tilewright.tiles.sm90 import tma_writer
-from tilewright.tiles.sm90.roles import CONSUMER_GROUPS, Crew, Staffing
+from tilewright.tiles.sm90.roles import CONSUMER_GROUPS, CooperativeRoles, RegisterBudget
 from tilewright.tiles.sm90.tma_writer import PlaneTmaWriter, TmaWriter
 from tilewright.tiles.sm90.warpgroup_gemm import sum_registers
 
@@ -35,7 +35,7 @@ Multicast = Literal["none", "filters", "pixels"]
 Shape = tuple[int, int, Literal["filters", "pixels"], bool]
 
 # One warpgroup issues the TMA copies, and needs few registers for that.
-TMA_STAFFING = Staffing(producer_groups=1, producer_registers=40, consumer_registers=232)
+TMA_BUDGET = RegisterBudget(producer_groups=1, producer_registers=40, consumer_registers=232)
 
 MAX_STAGES = 16
 ENOUGH_STAGES = 6
@@ -47,17 +47,17 @@ _PIXEL_ROWS, _FILTER_COLUMNS = (64, 128, 192, 256), (8, 16, 32, 48, 64, 80, 96, 
 _WIDE_COLUMNS = (64, 96, 128, 160, 192)
 
 
-def check_supported(problem: Problem, chip: Chip) -> Form:
-    form = form_of(problem)
+def check_supported(problem: Problem, chip: Chip) -> KernelSpec:
+    spec = spec_of(problem)
     if chip.target != "sm90":
         raise Unsuitable(f"it needs Hopper (sm90), and {chip.name} is {chip.target}")
-    if form.product_types is None:
+    if spec.product_types is None:
         raise Unsuitable("it cannot multiply IEEE fp32")
-    if problem.input.size == 0 or form.index_type != i32:
+    if problem.input.size == 0 or spec.index_type != i32:
         raise Unsuitable("it takes neither empty inputs nor extents and pixel counts near 2^31")
     if problem.input.batch and packing(problem, None, chip):
         raise Unsuitable(f"TMA cannot read the batch {problem.weight.name}, with strides {problem.weight.strides}")
-    return form
+    return spec
 
 
 def check_tma_reads_input(problem: Problem) -> None:
@@ -65,7 +65,7 @@ def check_tma_reads_input(problem: Problem) -> None:
     if problem.padding_mode != "zeros":
         raise Unsuitable(f"TMA pads only with zeros, not by {problem.padding_mode!r}")
     readable = can_describe(input) if problem.rank else tma_reads(input, input.dtype)
-    if not readable or can_describe(input) != form_of(problem).input.suits_tma:
+    if not readable or can_describe(input) != spec_of(problem).input.suits_tma:
         raise Unsuitable(
             f"TMA needs adjacent channels in rows and groups that start on 16-byte boundaries, but {input.name} has "
             f"shape {input.shape}, strides {input.strides} and an address aligned to {input.alignment_bytes} bytes"
@@ -105,7 +105,7 @@ def step_depths(problem: Problem, most: int | None = None) -> list[int]:
     padded = {depth: round_up(problem.channels, depth) for depth in depths}
     deepest = max(depth for depth in depths if padded[depth] <= 1.2 * min(padded.values()))
     tighter = deepest * size == SPANS_BYTES[-1] and padded[deepest // 2] < 0.9 * padded[deepest]
-    return [deepest, *[deepest // 2] * tighter]
+    return [deepest, deepest // 2] if tighter else [deepest]
 
 
 def _least_wasteful(sizes: Sequence[int], filters: int) -> int:
@@ -128,16 +128,16 @@ def wide_shapes(filters: int) -> Iterator[Shape]:
     yield from ((_least_wasteful(_WIDE_COLUMNS, filters), rows, "pixels", False) for rows in (128, 256))
 
 
-def consumer_registers(form: Form, tiling: HopperTiling) -> int:
-    """The sums, and what addresses, cursors and the way out take. Threads that store need more than TMA does."""
-    by_threads = 8 if tiling.on_rows == "filters" else 8 * form.output.type.bytes
-    by_threads += 8 if form.residual else 0
-    return round_up(sum_registers(form, tiling), 8) + 40 + (0 if tiling.store_passes else by_threads)
+def consumer_registers(spec: KernelSpec, tiling: HopperTiling) -> int:
+    """The sums, and what addresses, cursors and the epilogue take. Threads that store need more than TMA does."""
+    by_threads = 8 if tiling.on_rows == "filters" else 8 * spec.output.type.bytes
+    by_threads += 8 if spec.residual else 0
+    return round_up(sum_registers(spec, tiling), 8) + 40 + (0 if tiling.store_passes else by_threads)
 
 
 def tilings(
     problem: Problem,
-    form: Form,
+    spec: KernelSpec,
     depth: int,
     multicasts: tuple[Multicast, ...],
     offered: Callable[[int], Iterable[Shape]] = shapes,
@@ -145,8 +145,8 @@ def tilings(
     """Every tiling that fits the registers and is not far larger than the problem, with threads to store it."""
     transposed_filters = not can_describe(problem.weight) and tma_reads(problem.weight, problem.filter_dtype)
     # Neighbouring tiles of filters may belong to different groups, and so have no pixels in common.
-    multicasts = tuple(each for each in multicasts if each != "pixels" or not form.group)
-    offered = wide_shapes if form.is_fp8 else offered
+    multicasts = tuple(each for each in multicasts if each != "pixels" or not spec.group)
+    offered = wide_shapes if spec.is_fp8 else offered
     for (filters, pixels, on_rows, pingpong), multicast in itertools.product(
         offered(problem.group_filters), multicasts
     ):
@@ -155,52 +155,51 @@ def tilings(
         oversized = filters * tiling.blocks_sharing_pixels >= 2 * needed
         # A block's share of an operand must be whole groups of rows, or whole panels if it is transposed.
         whole = wgmma.ROWS if transposed_filters else wgmma.GROUP_ROWS * tiling.blocks_sharing_filters
-        by_tma = replace(tiling, store_passes=int(_suits_tma_store(form, tiling)))
-        if (
-            not oversized
-            and filters % whole == 0
-            and consumer_registers(form, by_tma) <= TMA_STAFFING.consumer_registers
-        ):
+        by_tma = replace(tiling, store_passes=int(_suits_tma_store(spec, tiling)))
+        if not oversized and filters % whole == 0 and consumer_registers(spec, by_tma) <= TMA_BUDGET.consumer_registers:
             yield tiling
 
 
-def _suits_tma_store(form: Form, tiling: HopperTiling) -> bool:
-    within_group = not form.group or form.group[1] % tiling.filters == 0
-    return tma_writer.takes(form) and within_group and tiling.on_rows == "filters"
+def _suits_tma_store(spec: KernelSpec, tiling: HopperTiling) -> bool:
+    within_group = not spec.group or spec.group[1] % tiling.filters == 0
+    return tma_writer.takes(spec) and within_group and tiling.on_rows == "filters"
 
 
-def _warp_buffer(form: Form, tiling: HopperTiling) -> WarpBuffer:
+def _warp_buffer(spec: KernelSpec, tiling: HopperTiling) -> WarpBuffer:
     size = (wgmma.WARP_ROWS, tiling.group_shape[1])
-    return WarpBuffer(form, *(size if tiling.on_rows == "pixels" else size[::-1]))
+    return WarpBuffer(spec, *(size if tiling.on_rows == "pixels" else size[::-1]))
 
 
-def ring_room_bytes(form: Form, tiling: HopperTiling, chip: Chip) -> int:
-    """The shared memory that the way out leaves for stages."""
+def pipeline_room_bytes(spec: KernelSpec, tiling: HopperTiling, chip: Chip) -> int:
+    """The shared memory that the epilogue leaves for stages."""
     if tiling.store_passes:
-        buffer_bytes = tma_writer.staging_bytes(form, tiling)
+        buffer_bytes = tma_writer.staging_bytes(spec, tiling)
     else:
-        buffer_bytes = CONSUMER_GROUPS * WARPGROUP_WARPS * _warp_buffer(form, tiling).bytes
+        buffer_bytes = CONSUMER_GROUPS * WARPGROUP_WARPS * _warp_buffer(spec, tiling).bytes
     # Each of up to three sets of barriers lies between two aligned buffers.
     return chip.shared_bytes - 3 * SHARED_ALIGNMENT_BYTES - buffer_bytes
 
 
-def ways_out(
-    form: Form, tiling: HopperTiling, chip: Chip, stages_in: Callable[[int], int], least: int = 3
+def store_variants(
+    spec: KernelSpec, tiling: HopperTiling, chip: Chip, stages_in: Callable[[int], int], least: int = 3
 ) -> Iterator[tuple[HopperTiling, int]]:
-    """The tiling with each way of storing that buys another stage, and the stages that then fit in so many bytes."""
-    for passes in (1, 2, 4) if _suits_tma_store(form, tiling) else (0,):
+    """The tiling with each useful count of `store_passes`, and its count of stages: `stages_in(free bytes)`.
+
+    More passes need a smaller buffer for the epilogue, and are useful only if that makes room for another stage.
+    """
+    for passes in (1, 2, 4) if _suits_tma_store(spec, tiling) else (0,):
         stored = replace(tiling, store_passes=passes)
-        if passes and tma_writer.piece_pixels(form, stored) % stmatrix_store.SIDE:
+        if passes and tma_writer.piece_pixels(spec, stored) % stmatrix_store.SIDE:
             return
-        stages = min(stages_in(ring_room_bytes(form, stored, chip)), MAX_STAGES)
+        stages = min(stages_in(pipeline_room_bytes(spec, stored, chip)), MAX_STAGES)
         if stages >= least:
             yield stored, stages
             if (least := stages + 1) > ENOUGH_STAGES:
                 return
 
 
-def stage_bytes(form: Form, tiling: HopperTiling, rows: int) -> int:
-    return round_up(rows * tiling.depth * form.itemsize, SHARED_ALIGNMENT_BYTES)
+def stage_bytes(spec: KernelSpec, tiling: HopperTiling, rows: int) -> int:
+    return round_up(rows * tiling.depth * spec.itemsize, SHARED_ALIGNMENT_BYTES)
 
 
 def resident_steps(problem: Problem, tiling: HopperTiling, taps: int, chip: Chip) -> int | None:
@@ -210,11 +209,13 @@ def resident_steps(problem: Problem, tiling: HopperTiling, taps: int, chip: Chip
     return steps if steady_filter_tiles(problem, tiling, chip.sms) and steps <= 64 else None
 
 
-def writer_for(form: Form, tiling: HopperTiling, pixels: Pixels, crew: Crew) -> TmaWriter | WarpWriter:
+def writer_for(
+    spec: KernelSpec, tiling: HopperTiling, pixels: Pixels, roles: CooperativeRoles
+) -> TmaWriter | WarpWriter:
     if tiling.store_passes:
-        assert isinstance(pixels, Runs | Strips)
-        return (PlaneTmaWriter if form.outward_planes else TmaWriter)(form, tiling, pixels, crew)
-    layout = _warp_buffer(form, tiling)
-    buffer = shared("staging", CONSUMER_GROUPS * WARPGROUP_WARPS * layout.bytes) + crew.warp * layout.bytes
+        assert isinstance(pixels, LinearPixels | Strips)
+        return (PlaneTmaWriter if spec.stores_planes else TmaWriter)(spec, tiling, pixels, roles)
+    layout = _warp_buffer(spec, tiling)
+    buffer = shared("staging", CONSUMER_GROUPS * WARPGROUP_WARPS * layout.bytes) + roles.warp * layout.bytes
     writer = FilterRowWriter if tiling.on_rows == "filters" else WarpWriter
-    return writer(layout, pixels, buffer, crew.lane, LANES)
+    return writer(layout, pixels, buffer, roles.lane, LANES)

@@ -14,12 +14,12 @@ from tilewright.problem import Ints, Problem, ceil_div, round_up
 from tilewright.targets import Chip
 from tilewright.targets.nvidia.swizzle import SPANS_BYTES
 from tilewright.targets.nvidia.threads import LANES
-from tilewright.tiles.core.form import NARROW_LIMIT, PROMOTION_TERMS, Form, form_of
 from tilewright.tiles.core.schedule import tile_count
+from tilewright.tiles.core.spec import NARROW_LIMIT, PROMOTION_TERMS, KernelSpec, spec_of
 from tilewright.tiles.core.tiling import HopperTiling
 from tilewright.tiles.sm90.bands import BandGeometry, band_geometry
 from tilewright.tiles.sm90.gatherer import can_load_pairs, loads_per_run, runs_per_thread
-from tilewright.tiles.sm90.roles import Staffing
+from tilewright.tiles.sm90.roles import RegisterBudget
 
 LEAST_CONSUMER_REGISTERS, MOST_CONSUMER_REGISTERS = 136, 176
 GATHERING_WARPS = 7
@@ -52,14 +52,14 @@ class Config(HopperTiling):
         return band_geometry(problem, self.shared_dimensions, self.bands, self.run)
 
 
-def staffing_of(form: Form, tiling: HopperTiling) -> Staffing:
+def register_budget(spec: KernelSpec, tiling: HopperTiling) -> RegisterBudget:
     """Two warpgroups produce. They take every register that the consumers can spare, for their loads in flight."""
-    consumer_registers = max(common.consumer_registers(form, tiling), LEAST_CONSUMER_REGISTERS)
-    return Staffing(2, 256 - consumer_registers, consumer_registers)
+    consumer_registers = max(common.consumer_registers(spec, tiling), LEAST_CONSUMER_REGISTERS)
+    return RegisterBudget(2, 256 - consumer_registers, consumer_registers)
 
 
-def runs_of(form: Form, tiling: HopperTiling, run: int) -> int:
-    return runs_per_thread(form, tiling.depth, run, staffing_of(form, tiling).producer_registers)
+def runs_of(spec: KernelSpec, tiling: HopperTiling, run: int) -> int:
+    return runs_per_thread(spec, tiling.depth, run, register_budget(spec, tiling).producer_registers)
 
 
 def _fold(problem: Problem, fold: Fold) -> Ints:
@@ -76,23 +76,23 @@ def _packing(problem: Problem, fold: Fold, chip: Chip) -> repack.Packing | None:
 
 def _foldings(problem: Problem, chip: Chip) -> Iterator[tuple[Fold, Problem, int]]:
     """Each way to fold taps into channels that fits one step, with the problem that it leaves and its depth."""
-    form = form_of(problem)
+    spec = spec_of(problem)
     unfolded = repack.packed(problem, _packing(problem, "none", chip))
-    most = None if form.input.along == "vectors" else MAX_LOADS
+    most = None if spec.input.along == "vectors" else MAX_LOADS
     yield from (("none", unfolded, depth) for depth in common.step_depths(problem, most))
     seen = {(1,) * problem.rank}
-    folds: tuple[Fold, ...] = ("stride", "row", "all") if form.thin_channels else ()
+    folds: tuple[Fold, ...] = ("stride", "row", "all") if spec.thin_channels else ()
     for fold in folds:
         folded = repack.packed(problem, _packing(problem, fold, chip))
-        spans = [span for span in SPANS_BYTES if span >= folded.weight.shape[1] * form.itemsize]
+        spans = [span for span in SPANS_BYTES if span >= folded.weight.shape[1] * spec.itemsize]
         if (
             spans
-            and spans[0] // form.itemsize <= MAX_LOADS
+            and spans[0] // spec.itemsize <= MAX_LOADS
             and folded.fold not in seen
             and max(folded.dilation) < NARROW_LIMIT
         ):
             seen.add(folded.fold)
-            yield fold, folded, spans[0] // form.itemsize
+            yield fold, folded, spans[0] // spec.itemsize
 
 
 def _geometries(problem: Problem) -> Iterator[tuple[int, int, int]]:
@@ -106,18 +106,18 @@ def _geometries(problem: Problem) -> Iterator[tuple[int, int, int]]:
             yield dimensions, bands, 2
 
 
-def _fittings(problem: Problem, form: Form, tiling: HopperTiling, fold: Fold, chip: Chip) -> Iterator[Config]:
-    stage_bytes = common.stage_bytes(form, tiling, tiling.filters)
+def _fittings(problem: Problem, spec: KernelSpec, tiling: HopperTiling, fold: Fold, chip: Chip) -> Iterator[Config]:
+    stage_bytes = common.stage_bytes(spec, tiling, tiling.filters)
     steps = common.resident_steps(problem, tiling, math.prod(problem.taps), chip)
     resident = steps is not None and steps * stage_bytes <= 1.25 * FILTER_RING_BYTES
     stages = steps if steps and resident else min(max(FILTER_RING_BYTES // stage_bytes, 3), common.MAX_STAGES)
-    room_bytes = common.ring_room_bytes(form, tiling, chip) - stages * stage_bytes
+    room_bytes = common.pipeline_room_bytes(spec, tiling, chip) - stages * stage_bytes
     for dimensions, bands, run in _geometries(problem):
         geometry = band_geometry(problem, dimensions, bands, run)
         places = round_up(tiling.pixels + geometry.halo, LANES)
         # Enough patches to keep every gathering warp busy. What is not taken stays L1, for their loads.
-        busy = 2 + 3 * GATHERING_WARPS * LANES * run * runs_of(form, tiling, run) // (2 * places)
-        patches = min(room_bytes // common.stage_bytes(form, tiling, places), busy, MAX_PATCHES)
+        busy = 2 + 3 * GATHERING_WARPS * LANES * run * runs_of(spec, tiling, run) // (2 * places)
+        patches = min(room_bytes // common.stage_bytes(spec, tiling, places), busy, MAX_PATCHES)
         if patches >= 2 and geometry.places + places < NARROW_LIMIT:
             yield Config(
                 **vars(tiling),
@@ -137,19 +137,19 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
     if not problem.rank:
         raise Unsuitable("it takes only convolutions that are not plain matrix products")
     for fold, folded, depth in _foldings(problem, chip):
-        form = form_of(folded)
+        spec = spec_of(folded)
         if math.prod(folded.taps) * depth > PROMOTION_TERMS or ceil_div(folded.weight.shape[1], depth) < problem.splits:
             continue
-        for tiling in common.tilings(folded, form, depth, ("none", "filters"), common.wide_shapes):
+        for tiling in common.tilings(folded, spec, depth, ("none", "filters"), common.wide_shapes):
             if (
                 tiling.group_shape[1] <= MAX_COLUMNS
-                and common.consumer_registers(form, tiling) <= MOST_CONSUMER_REGISTERS
+                and common.consumer_registers(spec, tiling) <= MOST_CONSUMER_REGISTERS
             ):
-                yield from _fittings(folded, form, tiling, fold, chip)
+                yield from _fittings(folded, spec, tiling, fold, chip)
 
 
 def work(problem: Problem, config: Config, chip: Chip) -> HopperWork:
-    form, geometry, taps = form_of(problem), config.geometry(problem), math.prod(problem.taps)
+    spec, geometry, taps = spec_of(problem), config.geometry(problem), math.prod(problem.taps)
     filter_bytes = 0 if config.resident else config.filters * config.depth * problem.weight.itemsize
     lane_bytes = abs(problem.input.strides[-1]) * problem.stride[-1] * problem.input.itemsize * config.run
     return HopperWork(
@@ -162,8 +162,8 @@ def work(problem: Problem, config: Config, chip: Chip) -> HopperWork:
         gathering=Gathering(
             patches_per_step=math.prod(geometry.periods) / taps,
             patch_runs=(config.pixels + geometry.halo) / config.run,
-            share_runs=runs_of(form, config, config.run) * LANES,
-            loads_per_run=loads_per_run(form, config.depth),
+            share_runs=runs_of(spec, config, config.run) * LANES,
+            loads_per_run=loads_per_run(spec, config.depth),
             sectors_per_load=min(
                 lane_bytes + 1 + (LANES * config.run / geometry.width if config.bands > 1 else 0), LANES
             ),
@@ -177,7 +177,7 @@ def rounds_taps_up(problem: Problem, config: Config) -> bool:
     return any(taps % fold for taps, fold in zip(problem.taps, _fold(problem, config.fold), strict=True))
 
 
-def skips_rows(layer: Problem | Form, config: Config) -> bool:
+def skips_rows(layer: Problem | KernelSpec, config: Config) -> bool:
     """Whether the rows of taps that see only padding can be left out. Each must have its own patches."""
     separate_rows = config.shared_dimensions < layer.rank and config.bands == 1 and not config.resident
     return separate_rows and layer.padding_mode == "zeros" and config.fold == "none"

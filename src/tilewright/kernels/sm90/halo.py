@@ -1,11 +1,11 @@
 """Convolution with stride 1 on Hopper, from one input patch for all the taps of a 2-D filter or of a 3-D one's slice.
 
 Tiles:    `filters` by a strip of one image, 8 pixels wide, dealt to one persistent block on each SM.
-Memory:   two rings. A patch is `depth` channels of a strip's inputs with their halo; each tap reads it from its own
+Memory:   two pipelines. A patch is `depth` channels of a strip's inputs with their halo; each tap reads it from its own
           first pixel, so a 3x3 layer loads its input about 1.3 times and not 9. A filter stage is `depth` channels of
           one tap. Filters that fit stay resident.
-Barriers: each ring has its own producer, which fills a stage when it is empty. Consumers read it when it is full, and
-          empty it one step after its last use.
+Barriers: each pipeline has its own producer, which fills a stage when it is empty. Consumers read it when it is full,
+          and empty it one step after its last use.
 """
 
 from __future__ import annotations
@@ -20,13 +20,13 @@ from tilewright.lang import loop
 from tilewright.problem import Problem, ceil_div
 from tilewright.targets import Chip
 from tilewright.targets.nvidia.tensor_map import MAX_BOX
-from tilewright.tiles.core.form import PROMOTION_TERMS, Form, form_of
 from tilewright.tiles.core.pixels import Strips, strip_count
 from tilewright.tiles.core.schedule import Schedule, tile_count
+from tilewright.tiles.core.spec import PROMOTION_TERMS, KernelSpec, spec_of
 from tilewright.tiles.core.tiling import HopperTiling
 from tilewright.tiles.epilogue.fallback import exact_fragment
-from tilewright.tiles.sm90.pipeline import Resident, Ring
-from tilewright.tiles.sm90.roles import crew_for
+from tilewright.tiles.sm90.pipeline import Pipeline, ResidentPipeline
+from tilewright.tiles.sm90.roles import roles_for
 from tilewright.tiles.sm90.taps import TapRanges
 from tilewright.tiles.sm90.tma_loaders import PatchLoader, filter_loader, patch_layout
 from tilewright.tiles.sm90.warpgroup_gemm import WarpgroupGemm
@@ -41,15 +41,15 @@ class Config(HopperTiling):
     resident: bool
 
 
-def _fittings(problem: Problem, form: Form, tiling: HopperTiling, chip: Chip) -> Iterator[Config]:
-    patch = patch_layout(form, tiling.pixels, tiling.depth)
-    stage_bytes = common.stage_bytes(form, tiling, tiling.filters)
+def _fittings(problem: Problem, spec: KernelSpec, tiling: HopperTiling, chip: Chip) -> Iterator[Config]:
+    patch = patch_layout(spec, tiling.pixels, tiling.depth)
+    stage_bytes = common.stage_bytes(spec, tiling, tiling.filters)
     if max(patch.pitch, patch.rows // patch.pitch) > MAX_BOX:
         return
     # Light steps go through a patch before the next can arrive, unless there are more than two.
     patches = 2 if stage_bytes * 4 > patch.aligned_bytes / 2 else 3
-    for stored, stages in common.ways_out(
-        form, tiling, chip, lambda room: (room - patches * patch.aligned_bytes) // stage_bytes
+    for stored, stages in common.store_variants(
+        spec, tiling, chip, lambda room: (room - patches * patch.aligned_bytes) // stage_bytes
     ):
         yield Config(**vars(stored), stages=stages, patches=patches, resident=False)
     if steps := common.resident_steps(problem, tiling, math.prod(problem.taps), chip):
@@ -57,25 +57,25 @@ def _fittings(problem: Problem, form: Form, tiling: HopperTiling, chip: Chip) ->
         def patches_in(room: int) -> int:
             return min((room - steps * stage_bytes) // patch.aligned_bytes, MAX_PATCHES)
 
-        for stored, count in common.ways_out(form, tiling, chip, patches_in, least=2):
+        for stored, count in common.store_variants(spec, tiling, chip, patches_in, least=2):
             yield Config(**vars(stored), stages=steps, patches=count, resident=True)
 
 
 def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
-    form = common.check_supported(problem, chip)
+    spec = common.check_supported(problem, chip)
     if problem.stride[-2:] != (1, 1):
         raise Unsuitable("it takes only 2-D and 3-D convolutions with stride 1 within an image")
     common.check_tma_reads_input(problem)
-    for depth in common.step_depths(problem, most=form.input.block):
+    for depth in common.step_depths(problem, most=spec.input.block):
         patch_terms = math.prod(problem.taps[-2:]) * depth
         if patch_terms <= PROMOTION_TERMS and ceil_div(problem.channels, depth) >= problem.splits:
-            for tiling in common.tilings(problem, form, depth, ("none", "filters")):
-                yield from _fittings(problem, form, tiling, chip)
+            for tiling in common.tilings(problem, spec, depth, ("none", "filters")):
+                yield from _fittings(problem, spec, tiling, chip)
 
 
 def work(problem: Problem, config: Config, chip: Chip) -> HopperWork:
     patch_taps = math.prod(problem.taps[-2:])
-    patch_bytes = patch_layout(form_of(problem), config.pixels, config.depth).bytes / patch_taps
+    patch_bytes = patch_layout(spec_of(problem), config.pixels, config.depth).bytes / patch_taps
     filter_bytes = 0 if config.resident else config.filters * config.depth * problem.weight.itemsize
     return HopperWork(
         config,
@@ -88,52 +88,54 @@ def work(problem: Problem, config: Config, chip: Chip) -> HopperWork:
 
 
 @algorithm(configs, work, common.packing, adds_zero_terms=common.reads_next_group)
-def halo(form: Form, config: Config, chip: Chip) -> None:
-    crew = crew_for(config, common.TMA_STAFFING)
-    strips = Strips(form, config.pixels)
-    schedule = Schedule(form, config, strips, lambda problem: common.channel_blocks(problem, config))
-    schedule.launch_persistent(common.TMA_STAFFING.threads, chip.sms)
-    *slices, rows, columns = form.taps
+def halo(spec: KernelSpec, config: Config, chip: Chip) -> None:
+    roles = roles_for(config, common.TMA_BUDGET)
+    strips = Strips(spec, config.pixels)
+    schedule = Schedule(spec, config, strips, lambda problem: common.channel_blocks(problem, config))
+    schedule.launch_persistent(common.TMA_BUDGET.threads, chip.sms)
+    *slices, rows, columns = spec.taps
     slice_taps = TapRanges(tuple((0, count) for count in slices))
 
-    image, filters = PatchLoader(form, config.depth, strips), filter_loader(form, config)
-    patch_ring = Ring("patches", config.patches, [image], crew.readers)
-    filter_ring = (Resident if config.resident else Ring)("filters", config.stages, [filters], crew.readers)
-    writer = common.writer_for(form, config, strips, crew)
-    crew.start()
+    image, filters = PatchLoader(spec, config.depth, strips), filter_loader(spec, config)
+    patch_ring = Pipeline("patches", config.patches, [image], roles.readers)
+    filter_ring = (ResidentPipeline if config.resident else Pipeline)(
+        "filters", config.stages, [filters], roles.readers
+    )
+    writer = common.writer_for(spec, config, strips, roles)
+    roles.start()
 
-    with crew.producers():
-        with crew.producer(0):
+    with roles.producers():
+        with roles.producer(0):
             for tile in schedule:
                 patch_at = image.locate(tile)
                 for channel in tile.each_step("channel", config.depth):
                     for slice_tap in slice_taps:
-                        with patch_ring.filling() as stage:
+                        with patch_ring.producer_acquire() as stage:
                             image.load(stage, patch_at, channel + tile.first_channel, slice_tap)
 
-        with crew.producer(1):
+        with roles.producer(1):
             for tile in [schedule.first()] if config.resident else schedule:
                 filters_at = filters.locate(tile)
                 for channel in tile.each_step("channel", config.depth):
-                    for tap in TapRanges(tuple((0, count) for count in form.taps[::-1])):
-                        with filter_ring.filling() as stage:
+                    for tap in TapRanges(tuple((0, count) for count in spec.taps[::-1])):
+                        with filter_ring.producer_acquire() as stage:
                             filters.load(stage, filters_at, channel, tap)
             filter_ring.drain()
 
-    with crew.consumers():
+    with roles.consumers():
         for tile in schedule:
             patches = tile.steps * slice_taps.count()
-            with crew.taking_tile({patch_ring: patches, filter_ring: patches * (rows * columns)}):
-                gemm = WarpgroupGemm(form, config, crew, [patch_ring, filter_ring])
+            with roles.taking_tile({patch_ring: patches, filter_ring: patches * (rows * columns)}):
+                gemm = WarpgroupGemm(spec, config, roles, [patch_ring, filter_ring])
                 with writer.storing(gemm.fragments, tile):
-                    with crew.multiplying():
+                    with roles.multiplying():
                         for _ in gemm.steps(patches, terms=config.depth * rows * columns):
-                            with gemm.reading(patch_ring) as patch:
+                            with gemm.consumer_wait(patch_ring) as patch:
                                 for row in loop(0, rows, name="tap_row"):
                                     for column in range(columns):
                                         view = patch[image].shifted(image.tap_offset(row, column))
-                                        with gemm.reading(filter_ring) as stage:
+                                        with gemm.consumer_wait(filter_ring) as stage:
                                             gemm.accumulate(stage[filters], view)
                     gemm.finish()
-                    exact_fragment(form, gemm.accumulators, strips, tile)
+                    exact_fragment(spec, gemm.accumulators, strips, tile)
         writer.finish()

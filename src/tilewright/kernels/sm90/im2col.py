@@ -1,8 +1,8 @@
 """Implicit GEMM on Hopper, for any filter, stride and dilation. A matrix product is the case with no taps.
 
 Tiles:    `filters` by a run of `pixels` consecutive output pixels, dealt to one persistent block on each SM.
-Memory:   one ring. A stage holds `depth` channels of one tap, for the tile's filters and for its pixels. TMA gathers
-          the pixels in its im2col mode, so each input is loaded once for each tap.
+Memory:   one pipeline. A stage holds `depth` channels of one tap, for the tile's filters and for its pixels. TMA
+          gathers the pixels in its im2col mode, so each input is loaded once for each tap.
 Barriers: the producer fills a stage when it is empty. Consumers read it when it is full, and empty it one step later.
           The producer runs on into the next tile while they store this one.
 
@@ -14,6 +14,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tilewright.kernels.algorithm import HopperWork, Unsuitable, algorithm, always
 from tilewright.kernels.sm90 import common
@@ -22,14 +23,14 @@ from tilewright.targets import Chip
 from tilewright.targets.nvidia import wgmma
 from tilewright.targets.nvidia.swizzle import SPANS_BYTES
 from tilewright.targets.nvidia.tensor_map import IM2COL_BITS, MAX_TRAVERSAL_STRIDE
-from tilewright.tiles.core.form import Form, form_of
-from tilewright.tiles.core.pixels import Runs
+from tilewright.tiles.core.pixels import LinearPixels
 from tilewright.tiles.core.schedule import Schedule, tile_count
+from tilewright.tiles.core.spec import KernelSpec, spec_of
 from tilewright.tiles.core.tiling import HopperTiling
 from tilewright.tiles.core.window import Window
 from tilewright.tiles.epilogue.fallback import exact_fragment
-from tilewright.tiles.sm90.pipeline import Ring
-from tilewright.tiles.sm90.roles import crew_for
+from tilewright.tiles.sm90.pipeline import Pipeline
+from tilewright.tiles.sm90.roles import roles_for
 from tilewright.tiles.sm90.taps import LiveTaps
 from tilewright.tiles.sm90.tma_loaders import filter_loader, im2col_corners, run_loader
 from tilewright.tiles.sm90.warpgroup_gemm import WarpgroupGemm
@@ -52,12 +53,12 @@ def _check_window(problem: Problem) -> None:
 
 
 def _check_gradient(layer: Problem, panel_rows: int) -> None:
-    form = form_of(layer)
+    spec = spec_of(layer)
     common.check_tma_reads_input(layer)
     _check_window(layer)
-    if form.itemsize != 2 or not form.channels_fastest or not layer.output.as_matrix():
+    if spec.itemsize != 2 or not spec.channels_fastest or not layer.output.as_matrix():
         raise Unsuitable("its weight gradients need 16-bit channels-last tensors, and no gaps in the output's gradient")
-    if panel_rows * form.itemsize < SPANS_BYTES[0]:
+    if panel_rows * spec.itemsize < SPANS_BYTES[0]:
         raise Unsuitable(f"its weight gradients need a multiple of 16 channels, not {layer.channels}")
 
 
@@ -68,28 +69,31 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
     common.check_tma_reads_input(problem)
     if problem.rank:
         _check_window(problem)
-    form = form_of(problem)
+    spec = spec_of(problem)
     if not all(tensor.as_matrix() for tensor in (problem.output, problem.residual) if tensor):
         # TMA moves a run of pixels only if they are evenly spaced.
-        form = replace(form, output=replace(form.output, suits_tma=False))
-    for depth in common.step_depths(problem, most=form.input.block):
+        spec = replace(spec, output=replace(spec.output, suits_tma=False))
+    for depth in common.step_depths(problem, most=spec.input.block):
         if ceil_div(problem.channels, depth) >= problem.splits:
-            yield from _fittings(problem, form, depth, chip)
+            yield from _fittings(problem, spec, depth, chip)
 
 
-def _fittings(problem: Problem, form: Form, depth: int, chip: Chip) -> Iterator[Config]:
-    offered = common.wide_shapes if form.layer or not form.input.suits_tma else common.shapes
-    panel = wgmma.ROWS // 2 if form.layer else wgmma.ROWS
-    for tiling in common.tilings(problem, form, depth, ("none", "filters", "pixels"), offered):
-        if not form.input.suits_tma and tiling.pixels % panel:
+def _stages_in(spec: KernelSpec, tiling: HopperTiling, room_bytes: int) -> int:
+    return room_bytes // sum(common.stage_bytes(spec, tiling, rows) for rows in (tiling.filters, tiling.pixels))
+
+
+def _fittings(problem: Problem, spec: KernelSpec, depth: int, chip: Chip) -> Iterator[Config]:
+    offered = common.wide_shapes if spec.layer or not spec.input.suits_tma else common.shapes
+    panel = wgmma.ROWS // 2 if spec.layer else wgmma.ROWS
+    for tiling in common.tilings(problem, spec, depth, ("none", "filters", "pixels"), offered):
+        if not spec.input.suits_tma and tiling.pixels % panel:
             continue
-        size_bytes = common.stage_bytes(form, tiling, tiling.filters) + common.stage_bytes(form, tiling, tiling.pixels)
-        for stored, stages in common.ways_out(form, tiling, chip, size_bytes.__rfloordiv__):
+        for stored, stages in common.store_variants(spec, tiling, chip, partial(_stages_in, spec, tiling)):
             yield Config(**vars(stored), stages=stages)
 
 
 def _short_rows(problem: Problem, config: Config) -> int:
-    if panel_rows := form_of(problem).panel_rows:
+    if panel_rows := spec_of(problem).panel_rows:
         return config.filters // panel_rows * config.depth // config.blocks_sharing_filters
     return config.pixels if problem.rank and config.depth * problem.input.itemsize < 128 else 0
 
@@ -116,38 +120,38 @@ def work(problem: Problem, config: Config, chip: Chip) -> HopperWork:
     adds_zero_terms=common.reads_next_group,
     skips_padding=always,
 )
-def im2col(form: Form, config: Config, chip: Chip) -> None:
-    crew = crew_for(config, common.TMA_STAFFING)
-    runs, window = Runs(form, config.pixels), Window(form)
-    schedule = Schedule(form, config, runs, lambda problem: common.channel_blocks(problem, config))
-    schedule.launch_persistent(common.TMA_STAFFING.threads, chip.sms)
-    live_taps = LiveTaps(form, config, window, runs)
+def im2col(spec: KernelSpec, config: Config, chip: Chip) -> None:
+    roles = roles_for(config, common.TMA_BUDGET)
+    runs, window = LinearPixels(spec, config.pixels), Window(spec)
+    schedule = Schedule(spec, config, runs, lambda problem: common.channel_blocks(problem, config))
+    schedule.launch_persistent(common.TMA_BUDGET.threads, chip.sms)
+    live_taps = LiveTaps(spec, config, window, runs)
 
-    filters, pixels = filter_loader(form, config), run_loader(form, config, window, runs)
-    ring = Ring("operands", config.stages, [filters, pixels], crew.readers)
-    writer = common.writer_for(form, config, runs, crew)
-    crew.start()
+    filters, pixels = filter_loader(spec, config), run_loader(spec, config, window, runs)
+    pipeline = Pipeline("operands", config.stages, [filters, pixels], roles.readers)
+    writer = common.writer_for(spec, config, runs, roles)
+    roles.start()
 
-    with crew.producers(), crew.producer(0):
+    with roles.producers(), roles.producer(0):
         for tile in schedule:
             filters_at, pixels_at, taps = filters.locate(tile), pixels.locate(tile), live_taps.of(tile)
             for channel in tile.each_step("channel", config.depth):
                 for tap in taps:
-                    with ring.filling() as stage:
+                    with pipeline.producer_acquire() as stage:
                         filters.load(stage, filters_at, channel, tap)
                         pixels.load(stage, pixels_at, channel + tile.first_channel, tap)
-        ring.drain()
+        pipeline.drain()
 
-    with crew.consumers():
+    with roles.consumers():
         for tile in schedule:
             steps = tile.steps * live_taps.of(tile).count()
-            with crew.taking_tile({ring: steps}):
-                gemm = WarpgroupGemm(form, config, crew, [ring])
+            with roles.taking_tile({pipeline: steps}):
+                gemm = WarpgroupGemm(spec, config, roles, [pipeline])
                 with writer.storing(gemm.fragments, tile):
-                    with crew.multiplying():
+                    with roles.multiplying():
                         for _ in gemm.steps(steps, terms=config.depth):
-                            with gemm.reading(ring) as stage:
+                            with gemm.consumer_wait(pipeline) as stage:
                                 gemm.accumulate(stage[filters], stage[pixels])
                     gemm.finish()
-                    exact_fragment(form, gemm.accumulators, runs, tile)
+                    exact_fragment(spec, gemm.accumulators, runs, tile)
         writer.finish()

@@ -38,11 +38,11 @@ from tilewright.problem import Problem, layer_of, round_up
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel, warp_instruction
 from tilewright.targets.nvidia.mma import SIDE, SQUARE
-from tilewright.tiles.core.form import Form, form_of
 from tilewright.tiles.core.promotion import clear
+from tilewright.tiles.core.spec import KernelSpec, spec_of
 from tilewright.tiles.direct.box_loaders import column_run
 from tilewright.tiles.direct.box_memory import COLUMNS, ROWS
-from tilewright.tiles.direct.box_sums import BoxSums, Factor, gradient_form
+from tilewright.tiles.direct.box_sums import BoxSums, Factor, gradient_spec
 from tilewright.tiles.direct.boxes import BoxTiling
 
 
@@ -66,12 +66,12 @@ def _gradients(problem: Problem) -> Problem:
 class Geometry:
     """What follows from a config."""
 
-    def __init__(self, layer: Form, config: Config, chip: Chip) -> None:
+    def __init__(self, layer: KernelSpec, config: Config, chip: Chip) -> None:
         (tap_rows, taps), sizes, self.threads = layer.taps, config.sizes(layer), config.filters * chip.lanes
         factor = partial(Factor.of, sizes=sizes, threads=self.threads, along=COLUMNS, staggered=ROWS)
         self.factors = [
             factor(replace(layer, taps=(tap_rows, 1)), _inputs, repeats=layer.multiplier),
-            factor(replace(gradient_form(layer), taps=(1, taps)), _gradients, lead=config.lead),
+            factor(replace(gradient_spec(layer), taps=(1, taps)), _gradients, lead=config.lead),
         ]
         self.rows, self.columns = range(0, tap_rows, SIDE), range(0, taps, SIDE)
         self.sums = len(self.rows) * len(self.columns) * SIDE * SIDE // chip.lanes
@@ -79,11 +79,11 @@ class Geometry:
 
 
 def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
-    layer, form = common.check_supported(problem)
-    direct.check_product_types(form, chip)
+    layer, spec = common.check_supported(problem)
+    direct.check_product_types(spec, chip)
     if layer.channels != 1 or layer.stride != (1, 1) or layer.dilation != (1, 1) or layer.padding_mode != "zeros":
         raise Unsuitable("it takes only 2-D depthwise layers with zero padding, and no stride or dilation")
-    if not form.group or layer.terms < LEAST_TAPS or max(layer.taps) > MOST_SIDE_TAPS:
+    if not spec.group or layer.terms < LEAST_TAPS or max(layer.taps) > MOST_SIDE_TAPS:
         raise Unsuitable(f"it takes groups with {LEAST_TAPS} taps or more, up to {MOST_SIDE_TAPS} a side")
     if max(layer.padding[1]) > layer.reach[1]:
         raise Unsuitable("it never reads the gradients of outputs that see only padding")
@@ -91,16 +91,16 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
         direct.least_wasteful((16, 32, 48, 64), layer.input_size[1]),
         direct.least_wasteful((7, 14, 16, 28, 32), layer.output_size[0]),
     )
-    possible = common.can_promote(problem, common.tensor_core_period(form_of(problem)))
+    possible = common.can_promote(problem, common.tensor_core_period(spec_of(problem)))
     for filters, columns, rows in itertools.product((4, 8, 16), *sides) if possible else ():
-        before, run = _gradients(problem).padding_before[1], column_run(gradient_form(form), columns)
+        before, run = _gradients(problem).padding_before[1], column_run(gradient_spec(spec), columns)
         config = Config(filters, columns, rows, round_up(before + -layer.taps[1] % SIDE, run) - before)
-        if Geometry(form, config, chip).resident:
+        if Geometry(spec, config, chip).resident:
             yield config
 
 
 def work(problem: Problem, config: Config, chip: Chip) -> BoxWork:
-    geometry = Geometry(form_of(layer_of(problem)), config, chip)
+    geometry = Geometry(spec_of(layer_of(problem)), config, chip)
     fetches, squares = len(geometry.rows) * config.columns // SIDE, (config.columns + geometry.columns.stop) // SQUARE
     return common.work(
         problem,
@@ -117,12 +117,12 @@ def work(problem: Problem, config: Config, chip: Chip) -> BoxWork:
 
 
 @algorithm(configs, work, direct.no_packing, adds_zero_terms=always)
-def banded_gradient(form: Form, config: Config, chip: Chip) -> None:
-    assert form.layer is not None
-    geometry, instruction = Geometry(form.layer, config, chip), warp_instruction(chip, form.product_types)
-    (tap_rows, taps), (patch, table) = form.layer.taps, (factor.patch for factor in geometry.factors)
+def banded_gradient(spec: KernelSpec, config: Config, chip: Chip) -> None:
+    assert spec.layer is not None
+    geometry, instruction = Geometry(spec.layer, config, chip), warp_instruction(chip, spec.product_types)
+    (tap_rows, taps), (patch, table) = spec.layer.taps, (factor.patch for factor in geometry.factors)
     split, tile = common.launch_by_filters(config, geometry.threads, geometry.resident)
-    summing = BoxSums(form, config, geometry.factors, split, common.tensor_core_period(form), chip)
+    summing = BoxSums(spec, config, geometry.factors, split, common.tensor_core_period(spec), chip)
 
     filter, lane = warp_index().named("filter"), thread_index() % chip.lanes
     (lane_row, lane_column), (source_row, source_chunk) = instruction.lane_origin(lane), instruction.a_source(lane)

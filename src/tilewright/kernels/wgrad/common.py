@@ -10,20 +10,20 @@ from tilewright.lang import Value, block_index, grid
 from tilewright.problem import Problem, WeightGradient, ceil_div, layer_of
 from tilewright.targets import Chip
 from tilewright.tiles.core.divide import Divisor
-from tilewright.tiles.core.form import NARROW_LIMIT, PROMOTION_TERMS, Form, form_of
+from tilewright.tiles.core.spec import NARROW_LIMIT, PROMOTION_TERMS, KernelSpec, spec_of
 from tilewright.tiles.direct.box_sums import Factor, box_count
 from tilewright.tiles.direct.boxes import BoxTiling
 
 
-def check_supported(problem: Problem) -> tuple[Problem, Form]:
-    """The layer, and its form."""
+def check_supported(problem: Problem) -> tuple[Problem, KernelSpec]:
+    """The layer whose weight gradient this is, and that layer's spec."""
     if not isinstance(problem, WeightGradient):
         raise Unsuitable("it takes only weight gradients")
     layer = problem.layer
     direct.check_extents(layer)
     if max(layer.pixels, layer.weight.bytes * 2) >= NARROW_LIMIT:
         raise Unsuitable("it takes neither 2^31 pixels nor a GiB of weights")
-    return layer, form_of(layer)
+    return layer, spec_of(layer)
 
 
 def can_promote(problem: Problem, period: int | None) -> bool:
@@ -31,8 +31,8 @@ def can_promote(problem: Problem, period: int | None) -> bool:
     return period is None or problem.splits > 1
 
 
-def tensor_core_period(form: Form) -> int | None:
-    return PROMOTION_TERMS if form.long_sum else None
+def tensor_core_period(spec: KernelSpec) -> int | None:
+    return PROMOTION_TERMS if spec.long_sum else None
 
 
 def resident_blocks(factors: Sequence[Factor], registers: int, chip: Chip) -> int:

@@ -20,11 +20,11 @@ from tilewright.lang import Int, Value, Variable, f32, load, loop, minimum, mult
 from tilewright.problem import Problem, layer_of, round_up
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel
-from tilewright.tiles.core.form import IEEE_PROMOTION_TERMS, Form, form_of
+from tilewright.tiles.core.spec import IEEE_PROMOTION_TERMS, KernelSpec, spec_of
 from tilewright.tiles.core.thread_map import digits
 from tilewright.tiles.direct.box_loaders import input_lead
 from tilewright.tiles.direct.box_memory import CHANNELS, COLUMNS, SharedBox
-from tilewright.tiles.direct.box_sums import BoxSums, Factor, gradient_form, gradient_view
+from tilewright.tiles.direct.box_sums import BoxSums, Factor, gradient_spec, gradient_view
 from tilewright.tiles.direct.boxes import BoxTiling, sweeps
 
 # The outputs that a thread holds at once.
@@ -40,24 +40,24 @@ class Config(BoxTiling):
 class Geometry:
     """What follows from a config."""
 
-    def __init__(self, layer: Form, config: Config, chip: Chip) -> None:
+    def __init__(self, layer: KernelSpec, config: Config, chip: Chip) -> None:
         self.across, self.workers = sweeps(layer)[0], (config.filters, *layer.taps[-2::-1])
         self.threads, sizes = round_up(math.prod(self.workers), chip.lanes), config.sizes(layer)
         factor = partial(Factor.of, sizes=sizes, threads=self.threads, along=CHANNELS, staggered=COLUMNS)
         self.factors = [
             factor(layer, layer_of, lead=config.lead, repeats=layer.multiplier),
-            factor(gradient_form(layer), gradient_view),
+            factor(gradient_spec(layer), gradient_view),
         ]
         self.resident = common.resident_blocks(self.factors, self.across.taps + self.across.span(RUN) + 80, chip)
 
 
-def _period(form: Form) -> int | None:
-    return IEEE_PROMOTION_TERMS if form.long_ieee_sum else None
+def _period(spec: KernelSpec) -> int | None:
+    return IEEE_PROMOTION_TERMS if spec.long_ieee_sum else None
 
 
 def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
-    layer, form = common.check_supported(problem)
-    if layer.channels != 1 or not form.group:
+    layer, spec = common.check_supported(problem)
+    if layer.channels != 1 or not spec.group:
         raise Unsuitable("it takes only depthwise layers")
     width, height, *_ = *direct.extents(layer), 1
     sides = (
@@ -66,15 +66,15 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
         direct.least_wasteful((1, 4, 7, 8), height),
     )
     for filters, columns, rows in (
-        itertools.product(*sides) if common.can_promote(problem, _period(form_of(problem))) else ()
+        itertools.product(*sides) if common.can_promote(problem, _period(spec_of(problem))) else ()
     ):
         config = Config(filters, columns, rows, input_lead(layer, columns))
-        if filters * math.prod(layer.taps[:-1]) <= MOST_THREADS and Geometry(form, config, chip).resident:
+        if filters * math.prod(layer.taps[:-1]) <= MOST_THREADS and Geometry(spec, config, chip).resident:
             yield config
 
 
 def work(problem: Problem, config: Config, chip: Chip) -> BoxWork:
-    geometry, outputs = Geometry(form_of(layer_of(problem)), config, chip), config.columns * config.rows
+    geometry, outputs = Geometry(spec_of(layer_of(problem)), config, chip), config.columns * config.rows
     reads = outputs * (1 + geometry.across.span(RUN) / RUN)
     return common.work(
         problem,
@@ -94,19 +94,19 @@ def _read(patch: SharedBox, first: Value, count: int) -> list[Value]:
 
 
 @algorithm(configs, work, direct.no_packing, adds_zero_terms=always)
-def depthwise_gradient(form: Form, config: Config, chip: Chip) -> None:
-    assert form.layer is not None
-    geometry = Geometry(form.layer, config, chip)
+def depthwise_gradient(spec: KernelSpec, config: Config, chip: Chip) -> None:
+    assert spec.layer is not None
+    geometry = Geometry(spec.layer, config, chip)
     across, (patch, box) = geometry.across, (factor.patch for factor in geometry.factors)
     split, tile = common.launch_by_filters(config, geometry.threads, geometry.resident)
-    summing = BoxSums(form, config, geometry.factors, split, _period(form), chip)
+    summing = BoxSums(spec, config, geometry.factors, split, _period(spec), chip)
 
     # The threads that round the last warp off repeat the work of the last one before them.
     workers, thread = math.prod(geometry.workers), thread_index()
     filter, *tap_row = digits(minimum(thread, workers - 1), geometry.workers)
     inputs_at = summing.addresses[0] + patch.offset((filter, config.lead, *tap_row))
     gradients_at = summing.addresses[1] + box.offset((filter,))
-    down = sweeps(form.layer)[1].spacing if tap_row else 0
+    down = sweeps(spec.layer)[1].spacing if tap_row else 0
     own, first_tap = tile * config.filters + filter, thread // config.filters * across.taps
     follow_previous_kernel(chip)
 

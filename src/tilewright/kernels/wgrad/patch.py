@@ -41,8 +41,8 @@ from tilewright.targets.capabilities import follow_previous_kernel
 from tilewright.targets.nvidia import mma, stmatrix
 from tilewright.targets.nvidia.mma import SQUARE
 from tilewright.tiles.core.divide import Divisor, unravel
-from tilewright.tiles.core.form import Form
 from tilewright.tiles.core.promotion import clear
+from tilewright.tiles.core.spec import KernelSpec
 from tilewright.tiles.core.thread_map import digits
 from tilewright.tiles.direct.box_memory import CHANNELS
 from tilewright.tiles.direct.box_sums import BoxSums
@@ -52,7 +52,7 @@ from tilewright.tiles.direct.boxes import sweeps, three_sweeps
 class WarpSums:
     """A warp's sums, by their first (channel, tap column, tap row, tap slice, filter)."""
 
-    def __init__(self, layer: Form, config: Config, geometry: Geometry, chip: Chip) -> None:
+    def __init__(self, layer: KernelSpec, config: Config, geometry: Geometry, chip: Chip) -> None:
         self._layer, self._config, self._geometry, self._chip = layer, config, geometry, chip
         self._sweeps = across, down, deep = three_sweeps(layer)
         # From a product's first 8 rows to its others, in channels and in tap columns.
@@ -112,9 +112,9 @@ class WarpSums:
 
 
 @algorithm(configs, work, direct.no_packing, adds_zero_terms=always)
-def patch_gradient(form: Form, config: Config, chip: Chip) -> None:
-    assert form.layer is not None
-    geometry, across = Geometry(form.layer, config, chip), sweeps(form.layer)[0]
+def patch_gradient(spec: KernelSpec, config: Config, chip: Chip) -> None:
+    assert spec.layer is not None
+    geometry, across = Geometry(spec.layer, config, chip), sweeps(spec.layer)[0]
     patch, box = (factor.patch for factor in geometry.factors)
     grid(
         lambda p: math.prod(weight_tiles(layer_of(p), config)) * p.splits, geometry.threads, resident=geometry.resident
@@ -134,12 +134,12 @@ def patch_gradient(form: Form, config: Config, chip: Chip) -> None:
     along_channels, along_filters, cell = digits(warp_index().named("warp"), geometry.warps)
     channel = cell * config.channels + along_channels * config.warp_channels
     filter = cell * config.filters + along_filters * config.warp_filters
-    summing = BoxSums(form, config, geometry.factors, split, common.tensor_core_period(form), chip)
+    summing = BoxSums(spec, config, geometry.factors, split, common.tensor_core_period(spec), chip)
     filter_stop = minimum((first_cell + cell + 1) * cell_filters, summing.filters)
     follow_previous_kernel(chip)
 
     for _ in summing.rounds():
-        sums = WarpSums(form.layer, config, geometry, chip)
+        sums = WarpSums(spec.layer, config, geometry, chip)
         for _ in summing.boxes([first_channel, first_filter]):
             for column in loop(0, config.columns, DEPTH, "column"):
                 inputs_at = summing.addresses[0] + patch.offset((channel, column * across.spacing))

@@ -14,10 +14,10 @@ from tilewright.kernels.wgrad import common
 from tilewright.problem import Problem, ceil_div, layer_of, round_up
 from tilewright.targets import Chip
 from tilewright.targets.nvidia.mma import SQUARE
-from tilewright.tiles.core.form import Form, form_of
+from tilewright.tiles.core.spec import KernelSpec, spec_of
 from tilewright.tiles.direct.box_loaders import input_lead
 from tilewright.tiles.direct.box_memory import CHANNELS, COLUMNS
-from tilewright.tiles.direct.box_sums import Factor, gradient_form, gradient_view
+from tilewright.tiles.direct.box_sums import Factor, gradient_spec, gradient_view
 from tilewright.tiles.direct.boxes import BoxTiling, sweeps
 
 # The pixels in one product.
@@ -53,16 +53,16 @@ def weight_tiles(layer: Problem, config: Config) -> tuple[int, int, int]:
     return ceil_div(channels, config.channels), ceil_div(filters, config.filters), along_cells
 
 
-def _sums(form: Form, warp_channels: int, warp_filters: int) -> int:
-    columns = ceil_div(form.taps[-1], 2) if warp_channels == SQUARE else form.taps[-1] * warp_channels // DEPTH
-    return 4 * math.prod(form.taps[:-1]) * columns * warp_filters // SQUARE
+def _sums(spec: KernelSpec, warp_channels: int, warp_filters: int) -> int:
+    columns = ceil_div(spec.taps[-1], 2) if warp_channels == SQUARE else spec.taps[-1] * warp_channels // DEPTH
+    return 4 * math.prod(spec.taps[:-1]) * columns * warp_filters // SQUARE
 
 
 @direct.remembered
 class Geometry:
     """What follows from a config."""
 
-    def __init__(self, layer: Form, config: Config, chip: Chip) -> None:
+    def __init__(self, layer: KernelSpec, config: Config, chip: Chip) -> None:
         self.warps = config.channels // config.warp_channels, config.filters // config.warp_filters, config.cells
         self.threads, extents = math.prod(self.warps) * chip.lanes, config.sizes(layer)[1:]
         # No tap moves the gradients, so their planes can stay as they are.
@@ -71,7 +71,7 @@ class Geometry:
         factor, parted = partial(Factor.of, threads=self.threads), sweeps(layer)[0].spacing % 2 == 0
         self.factors = [
             factor(layer, layer_of, channels, lead=config.lead, along=CHANNELS, staggered=COLUMNS, parted=parted),
-            factor(gradient_form(layer), gradient_view, filters, along=along, staggered=across),
+            factor(gradient_spec(layer), gradient_view, filters, along=along, staggered=across),
         ]
         # A product's two runs of 8 pixels lie side by side, or in a narrow box one above the other.
         self.stacked = config.columns == SQUARE
@@ -82,7 +82,7 @@ class Geometry:
         self.resident = common.resident_blocks(self.factors, max(held, self.sums + 24) + 56, chip)
 
 
-def _block_tiles(layer: Problem, form: Form) -> Iterator[tuple[int, ...]]:
+def _block_tiles(layer: Problem, spec: KernelSpec) -> Iterator[tuple[int, ...]]:
     """The channels, filters and cells of a block, and a warp's channels and filters."""
     cell, cells = cell_of(layer), ceil_div(layer.filters, cell_of(layer)[1])
     tiles = []
@@ -92,7 +92,7 @@ def _block_tiles(layer: Problem, form: Form) -> Iterator[tuple[int, ...]]:
                 warp
                 for warp in _WARP_TILES
                 if sides[0] % warp[0] == sides[1] % warp[1] == 0
-                and _sums(form, *warp) <= MOST_SUMS
+                and _sums(spec, *warp) <= MOST_SUMS
                 and count * math.prod(sides) <= MOST_WARPS * math.prod(warp)
             ]
             tiles += [(*sides, count, *warp) for warp in fitting if _has_enough_warps(layer, (*sides, count), warp)]
@@ -116,20 +116,20 @@ def _boxes(layer: Problem) -> Iterator[tuple[int, int]]:
 
 
 def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
-    layer, form = common.check_supported(problem)
-    direct.check_product_types(form, chip)
-    possible = common.can_promote(problem, common.tensor_core_period(form_of(problem)))
-    tiles = _block_tiles(layer, form) if possible else ()
+    layer, spec = common.check_supported(problem)
+    direct.check_product_types(spec, chip)
+    possible = common.can_promote(problem, common.tensor_core_period(spec_of(problem)))
+    tiles = _block_tiles(layer, spec) if possible else ()
     for (channels, filters, *rest), (columns, rows) in itertools.product(tiles, _boxes(layer)):
         config = Config(filters, columns, rows, channels, rest[0], rest[1], rest[2], input_lead(layer, columns))
-        if Geometry(form, config, chip).resident:
+        if Geometry(spec, config, chip).resident:
             yield config
 
 
 def work(problem: Problem, config: Config, chip: Chip) -> BoxWork:
-    form = form_of(layer := layer_of(problem))
-    geometry, strips = Geometry(form, config, chip), ceil_div(config.columns, DEPTH)
-    tap_rows, input_rows = (form.taps[-2], sweeps(form)[1].span(geometry.rows)) if form.rank > 1 else (1, 1)
+    spec = spec_of(layer := layer_of(problem))
+    geometry, strips = Geometry(spec, config, chip), ceil_div(config.columns, DEPTH)
+    tap_rows, input_rows = (spec.taps[-2], sweeps(spec)[1].span(geometry.rows)) if spec.rank > 1 else (1, 1)
     octets = config.warp_filters // SQUARE
     fetches = input_rows * geometry.sums / 4 / tap_rows / octets + ceil_div(geometry.rows, 2) * octets
     return common.work(

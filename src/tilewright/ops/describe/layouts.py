@@ -9,7 +9,7 @@ from typing import Any
 from tilewright.ops.describe import checks
 from tilewright.problem import Ints, Tensor, ceil_div, row_major
 from tilewright.runtime import dlpack
-from tilewright.runtime.arrays import Kind
+from tilewright.runtime.arrays import ArrayKind
 
 
 @dataclass(frozen=True)
@@ -91,13 +91,13 @@ def check_stored(tensor: Tensor, name: str, dimensions: int | None = None) -> No
         )
 
 
-def _adopt(given: Any, layout: Any) -> tuple[Any, Kind, Tensor]:
+def _adopt(given: Any, layout: Any) -> tuple[Any, ArrayKind, Tensor]:
     checks.one_of("layout", layout, list(LAYOUTS))
     array, kind = dlpack.with_kind("array", given)
     return array, kind, kind.describe("array", kind.outline(array))
 
 
-def _matching_views(kind: Kind, layout: Layout, logical: Any, stored: Any) -> Iterator[tuple[Any, Any]]:
+def _matching_views(kind: ArrayKind, layout: Layout, logical: Any, stored: Any) -> Iterator[tuple[Any, Any]]:
     """Views of the same values in both arrays: the whole blocks, and then the rest."""
     count, block = logical.ndim, layout.block or 1
     channel, move = layout.channel_dimension(count), kind.library.moveaxis

@@ -10,15 +10,15 @@ import numpy as np
 from tilewright.ops.execute.kernel_call import KernelCall
 from tilewright.planning.preferences import Preferences
 from tilewright.problem import Problem, Tensor, row_major
-from tilewright.runtime.arrays import Kind
-from tilewright.runtime.engines import Card
+from tilewright.runtime.arrays import ArrayKind
+from tilewright.runtime.engines import GpuEngine
 
 # No side is a whole number of tiles.
 ROWS, COLUMNS, TERMS = 70, 90, 104
 
 
 @functools.cache
-def check(card: Card, kind: Kind, device: Any) -> None:
+def check(card: GpuEngine, kind: ArrayKind, device: Any) -> None:
     """The values are small integers, so the sums are exact."""
     random, torch = np.random.default_rng(0), kind.library
     a, b = (random.integers(-3, 4, (rows, TERMS)) for rows in (ROWS, COLUMNS))

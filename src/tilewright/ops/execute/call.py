@@ -18,8 +18,8 @@ from tilewright.planning.plan import Plan
 from tilewright.planning.preferences import Preferences
 from tilewright.problem import Problem, Tensor, rewrites
 from tilewright.runtime import dlpack, emulation
-from tilewright.runtime.arrays import Kind, Signature, kind_of
-from tilewright.runtime.engines import Card, engine_for
+from tilewright.runtime.arrays import ArrayKind, Signature, kind_of
+from tilewright.runtime.engines import GpuEngine, engine_for
 from tilewright.targets import H100, Chip
 
 Arrays = Sequence[Any]
@@ -87,7 +87,7 @@ def _in_turn(pieces: Sequence[Problem], computes: Sequence[Compute]) -> Compute:
     return compute
 
 
-def _returning_new(compute: Compute, kind: Kind, new_output: Callable[[], Any]) -> Call:
+def _returning_new(compute: Compute, kind: ArrayKind, new_output: Callable[[], Any]) -> Call:
     address = kind.address
 
     def call(numbers: Sequence[float], arrays: Arrays) -> Any:
@@ -98,7 +98,7 @@ def _returning_new(compute: Compute, kind: Kind, new_output: Callable[[], Any]) 
     return call
 
 
-def _filling_out(compute: Compute, kind: Kind, tensors: Sequence[Tensor]) -> Call:
+def _filling_out(compute: Compute, kind: ArrayKind, tensors: Sequence[Tensor]) -> Call:
     check_apart = overlap.checker(tensors[:-1], tensors[-1])
 
     def call(numbers: Sequence[float], arrays: Arrays) -> Any:
@@ -113,14 +113,14 @@ def _filling_out(compute: Compute, kind: Kind, tensors: Sequence[Tensor]) -> Cal
 
 @functools.lru_cache(maxsize=4096, typed=True)
 def _prepare(
-    signatures: Sequence[Signature], emulated: Chip | None, wishes: Preferences, precision: str | None, *structure: Any
+    signatures: Sequence[Signature], emulated: Chip | None, prefs: Preferences, precision: str | None, *structure: Any
 ) -> Prepared:
     (problem, result), (operation, names, *_) = describe(structure, signatures, precision), structure
     kind, device = signatures[0][:2]
     engine, pieces = engine_for(kind.gpu(device), emulated), operation.pieces(problem) if result.size else []
-    if isinstance(engine, Card) and engine.chip.vendor == "amd":
+    if isinstance(engine, GpuEngine) and engine.chip.vendor == "amd":
         amd_selftest.check(engine, kind, device)
-    kernel_calls = [KernelCall(piece, kind, device, engine, wishes) for piece in pieces] if engine else []
+    kernel_calls = [KernelCall(piece, kind, device, engine, prefs) for piece in pieces] if engine else []
     on_host = (functools.partial(host.compute, rewrites.simplified(piece)) for piece in pieces)
     compute = _in_turn(pieces, [each.compute for each in kernel_calls] or list(on_host))
     if names[-1] == "out":
@@ -135,11 +135,11 @@ def _precision(operation: Operation, first: Any, asked: str | None) -> str | Non
     return asked
 
 
-def prepared(structure: Structure, arrays: Arrays, wishes: Preferences) -> Prepared:
+def prepared(structure: Structure, arrays: Arrays, prefs: Preferences) -> Prepared:
     """For a caller that keeps its own table of calls, and gives them only plain memory."""
     signatures, precision = _signatures(structure[1], arrays)[1], _precision(structure[0], arrays[0], None)
-    wishes = wishes.deterministic if signatures[0][0].is_deterministic() else wishes
-    return _prepare(signatures, emulation.chip, wishes, precision, *structure)
+    prefs = prefs.deterministic if signatures[0][0].is_deterministic() else prefs
+    return _prepare(signatures, emulation.chip, prefs, precision, *structure)
 
 
 def _returned(result: Any, arrays: Arrays, given: Arrays) -> Any:
@@ -159,19 +159,19 @@ def execute(
     numbers: Sequence[float],
     given: Arrays,
     precision: str | None,
-    wishes: Preferences | None = None,
+    prefs: Preferences | None = None,
 ) -> Any:
     arrays, signatures = _signatures(structure[1], given)
-    (kind, _, dtype, _, _, _), wishes = signatures[0], wishes or preferences.current
-    wishes = wishes.deterministic if kind.is_deterministic() else wishes
+    (kind, _, dtype, _, _, _), prefs = signatures[0], prefs or preferences.current
+    prefs = prefs.deterministic if kind.is_deterministic() else prefs
     # Only fp32 has a choice of precision, and this spares other calls the asking.
     precision = _precision(structure[0], given[0], precision) if dtype.itemsize == 4 else precision
     try:
-        found = _prepare(signatures, emulation.chip, wishes, precision, *structure)
+        found = _prepare(signatures, emulation.chip, prefs, precision, *structure)
     except TypeError:
         # An option may be unhashable. Without the cache it is accepted, or refused by its name.
         found = None
-    found = found or _prepare.__wrapped__(signatures, emulation.chip, wishes, precision, *structure)
+    found = found or _prepare.__wrapped__(signatures, emulation.chip, prefs, precision, *structure)
     if (deferred := deferral.get()) is not None:
         stand_in = functools.partial(deferred.stand_in, (structure, tuple(numbers), arrays, precision or "ieee"))
         if (result := deferred.result_without(found.pieces, stand_in)) is not None:
@@ -187,6 +187,6 @@ def plans(structure: Structure, arrays: Arrays, precision: str | None) -> list[P
     if not result.size:
         return []
     (kind, device, *_), piece = signatures[0], operation.pieces(problem)[0]
-    wishes = preferences.current.deterministic if kind.is_deterministic() else preferences.current
+    prefs = preferences.current.deterministic if kind.is_deterministic() else preferences.current
     engine = engine_for(kind.gpu(device), emulation.chip)
-    return candidates(piece, engine.chip if engine else H100, wishes.forced_for(piece), wishes.uses_store)
+    return candidates(piece, engine.chip if engine else H100, prefs.forced_for(piece), prefs.uses_store)

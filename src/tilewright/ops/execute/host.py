@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from tilewright.lang.types import converted, element_type
 from tilewright.problem import Interleaving, Ints, Problem, Tensor, WeightGradient, ceil_div
-from tilewright.tiles.core.form import IEEE_PROMOTION_TERMS
+from tilewright.tiles.core.spec import IEEE_PROMOTION_TERMS
 
 TILE_ELEMENTS = 1 << 20
 

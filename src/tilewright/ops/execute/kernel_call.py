@@ -11,29 +11,29 @@ from tilewright.planning.candidates import candidates
 from tilewright.planning.plan import Plan
 from tilewright.planning.preferences import Preferences
 from tilewright.problem import Problem, Tensor
-from tilewright.runtime.arrays import Kind
-from tilewright.runtime.engines import Card, Engine, Gpu, Start
+from tilewright.runtime.arrays import ArrayKind
+from tilewright.runtime.engines import CudaEngine, Engine, GpuEngine, Start
 
 
 class KernelCall:
     """Tuning needs real operands, so the plan is settled at the first call."""
 
-    def __init__(self, problem: Problem, kind: Kind, device: Any, engine: Engine, wishes: Preferences) -> None:
-        self._kind, self._device, self.engine, self._wishes = kind, device, engine, wishes
-        self.plans = candidates(problem, engine.chip, wishes.forced_for(problem), wishes.uses_store)
-        if isinstance(engine, Card) and not wishes.tuning and wishes.forced is None:
+    def __init__(self, problem: Problem, kind: ArrayKind, device: Any, engine: Engine, prefs: Preferences) -> None:
+        self._kind, self._device, self.engine, self._preferences = kind, device, engine, prefs
+        self.plans = candidates(problem, engine.chip, prefs.forced_for(problem), prefs.uses_store)
+        if isinstance(engine, GpuEngine) and not prefs.tuning and prefs.forced is None:
             self.plans = [reuse.take(self.plans)]
         self._stream = kind.stream_getter(device)
         self._start: Start | None = None
 
     @property
     def will_tune(self) -> bool:
-        return self._wishes.tuning and self.plans[0].measured_us is None and isinstance(self.engine, Gpu)
+        return self._preferences.tuning and self.plans[0].measured_us is None and isinstance(self.engine, CudaEngine)
 
     @property
     def can_be_deferred(self) -> bool:
         """Whether it has never run. A graph that is being captured would keep a stand-in for good."""
-        is_captured = isinstance(self.engine, Gpu) and self.engine.device.is_capturing(self._stream())
+        is_captured = isinstance(self.engine, CudaEngine) and self.engine.device.is_capturing(self._stream())
         return self._start is None and not is_captured
 
     def needed_plans(self) -> list[Plan]:
@@ -50,11 +50,11 @@ class KernelCall:
     def _settle(self, inputs: Sequence[int], stream: int) -> Start:
         plans, engine = self.plans, self.engine
         plan = plans[0]
-        if self.will_tune and isinstance(engine, Gpu):
+        if self.will_tune and isinstance(engine, CudaEngine):
             if engine.device.is_capturing(stream):
                 return self._starter(plan)
             plan = autotune.fastest(plans, engine, inputs, stream, self._allocate)
-            if self._wishes.forced is None and plan.measured_us is not None:
+            if self._preferences.forced is None and plan.measured_us is not None:
                 store.save(plan.problem, plan.chip, store.Winner(plan.kernel, plan.config, plan.measured_us))
         self.plans, self._start = [plan], self._starter(plan)
         return self._start

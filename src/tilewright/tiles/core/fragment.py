@@ -1,4 +1,4 @@
-"""What every main loop ends with, and every epilogue begins with."""
+"""What every mainloop ends with, and every epilogue begins with."""
 
 from __future__ import annotations
 

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from tilewright.lang import Int, Value, block_count, block_index, grid, i32, loop, minimum, parameter, select
 from tilewright.problem import Problem, ceil_div
 from tilewright.tiles.core.divide import Divisor, unravel
-from tilewright.tiles.core.form import Form
 from tilewright.tiles.core.pixels import Pixels
+from tilewright.tiles.core.spec import KernelSpec
 from tilewright.tiles.core.tiling import Tiling
 
 # The side of the square that one wave of large tiles covers on a chip of 132 SMs.
@@ -72,8 +72,8 @@ def tile_count(problem: Problem, tiling: Tiling, pixel_tiles: int) -> int:
 class Schedule:
     """`steps` counts the steps of a whole sum, in whatever unit the kernel lets it be split."""
 
-    def __init__(self, form: Form, tiling: Tiling, pixels: Pixels, steps: Callable[[Problem], int]) -> None:
-        self._tiling, self._split, self._group = tiling, form.split, form.group
+    def __init__(self, spec: KernelSpec, tiling: Tiling, pixels: Pixels, steps: Callable[[Problem], int]) -> None:
+        self._tiling, self._split, self._group = tiling, spec.split, spec.group
         band = BAND_FILTERS // (tiling.filters * tiling.blocks_sharing_pixels)
 
         def counts(problem: Problem) -> tuple[int, int]:
@@ -90,18 +90,18 @@ class Schedule:
         self._last_band = parameter("last_band", lambda p: (counts(p)[0] - 1) // band)
         self._steps = parameter("steps", lambda problem: steps(problem) // problem.splits)
         self._output_channels = parameter("output_channels", lambda problem: problem.output.shape[1])
-        if form.group:
+        if spec.group:
             self._group_tiles = Divisor.declare("group_tiles", lambda problem: _group_tiles(problem, tiling))
             self._last_group = parameter("last_group", lambda problem: problem.groups - 1)
             self._group_channels = parameter("group_channels", lambda problem: problem.channels)
             self._group_filters = parameter("group_filters", lambda problem: problem.group_filters)
         self._batches = []
-        if axes := form.batch_axes + form.split:
+        if axes := spec.batch_axes + spec.split:
             self._batches = [
                 Divisor.declare("batch_tiles", lambda p: math.prod(counts(p))),
                 *map(batch_size, range(axes - 1)),
             ]
-        if form.split:
+        if spec.split:
             self._longer_splits = parameter("longer_splits", lambda problem: steps(problem) % problem.splits)
 
     def launch_persistent(self, threads: int, sms: int) -> None:

@@ -33,7 +33,7 @@ class _Layout:
 
 
 @dataclass(frozen=True)
-class DepthMajor(_Layout):
+class KMajor(_Layout):
     """Each row's channels are adjacent. wgmma reads 8 adjacent rows, then moves on by `pitch` rows."""
 
     pitch: int = wgmma.GROUP_ROWS
@@ -56,7 +56,7 @@ class DepthMajor(_Layout):
 
 
 @dataclass(frozen=True)
-class RowMajor(_Layout):
+class MnMajor(_Layout):
     """Panels of rows, in each of which one channel's values are adjacent: the tile of a transposed matrix."""
 
     panel_rows: int = wgmma.ROWS
@@ -78,7 +78,7 @@ class RowMajor(_Layout):
         return wgmma.descriptor(address, line_bytes, wgmma.GROUP_ROWS * line_bytes, self.depth * line_bytes)
 
 
-Layout = DepthMajor | RowMajor
+Layout = KMajor | MnMajor
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from operator import attrgetter
 from tilewright.lang import Int, Type, Value, constant, i64, load, pack, parameter, pointer, u32, u32x4, unpack
 from tilewright.problem import VECTOR_BYTES, Interleaving, Ints, Problem
 from tilewright.tiles.core.divide import Divisor, unravel
-from tilewright.tiles.core.form import Access, Form
+from tilewright.tiles.core.spec import Access, KernelSpec
 
 
 class Strided:
@@ -42,13 +42,13 @@ class Strided:
         return weight
 
     @classmethod
-    def output(cls, form: Form) -> Strided:
-        return cls("output", form.output, form.rank, form.batch_axes + form.split)
+    def output(cls, spec: KernelSpec) -> Strided:
+        return cls("output", spec.output, spec.rank, spec.batch_axes + spec.split)
 
     @classmethod
-    def residual(cls, form: Form) -> Strided:
-        assert form.residual is not None
-        return cls("residual", form.residual, form.rank, form.batch_axes)
+    def residual(cls, spec: KernelSpec) -> Strided:
+        assert spec.residual is not None
+        return cls("residual", spec.residual, spec.rank, spec.batch_axes)
 
     def start(self, batch: Sequence[Value] = ()) -> Value:
         return sum((at.to(i64) * stride for at, stride in zip(batch, self._batch, strict=False)), self._start)

@@ -36,7 +36,7 @@ def digits(number: Value, sizes: Ints) -> list[Value]:
 
 
 @dataclass(frozen=True)
-class Spread:
+class ThreadMap:
     """An item is a run of `width` elements along the axis `along`. Neighbouring lanes go that way too."""
 
     sizes: Ints
@@ -91,7 +91,7 @@ class Spread:
         return [offset[::-1] for offset in itertools.product(*ranges[::-1])]
 
 
-class TransposingSpread(Spread):
+class TransposingThreadMap(ThreadMap):
     """For runs of columns that are stored pixel by pixel. One channel's runs then start in few banks, so a warp
     takes several channels and not several rows."""
 

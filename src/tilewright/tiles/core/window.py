@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from tilewright.lang import Type, Value, i32, maximum, minimum, parameter, select
 from tilewright.problem import Problem
-from tilewright.tiles.core.form import Form
+from tilewright.tiles.core.spec import KernelSpec
 
 T = TypeVar("T")
 
@@ -30,11 +30,11 @@ def per_dimension(
 class Window:
     """Each list has the fastest dimension first. The padding is that before the input."""
 
-    def __init__(self, form: Form) -> None:
+    def __init__(self, spec: KernelSpec) -> None:
         def declare(name: str, values: Callable[[Problem], Sequence[int]]) -> list[Value]:
-            return per_dimension(name, form.rank, values, parameter, form.index_type)
+            return per_dimension(name, spec.rank, values, parameter, spec.index_type)
 
-        self._mode = form.padding_mode
+        self._mode = spec.padding_mode
         self.input_size = declare("input", lambda problem: problem.input_size)
         self.taps = declare("taps", lambda problem: problem.taps)
         self.stride = declare("stride", lambda problem: problem.stride)

@@ -10,7 +10,7 @@ from tilewright.lang import Type, Value, load, select, sync_block, u32, unpack, 
 from tilewright.problem import Ints, ceil_div
 from tilewright.targets import Chip
 from tilewright.targets.nvidia import async_copy
-from tilewright.tiles.core.thread_map import Spread
+from tilewright.tiles.core.thread_map import ThreadMap
 from tilewright.tiles.direct.box_memory import CHANNELS, COLUMNS, SharedBox, moved, run_type
 
 # The registers in which a thread's loads may wait.
@@ -24,7 +24,7 @@ Locate = Callable[[Value, int], tuple[Value, Value | bool]]
 Put = Callable[[Ints, Sequence[Value], Value | bool], None]
 
 
-def copies_directly(box: SharedBox, source: Type, spread: Spread, chip: Chip) -> bool:
+def copies_directly(box: SharedBox, source: Type, spread: ThreadMap, chip: Chip) -> bool:
     unchanged = source == box.type and (spread.along == box.along or spread.width == 1)
     return unchanged and spread.width * source.bytes >= 4 and chip.generation >= 80
 
@@ -34,7 +34,7 @@ def _put_along(box: SharedBox, start: Value, origin: Sequence[Value], type: Type
     return lambda offset, runs, mask: box.write(slot(offset), [x.to(box.type) for x in unpack(runs[0], type)], mask)
 
 
-def _put_across(box: SharedBox, start: Value, origin: Sequence[Value], type: Type, spread: Spread) -> Put:
+def _put_across(box: SharedBox, start: Value, origin: Sequence[Value], type: Type, spread: ThreadMap) -> Put:
     """For runs that cross the box's lines. Columns that are 8 apart share their banks, so the lanes that have them take
     their runs' words in different orders."""
     words = max(spread.width * type.bytes // u32.bytes, 1) if spread.along == COLUMNS else 1
@@ -60,7 +60,7 @@ def copy_in(
     type: Type,
     source: Value,
     locators: Sequence[Locate],
-    spread: Spread,
+    spread: ThreadMap,
     thread: Value,
     chip: Chip,
 ) -> None:

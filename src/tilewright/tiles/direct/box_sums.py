@@ -31,9 +31,9 @@ from tilewright.lang import (
 from tilewright.problem import Ints, Problem, layer_of, round_up
 from tilewright.targets import Chip
 from tilewright.tiles.core.divide import Divisor
-from tilewright.tiles.core.form import Form
+from tilewright.tiles.core.spec import KernelSpec
 from tilewright.tiles.core.strided import Strided
-from tilewright.tiles.core.thread_map import Spread
+from tilewright.tiles.core.thread_map import ThreadMap
 from tilewright.tiles.direct.box_copy import finish_copies
 from tilewright.tiles.direct.box_loaders import column_run, load_patch, patch_spread
 from tilewright.tiles.direct.box_memory import SharedBox
@@ -48,25 +48,25 @@ _LOADS_IN_FLIGHT = 12
 
 @dataclass(frozen=True)
 class Factor:
-    """A patch of the input of `view(problem)`, whose form is `form`. It begins `lead` columns before the first tap."""
+    """A patch of `view(problem)`'s input, which `spec` describes. It begins `lead` columns before the first tap."""
 
-    form: Form
+    spec: KernelSpec
     view: View
     patch: SharedBox
-    spread: Spread
+    spread: ThreadMap
     lead: int
     repeats: int
 
     @classmethod
     def of(
-        cls, form: Form, view: View, sizes: Ints, threads: int, lead: int = 0, repeats: int = 1, **layout: Any
+        cls, spec: KernelSpec, view: View, sizes: Ints, threads: int, lead: int = 0, repeats: int = 1, **layout: Any
     ) -> Factor:
         """`sizes` are the patch's channels, and the box's extents. `layout` has the rest of a `SharedBox`."""
-        channels, *extents = sizes[: form.rank + 1]
-        run = column_run(form, extents[0])
-        columns, *rest = (s.span(n) for s, n in zip(sweeps(form), extents, strict=True))
-        patch = SharedBox(form.input.type, (channels, round_up(lead + columns, run), *rest), **layout)
-        return cls(form, view, patch, patch_spread(form, patch, run, repeats, threads), lead, repeats)
+        channels, *extents = sizes[: spec.rank + 1]
+        run = column_run(spec, extents[0])
+        columns, *rest = (s.span(n) for s, n in zip(sweeps(spec), extents, strict=True))
+        patch = SharedBox(spec.input.type, (channels, round_up(lead + columns, run), *rest), **layout)
+        return cls(spec, view, patch, patch_spread(spec, patch, run, repeats, threads), lead, repeats)
 
 
 def gradient_view(problem: Problem) -> Problem:
@@ -74,7 +74,7 @@ def gradient_view(problem: Problem) -> Problem:
     return replace(layer, input=layer.output, padding=((0, 0),) * layer.rank)
 
 
-def gradient_form(layer: Form) -> Form:
+def gradient_spec(layer: KernelSpec) -> KernelSpec:
     """With one tap, and the dilation that picks out a box's own outputs."""
     ones, gaps = (1,) * layer.rank, tuple(sweep.gap for sweep in sweeps(layer))[::-1]
     return replace(layer, input=layer.output, taps=ones, stride=ones, dilation=gaps, padding_mode="zeros")
@@ -91,15 +91,21 @@ class BoxSums:
     """
 
     def __init__(
-        self, form: Form, tiling: BoxTiling, factors: Sequence[Factor], split: Value, period: int | None, chip: Chip
+        self,
+        spec: KernelSpec,
+        tiling: BoxTiling,
+        factors: Sequence[Factor],
+        split: Value,
+        period: int | None,
+        chip: Chip,
     ) -> None:
-        assert form.layer is not None
+        assert spec.layer is not None
         self._tiling, self._factors, self._split, self._period, self._chip = tiling, factors, split, period, chip
-        self._form, self._layer, self._type, self._taps = form, form.layer, form.output.type, math.prod(form.layer.taps)
+        self._spec, self._layer, self._type, self._taps = spec, spec.layer, spec.output.type, math.prod(spec.layer.taps)
         self.addresses = [shared("patch", factor.patch.bytes) for factor in factors]
         self._count = parameter("boxes", lambda problem: box_count(factors[0].view(problem), tiling))
         self._splits = parameter("splits", lambda problem: problem.splits)
-        self._start = Strided.output(form).start([*[constant(0, i32)] * form.batch_axes, split])
+        self._start = Strided.output(spec).start([*[constant(0, i32)] * spec.batch_axes, split])
         with about(layer_of):
             self.channels = parameter("channels", lambda problem: problem.channels)
             self.filters = parameter("filters", lambda problem: problem.filters)
@@ -120,11 +126,11 @@ class BoxSums:
         """Each turn has the patches of the next box, from these channels on."""
         for number in loop(self._first, self._stop, self._splits, "box"):
             with about(self._factors[0].view):
-                box = box_in_loop(self._factors[0].form, self._tiling, first_channels[0], number)
+                box = box_in_loop(self._factors[0].spec, self._tiling, first_channels[0], number)
             for factor, address, channel in zip(self._factors, self.addresses, first_channels, strict=True):
-                form, patch, spread = factor.form, factor.patch, factor.spread
+                spec, patch, spread = factor.spec, factor.patch, factor.spread
                 with about(factor.view):
-                    load_patch(form, patch, address, spread, box, self._chip, channel, factor.repeats, factor.lead)
+                    load_patch(spec, patch, address, spread, box, self._chip, channel, factor.repeats, factor.lead)
             finish_copies(self._chip)
             yield
             sync_block()
@@ -140,7 +146,7 @@ class BoxSums:
 
     def store(self, sums: Sums, locate: Callable[..., tuple[Value, Value]]) -> None:
         """`locate(*offsets)` gives the index of a sum's weight, and whether there is one."""
-        exact = exact_weights(self._form, sums, locate)
+        exact = exact_weights(self._spec, sums, locate)
         # Unless they seem to depend on the round, the compiler works out every address beforehand, and spills them.
         start = self._start + (self._first >> 31).to(i64)
         pending = ((*locate(*offsets), total) for offsets, total in exact.items())

@@ -1,4 +1,4 @@
-"""The ways out for boxes: straight from registers, or through shared memory.
+"""Epilogue stores for the direct kernels: straight from registers, or through shared memory.
 
 The second is for sums that lie across the output, or whose lanes would each store only part of a 32-byte sector. An
 H100 takes about 46 such stores a nanosecond, at 16 bytes each a quarter of its bandwidth.
@@ -13,9 +13,9 @@ from functools import cache
 
 from tilewright.lang import Int, Value, f32, i64, load, minimum, pack, store, sync_block, unpack, when
 from tilewright.problem import Ints
-from tilewright.tiles.core.form import Access, Form
+from tilewright.tiles.core.spec import Access, KernelSpec
 from tilewright.tiles.core.strided import Strided
-from tilewright.tiles.core.thread_map import Spread
+from tilewright.tiles.core.thread_map import ThreadMap
 from tilewright.tiles.direct.box_memory import CHANNELS, COLUMNS, SharedBox, moved, run_type
 from tilewright.tiles.direct.boxes import Box, BoxTiling, gaps, output_extents, sweeps
 from tilewright.tiles.epilogue.epilogue import Epilogue, Terms
@@ -27,20 +27,20 @@ Runs = Mapping[Ints, Sequence[Value]]
 _BATCH_OUTPUTS = 32
 
 
-def vector_width(form: Form, access: Access, along: int, run: int) -> int:
+def vector_width(spec: KernelSpec, access: Access, along: int, run: int) -> int:
     """How many elements of an aligned run one access can move."""
     if along == CHANNELS:
         return math.gcd(access.channel_run_bytes // access.type.bytes, run)
-    return math.gcd(access.row_run_bytes // access.type.bytes, run) if sweeps(form)[0].gap == 1 else 1
+    return math.gcd(access.row_run_bytes // access.type.bytes, run) if sweeps(spec)[0].gap == 1 else 1
 
 
 class RunWriter:
     """Each thread applies the epilogue to its own runs and stores them, as vectors where the tensor allows."""
 
-    def __init__(self, form: Form, tiling: BoxTiling, along: int) -> None:
-        self._form, self._sizes, self._along, self._epilogue = form, tiling.sizes(form), along, Epilogue(form)
-        self._output, self._residual = Strided.output(form), Strided.residual(form) if form.residual else None
-        self._extents, self._gaps = output_extents(form), gaps(form)
+    def __init__(self, spec: KernelSpec, tiling: BoxTiling, along: int) -> None:
+        self._spec, self._sizes, self._along, self._epilogue = spec, tiling.sizes(spec), along, Epilogue(spec)
+        self._output, self._residual = Strided.output(spec), Strided.residual(spec) if spec.residual else None
+        self._extents, self._gaps = output_extents(spec), gaps(spec)
 
     def store(self, box: Box, origin: Sequence[Value], runs: Runs, filter_stop: Int | None = None) -> None:
         """Sums from the box's filter `filter_stop` on are dropped."""
@@ -90,19 +90,19 @@ class RunWriter:
             if self._residual is None:
                 return [None] * length
             type = self._residual.access.type
-            width = vector_width(self._form, self._residual.access, self._along, length)
+            width = vector_width(self._spec, self._residual.access, self._along, length)
             places, wanted = (along(offset, at) for at in range(0, length, width)), self._epilogue.adds_residual
             runs = [load(run_type(type, width), address(self._residual, at), exists(at) & wanted) for at in places]
             return [value for run in runs for value in unpack(run, type)]
 
-        width, pending = vector_width(self._form, self._form.output, self._along, length), iter(offsets)
+        width, pending = vector_width(self._spec, self._spec.output, self._along, length), iter(offsets)
         while batch := {
             offset: residuals(offset) for offset in itertools.islice(pending, max(_BATCH_OUTPUTS // length, 1))
         }:
             for offset, added in batch.items():
                 values = [
                     self._epilogue.apply(total, terms(along(offset, at)[CHANNELS]), added[at]).to(
-                        self._form.output.type
+                        self._spec.output.type
                     )
                     for at, total in enumerate(sums_at(offset, exists(offset)))
                 ]
@@ -111,22 +111,22 @@ class RunWriter:
                     store(address(self._output, place), pack(values[at : at + width]), exists(place))
 
 
-def staging(form: Form, tiling: BoxTiling, along: int) -> SharedBox:
-    return SharedBox(f32, tiling.sizes(form), along, staggered=(along + 1) % (form.rank + 1))
+def staging(spec: KernelSpec, tiling: BoxTiling, along: int) -> SharedBox:
+    return SharedBox(f32, tiling.sizes(spec), along, staggered=(along + 1) % (spec.rank + 1))
 
 
-def staged_spread(form: Form, tiling: BoxTiling, threads: int) -> Spread:
-    along, sizes = COLUMNS if form.output.along == "rows" else CHANNELS, tiling.sizes(form)
-    return Spread(sizes, along, vector_width(form, form.output, along, math.gcd(sizes[along], 8)), threads)
+def staged_spread(spec: KernelSpec, tiling: BoxTiling, threads: int) -> ThreadMap:
+    along, sizes = COLUMNS if spec.output.along == "rows" else CHANNELS, tiling.sizes(spec)
+    return ThreadMap(sizes, along, vector_width(spec, spec.output, along, math.gcd(sizes[along], 8)), threads)
 
 
 class StagedWriter(RunWriter):
     """The block gathers its sums in `buffer`, which may be the patch, and then takes runs that suit the output."""
 
-    def __init__(self, form: Form, tiling: BoxTiling, along: int, buffer: Value, threads: int) -> None:
-        self._spread, self.staging = staged_spread(form, tiling, threads), staging(form, tiling, along)
+    def __init__(self, spec: KernelSpec, tiling: BoxTiling, along: int, buffer: Value, threads: int) -> None:
+        self._spread, self.staging = staged_spread(spec, tiling, threads), staging(spec, tiling, along)
         self._buffer = buffer
-        super().__init__(form, tiling, self._spread.along)
+        super().__init__(spec, tiling, self._spread.along)
 
     def store(self, box: Box, origin: Sequence[Value], runs: Runs, filter_stop: Int | None = None) -> None:
         self.stage(origin, runs, filter_stop)

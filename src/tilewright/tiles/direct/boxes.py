@@ -16,7 +16,7 @@ from functools import lru_cache
 from tilewright.lang import Value, block_index, parameter, thread_index
 from tilewright.problem import Ints, Problem, ceil_div
 from tilewright.tiles.core.divide import Divisor, unravel
-from tilewright.tiles.core.form import Form, form_of
+from tilewright.tiles.core.spec import KernelSpec, spec_of
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,8 @@ class BoxTiling:
     def cluster(self) -> int:
         return 1
 
-    def sizes(self, form: Form) -> Ints:
-        return (self.filters, self.columns, self.rows, 1)[: form.rank + 1]
+    def sizes(self, spec: KernelSpec) -> Ints:
+        return (self.filters, self.columns, self.rows, 1)[: spec.rank + 1]
 
 
 @dataclass(frozen=True)
@@ -70,26 +70,26 @@ def _sweeps(taps: Ints, stride: Ints, dilation: Ints) -> list[Sweep]:
     return [Sweep(*each) for each in zip(taps, stride, dilation, strict=True)][::-1]
 
 
-def sweeps(form: Form) -> list[Sweep]:
-    return _sweeps(form.taps, form.stride, form.dilation)
+def sweeps(spec: KernelSpec) -> list[Sweep]:
+    return _sweeps(spec.taps, spec.stride, spec.dilation)
 
 
-def three_sweeps(form: Form) -> list[Sweep]:
+def three_sweeps(spec: KernelSpec) -> list[Sweep]:
     """The axes that a problem lacks have one tap."""
-    return [*sweeps(form), Sweep(1, 1, 1), Sweep(1, 1, 1)][:3]
+    return [*sweeps(spec), Sweep(1, 1, 1), Sweep(1, 1, 1)][:3]
 
 
-def gaps(form: Form) -> list[int]:
-    return [1, *(sweep.gap for sweep in sweeps(form))]
+def gaps(spec: KernelSpec) -> list[int]:
+    return [1, *(sweep.gap for sweep in sweeps(spec))]
 
 
 def box_grid(problem: Problem, tiling: BoxTiling) -> list[int]:
     """How many boxes there are along each axis of one sample."""
-    form = form_of(problem)
+    spec = spec_of(problem)
     extents = problem.output.shape[1], *problem.output_size[::-1]
     return [
         min(gap, extent) * ceil_div(extent, gap * size)
-        for gap, extent, size in zip(gaps(form), extents, tiling.sizes(form), strict=True)
+        for gap, extent, size in zip(gaps(spec), extents, tiling.sizes(spec), strict=True)
     ]
 
 
@@ -107,14 +107,14 @@ class Box:
         return Box(self.first, sample, self.thread + (sample >> 31))
 
 
-def _corner(form: Form, tiling: BoxTiling, number: Value, axes: range) -> tuple[list[Value], Value]:
+def _corner(spec: KernelSpec, tiling: BoxTiling, number: Value, axes: range) -> tuple[list[Value], Value]:
     """Where a box starts along these axes, the first of which runs fastest, and its sample."""
 
     def count(axis: int) -> Divisor:
         return Divisor.declare("boxes", lambda problem: box_grid(problem, tiling)[axis])
 
     def start(axis: int, number: Value) -> Value:
-        size, gap = tiling.sizes(form)[axis], gaps(form)[axis]
+        size, gap = tiling.sizes(spec)[axis], gaps(spec)[axis]
         if gap == 1:
             return number * size
         turn, phase = Divisor.declare("phases", lambda problem: min(gap, problem.output_size[-axis])).divmod(number)
@@ -124,19 +124,19 @@ def _corner(form: Form, tiling: BoxTiling, number: Value, axes: range) -> tuple[
     return [start(*each) for each in zip(axes, numbers, strict=True)], sample
 
 
-def own_box(form: Form, tiling: BoxTiling) -> Box:
+def own_box(spec: KernelSpec, tiling: BoxTiling) -> Box:
     """The box of this block. The filters run fastest, so that blocks which share sectors are in flight together."""
-    return Box(*_corner(form, tiling, block_index(), range(form.rank + 1)), thread_index())
+    return Box(*_corner(spec, tiling, block_index(), range(spec.rank + 1)), thread_index())
 
 
-def box_in_loop(form: Form, tiling: BoxTiling, first_filter: Value, number: Value) -> Box:
+def box_in_loop(spec: KernelSpec, tiling: BoxTiling, first_filter: Value, number: Value) -> Box:
     """For a block that keeps to its filters, and takes several boxes of pixels."""
-    position, sample = _corner(form, tiling, number, range(1, form.rank + 1))
+    position, sample = _corner(spec, tiling, number, range(1, spec.rank + 1))
     return Box([first_filter, *position], sample, thread_index()).in_sample(sample)
 
 
-def output_extents(form: Form) -> list[Value]:
+def output_extents(spec: KernelSpec) -> list[Value]:
     def extent(dimension: int) -> Value:
         return parameter("output_extent", lambda problem: problem.output.shape[dimension])
 
-    return [extent(dimension) for dimension in (1, *range(-1, -1 - form.rank, -1))]
+    return [extent(dimension) for dimension in (1, *range(-1, -1 - spec.rank, -1))]

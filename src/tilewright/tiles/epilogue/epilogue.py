@@ -24,9 +24,9 @@ from tilewright.lang import (
     pointer,
     select,
 )
-from tilewright.tiles.core.form import Form
 from tilewright.tiles.core.fragment import Fragment
 from tilewright.tiles.core.schedule import Tile
+from tilewright.tiles.core.spec import KernelSpec
 from tilewright.tiles.core.strided import nested_row_bytes
 
 # A thread's outputs, from their (pixel, filter) offsets in a fragment and their residuals.
@@ -56,8 +56,8 @@ _OPERATORS: dict[str, Callable[..., Value]] = {
 }
 
 
-def term_names(form: Form) -> list[str]:
-    return [name for name, *_ in form.filter_terms] + ["exists"] * form.padded_filters
+def term_names(spec: KernelSpec) -> list[str]:
+    return [name for name, *_ in spec.filter_terms] + ["exists"] * spec.padded_filters
 
 
 def _term_loader(name: str, type: Type, row_axes: int) -> Callable[[Value, Value], Value]:
@@ -69,12 +69,14 @@ def _term_loader(name: str, type: Type, row_axes: int) -> Callable[[Value, Value
 
 
 class Epilogue:
-    def __init__(self, form: Form) -> None:
-        self._form, self.type = form, i32 if form.output.type == i32 else f32
+    """The epilogue inside a kernel: declares its operands as arguments, and applies them to one sum at a time."""
+
+    def __init__(self, spec: KernelSpec) -> None:
+        self._spec, self.type = spec, i32 if spec.output.type == i32 else f32
         self._filters = parameter("filters", lambda problem: problem.filters)
-        self._loaders = {term[0]: _term_loader(*term) for term in form.filter_terms}
-        self._alpha = number("alpha", self.type) if form.scaled else None
-        if form.residual:
+        self._loaders = {term[0]: _term_loader(*term) for term in spec.filter_terms}
+        self._alpha = number("alpha", self.type) if spec.scaled else None
+        if spec.residual:
             self._beta = number("beta", self.type)
 
     @property
@@ -86,7 +88,7 @@ class Epilogue:
         """Only starts the loads: nothing waits for them before `apply`."""
         exists = filter < self._filters
         terms = {name: load_term(filter, exists) for name, load_term in self._loaders.items()}
-        return terms | {"exists": exists.to(self.type)} if self._form.padded_filters else terms
+        return terms | {"exists": exists.to(self.type)} if self._spec.padded_filters else terms
 
     def apply(self, total: Value, terms: Terms, residual: Value | None) -> Value:
         value, type = total.to(self.type), self.type
@@ -98,7 +100,7 @@ class Epilogue:
             value += terms["bias"].to(type)
         if residual is not None:
             value += self._beta * residual.to(type)
-        if activation := self._form.activation:
+        if activation := self._spec.activation:
             value = activation.follow(
                 value,
                 lambda name: _OPERATORS.get(name) or getattr(maths, name),

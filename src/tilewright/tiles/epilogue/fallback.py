@@ -28,10 +28,10 @@ from tilewright.lang import (
     when,
 )
 from tilewright.problem import Ints
-from tilewright.tiles.core.form import IEEE_PROMOTION_TERMS, FallbackForm, Form
 from tilewright.tiles.core.fragment import Fragment
 from tilewright.tiles.core.pixels import Pixels
 from tilewright.tiles.core.schedule import Tile
+from tilewright.tiles.core.spec import IEEE_PROMOTION_TERMS, FallbackSpec, KernelSpec
 from tilewright.tiles.epilogue.terms import OutputTerms, Sum, WeightGradientTerms
 
 # A thread's sums, by their offsets from its first. The first axis is the filters.
@@ -93,7 +93,7 @@ def each_sum(sums: Sums) -> Iterator[tuple[Value, list[Int]]]:
         yield slot, [_nth(offsets, slot) for offsets in axes]
 
 
-def are_suspect(fallback: FallbackForm, sums: Sums, reach: Reach) -> Value:
+def are_suspect(fallback: FallbackSpec, sums: Sums, reach: Reach) -> Value:
     """One sum tells for all that an input reaches, and a weight reaches all its filter's."""
     screened = [
         value
@@ -108,7 +108,7 @@ Terms = TypeVar("Terms", OutputTerms, WeightGradientTerms)
 
 
 def recomputed(
-    fallback: FallbackForm, kind: type[Terms], sums: Sums, sum_at: Callable[[Terms, Sequence[Int]], Sum], reach: Reach
+    fallback: FallbackSpec, kind: type[Terms], sums: Sums, sum_at: Callable[[Terms, Sequence[Int]], Sum], reach: Reach
 ) -> Sums:
     """For sums in registers. They wait in local memory, so that one loop can visit them and has registers to spare."""
     results = {place: Variable("sum", value) for place, value in sums.items()}
@@ -127,9 +127,9 @@ def recomputed(
     return results
 
 
-def exact_fragment(form: Form, fragment: Fragment, pixels: Pixels, tile: Tile) -> None:
+def exact_fragment(spec: KernelSpec, fragment: Fragment, pixels: Pixels, tile: Tile) -> None:
     """Recomputes, in place, a mainloop's sums that are NaN."""
-    if not form.fallback:
+    if not spec.fallback:
         return
 
     def sum_at(terms: OutputTerms, offsets: Sequence[Int]) -> Sum:
@@ -137,20 +137,20 @@ def exact_fragment(form: Form, fragment: Fragment, pixels: Pixels, tile: Tile) -
         return terms.of(tile.batch, pixels.pixel(tile.pixels, pixel), tile.first_filter + filter)
 
     sums: Sums = {offset[::-1]: fragment[offset] for offset in fragment.registers}
-    exact = recomputed(form.fallback, OutputTerms, sums, sum_at, Reach(FILTERS, fragment.size[1]))
+    exact = recomputed(spec.fallback, OutputTerms, sums, sum_at, Reach(FILTERS, fragment.size[1]))
     for (filter, pixel), value in exact.items():
         array, index = fragment.registers[pixel, filter]
         array[index] = value
 
 
-def exact_weights(form: Form, sums: Sums, locate: Callable[..., tuple[Value, Value]]) -> Sums:
+def exact_weights(spec: KernelSpec, sums: Sums, locate: Callable[..., tuple[Value, Value]]) -> Sums:
     """A weight gradient's sums, with those that are NaN recomputed. `locate(*offsets)` gives an index and a mask."""
-    if not form.fallback:
+    if not spec.fallback:
         return sums
-    return recomputed(form.fallback, WeightGradientTerms, sums, lambda terms, at: terms.of(*locate(*at)), Reach())
+    return recomputed(spec.fallback, WeightGradientTerms, sums, lambda terms, at: terms.of(*locate(*at)), Reach())
 
 
-def exact_total(fallback: FallbackForm, kind: type[Terms], total: Value, sum_of: Callable[[Terms], Sum]) -> Value:
+def exact_total(fallback: FallbackSpec, kind: type[Terms], total: Value, sum_of: Callable[[Terms], Sum]) -> Value:
     """The one sum that a thread of a split-K reduction has, recomputed if it is NaN."""
     exact = Variable("exact_total", total)
     with when(is_nan(total)):

@@ -68,6 +68,8 @@ class Rectangle:
 
 
 class OutputIterator:
+    """Moves one warp's rectangle of a tensor between global and shared memory, in the widest vectors that it allows."""
+
     def __init__(
         self, tensor: Strided, rectangle: Rectangle, buffer: Value, table: Value, lane: Value, lanes: int
     ) -> None:

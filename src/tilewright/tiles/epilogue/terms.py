@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from tilewright.lang import Value, about, constant, f32, i32, i64, load, parameter, select
 from tilewright.problem import Ints, Problem
 from tilewright.tiles.core.divide import Divisor, unravel
-from tilewright.tiles.core.form import FallbackForm
 from tilewright.tiles.core.pixels import Pixel
+from tilewright.tiles.core.spec import FallbackSpec
 from tilewright.tiles.core.strided import Strided, nested_row_bytes, stored_tap
 from tilewright.tiles.core.thread_map import digits
 from tilewright.tiles.core.window import Window, per_dimension
@@ -45,18 +45,18 @@ def _middle(sizes: Ints) -> int:
 class _Terms:
     """What the terms of a convolution and of its weight gradient share: the input, as each tap sees it."""
 
-    def __init__(self, fallback: FallbackForm) -> None:
-        self._fallback, self._form, self._type = fallback, fallback.layer, fallback.layer.index_type
-        form = fallback.layer
+    def __init__(self, fallback: FallbackSpec) -> None:
+        self._fallback, self._spec, self._type = fallback, fallback.layer, fallback.layer.index_type
+        spec = fallback.layer
         with about(_layer):
-            self._input, self._window = Strided("input", form.input, form.rank, form.batch_axes), Window(form)
+            self._input, self._window = Strided("input", spec.input, spec.rank, spec.batch_axes), Window(spec)
             self._channels = Divisor.declare("channels", lambda layer: layer.channels, self._type)
             self._filters = parameter("filters", lambda layer: layer.filters)
             self._group_filters = Divisor.declare("group_filters", lambda layer: layer.group_filters)
 
     def _output_size(self) -> list[Divisor]:
         with about(_layer):
-            return per_dimension("output", self._form.rank, lambda p: p.output_size, Divisor.declare, self._type)
+            return per_dimension("output", self._spec.rank, lambda p: p.output_size, Divisor.declare, self._type)
 
     def _seen(
         self,
@@ -73,27 +73,27 @@ class _Terms:
             at, exists = window.resolve(axis, corner + tap[axis] * window.dilation[axis])
             inside &= exists
             place.append(at)
-        if self._form.group:
+        if self._spec.group:
             channel += self._group_filters.quotient(filter).to(self._type) * self._channels.value
         address = self._input.at_channel(self._input.moved(sample, place), channel)
-        return load(self._form.input.type, address, inside).to(f32), inside
+        return load(self._spec.input.type, address, inside).to(f32), inside
 
 
 class OutputTerms(_Terms):
     """A convolution's sums. Their terms run over the taps, and then over the channels."""
 
-    def __init__(self, fallback: FallbackForm) -> None:
+    def __init__(self, fallback: FallbackSpec) -> None:
         super().__init__(fallback)
-        form = self._form
+        spec = self._spec
         with about(_layer):
-            self._weight = Strided.weight(form.weight, fallback.stored_taps, form.flipped, form.batch_axes)
+            self._weight = Strided.weight(spec.weight, fallback.stored_taps, spec.flipped, spec.batch_axes)
         # The term that is least often padding.
-        self.middle = constant(_middle(form.taps), self._type)
+        self.middle = constant(_middle(spec.taps), self._type)
 
     def of(self, batch: Sequence[Value], pixel: Pixel, filter: Value) -> Sum:
-        form, fallback, weight = self._form, self._fallback, self._weight
+        spec, fallback, weight = self._spec, self._fallback, self._weight
         position, sample = [at.to(self._type) for at in pixel.position], pixel.sample
-        if len(position) < form.rank:
+        if len(position) < spec.rank:
             # The kernel sees a 1x1 layer as one matrix for each sample.
             position, (sample, *batch) = unravel(sample, self._output_size()[:-1]), batch
         wanted = pixel.exists & (filter < self._filters)
@@ -101,22 +101,22 @@ class OutputTerms(_Terms):
             wanted &= self._meets_padding(position)
         image = self._input.start(batch) + sample.to(i64) * self._input.row
         with about(_layer):
-            axes = form.weight.row_axes
+            axes = spec.weight.row_axes
             taps = weight.start(batch) + (
                 nested_row_bytes("weight", axes, filter) if axes else filter.to(i64) * weight.row
             )
 
         def term(index: Value) -> Value:
-            *tap, channel = digits(index, (*form.taps[::-1], 1))
+            *tap, channel = digits(index, (*spec.taps[::-1], 1))
             seen, inside = self._seen(image, position, tap, channel, filter, wanted)
             is_term = inside if fallback.structural_padding else wanted
             if fallback.interleaving:
                 tap[0] = stored_tap(fallback.interleaving, fallback.stored_taps, filter.to(self._type), tap[0])
                 is_term &= (tap[0] >= 0) & (tap[0] < fallback.stored_taps[-1])
-            factor = load(form.weight.type, weight.at_channel(weight.moved(taps, tap), channel), is_term)
+            factor = load(spec.weight.type, weight.at_channel(weight.moved(taps, tap), channel), is_term)
             return select(is_term, seen * factor.to(f32), 0.0)
 
-        return Sum(self._channels.value * math.prod(form.taps), term, wanted)
+        return Sum(self._channels.value * math.prod(spec.taps), term, wanted)
 
     def _meets_padding(self, position: Sequence[Value]) -> Value:
         window, meets = self._window, []
@@ -129,10 +129,10 @@ class OutputTerms(_Terms):
 class WeightGradientTerms(_Terms):
     """A weight gradient's sums. Their terms run over the samples, and then over the output's positions."""
 
-    def __init__(self, fallback: FallbackForm) -> None:
+    def __init__(self, fallback: FallbackSpec) -> None:
         super().__init__(fallback)
         with about(_layer):
-            self._gradient = Strided("output", self._form.output, self._form.rank)
+            self._gradient = Strided("output", self._spec.output, self._spec.rank)
             self._count = parameter("pixels", lambda layer: layer.pixels, self._type)
             # The term that is least often padding.
             self.middle = parameter("middle", lambda layer: _middle(layer.output_size) * layer.samples, self._type)
@@ -141,8 +141,8 @@ class WeightGradientTerms(_Terms):
 
     def of(self, weight: Value, wanted: Value) -> Sum:
         """`weight` is an index into the dense gradient."""
-        form, taps, weight = self._form, self._form.taps[::-1], weight.to(self._type)
-        if form.channels_fastest:
+        spec, taps, weight = self._spec, self._spec.taps[::-1], weight.to(self._type)
+        if spec.channels_fastest:
             rest, channel = self._channels.divmod(weight)
             *tap, filter = digits(rest, (*taps, 1))
         else:
@@ -154,6 +154,6 @@ class WeightGradientTerms(_Terms):
             image = self._input.start() + sample.to(i64) * self._input.row
             seen, _ = self._seen(image, position, tap, channel, filter.to(i32), wanted)
             address = self._gradient.at_channel(self._gradient.pixel((), sample, position), filter)
-            return seen * load(form.output.type, address, wanted).to(f32)
+            return seen * load(spec.output.type, address, wanted).to(f32)
 
         return Sum(self._count, term, wanted)

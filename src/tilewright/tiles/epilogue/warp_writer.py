@@ -1,4 +1,4 @@
-"""The way out by threads, for any layout and type, on any target.
+"""Epilogue stores by threads, for any layout and type, on any target.
 
 Each warp works alone, a piece at a time: it loads the residual, stages the epilogue's results, and stores them.
 """
@@ -10,10 +10,10 @@ from contextlib import contextmanager
 from functools import partial
 
 from tilewright.lang import Value, f32, load, pack, store, sync_warp
-from tilewright.tiles.core.form import Form
 from tilewright.tiles.core.fragment import Fragment
 from tilewright.tiles.core.pixels import Pixels
 from tilewright.tiles.core.schedule import Tile
+from tilewright.tiles.core.spec import KernelSpec
 from tilewright.tiles.core.strided import Strided
 from tilewright.tiles.epilogue import stmatrix_store
 from tilewright.tiles.epilogue.epilogue import Epilogue, Outputs, term_names
@@ -23,15 +23,15 @@ from tilewright.tiles.epilogue.output_iterator import OutputIterator, Rectangle,
 class WarpBuffer:
     """One warp's shared memory, for fragments of this size. `offsets` places its parts, in bytes."""
 
-    def __init__(self, form: Form, pixels: int, filters: int) -> None:
-        self.form, self.rectangle = form, Rectangle(pixels, filters)
-        sizes = {"output": self.rectangle.buffer_bytes(form.output.type), "output table": self.rectangle.table_bytes}
-        if form.residual:
+    def __init__(self, spec: KernelSpec, pixels: int, filters: int) -> None:
+        self.spec, self.rectangle = spec, Rectangle(pixels, filters)
+        sizes = {"output": self.rectangle.buffer_bytes(spec.output.type), "output table": self.rectangle.table_bytes}
+        if spec.residual:
             sizes["residual table"] = self.rectangle.table_bytes
             # Otherwise each output just takes the place of its residual.
-            if form.residual.type.bytes != form.output.type.bytes:
-                sizes["residual"] = self.rectangle.buffer_bytes(form.residual.type)
-        sizes |= dict.fromkeys(term_names(form), filters * f32.bytes)
+            if spec.residual.type.bytes != spec.output.type.bytes:
+                sizes["residual"] = self.rectangle.buffer_bytes(spec.residual.type)
+        sizes |= dict.fromkeys(term_names(spec), filters * f32.bytes)
         self.offsets, self.bytes = {"residual": 0}, 0
         for name, size in sizes.items():
             self.offsets[name] = self.bytes
@@ -39,23 +39,25 @@ class WarpBuffer:
 
 
 class WarpWriter:
+    """Applies the epilogue to a warp's fragments, and stores them through that warp's own buffer in shared memory."""
+
     def __init__(self, layout: WarpBuffer, pixels: Pixels, buffer: Value, lane: Value, lanes: int) -> None:
-        self._form = form = layout.form
-        self._rectangle, self._pixels, self._epilogue = layout.rectangle, pixels, Epilogue(form)
+        self._spec = spec = layout.spec
+        self._rectangle, self._pixels, self._epilogue = layout.rectangle, pixels, Epilogue(spec)
         self._parts = {name: buffer + offset for name, offset in layout.offsets.items()}
         self._lane, self._lanes = lane, lanes
 
         def iterator(name: str, tensor: Strided) -> OutputIterator:
             return OutputIterator(tensor, self._rectangle, self._parts[name], self._parts[f"{name} table"], lane, lanes)
 
-        self._output = iterator("output", Strided.output(form))
-        self._residual = iterator("residual", Strided.residual(form)) if form.residual else None
+        self._output = iterator("output", Strided.output(spec))
+        self._residual = iterator("residual", Strided.residual(spec)) if spec.residual else None
         if self._residual:
             self._residual.clear_mask(~self._epilogue.adds_residual)
 
     @contextmanager
     def storing(self, fragments: Sequence[Fragment], tile: Tile) -> Iterator[None]:
-        """Encloses the main loop that fills the fragments."""
+        """Encloses the mainloop that fills the fragments."""
         yield
         located = None
         for fragment, outputs in zip(fragments, self._outputs(fragments, tile), strict=True):
@@ -81,7 +83,7 @@ class WarpWriter:
         """The fragments have the same filters, and a thread has many of them. Holding all their terms would spill, so
         the lanes share the loading, and each term is read from shared memory when it is needed."""
         epilogue, first_filter, type = self._epilogue, tile.first_filter + fragments[0].origin[1], self._epilogue.type
-        slots = {name: self._parts[name] for name in term_names(self._form)}
+        slots = {name: self._parts[name] for name in term_names(self._spec)}
         for filter, wanted in shared_out(self._rectangle.filters if slots else 0, self._lane, self._lanes):
             for name, term in epilogue.terms(first_filter + filter).items():
                 store(slots[name] + filter * type.bytes, term.to(type), wanted)
@@ -115,8 +117,8 @@ class FilterRowWriter(WarpWriter):
         return [self._epilogue.outputs(fragment, tile) for fragment in fragments]
 
     def _stage(self, fragment: Fragment, outputs: Outputs, piece: range) -> None:
-        if not stmatrix_store.fits(self._form):
+        if not stmatrix_store.fits(self._spec):
             return super()._stage(fragment, outputs, piece)
         corner = self._output.slot(*stmatrix_store.lane_row(self._lane))
         for first in piece[:: stmatrix_store.SIDE]:
-            stmatrix_store.stage(corner + self._output.offset_bytes(first - piece.start, 0), self._form, outputs, first)
+            stmatrix_store.stage(corner + self._output.offset_bytes(first - piece.start, 0), self._spec, outputs, first)

@@ -18,8 +18,8 @@ from functools import lru_cache
 from tilewright.lang import Int, Value, Variable, loop, parameter
 from tilewright.problem import Ints, Problem, ceil_div, round_up
 from tilewright.tiles.core.divide import Divisor, unravel
-from tilewright.tiles.core.form import Form
 from tilewright.tiles.core.pixels import Pixel
+from tilewright.tiles.core.spec import KernelSpec
 from tilewright.tiles.core.window import per_dimension
 from tilewright.tiles.sm90.taps import Tap, TapRanges
 
@@ -71,14 +71,16 @@ def band_geometry(problem: Problem, shared_dimensions: int, bands: int, run: int
 
 
 class Bands:
-    def __init__(self, form: Form, pixels: int, geometry: Callable[[Problem], BandGeometry]) -> None:
+    """The `Pixels` of an image whose bands are laid end to end: a tile is a run of places along that line."""
+
+    def __init__(self, spec: KernelSpec, pixels: int, geometry: Callable[[Problem], BandGeometry]) -> None:
         self.pixels, self._geometry = pixels, geometry
-        self._periods = per_dimension("period", form.rank, lambda p: geometry(p).periods, parameter)
-        self._taps = per_dimension("taps", form.rank, lambda problem: problem.taps, parameter)
-        self._distances = per_dimension("tap_distance", form.rank, lambda p: geometry(p).tap_distances, parameter)
-        self._digits = per_dimension("pitch", form.rank, lambda p: geometry(p).pitches, Divisor.declare)
+        self._periods = per_dimension("period", spec.rank, lambda p: geometry(p).periods, parameter)
+        self._taps = per_dimension("taps", spec.rank, lambda problem: problem.taps, parameter)
+        self._distances = per_dimension("tap_distance", spec.rank, lambda p: geometry(p).tap_distances, parameter)
+        self._digits = per_dimension("pitch", spec.rank, lambda p: geometry(p).pitches, Divisor.declare)
         self._digits.append(Divisor.declare("bands", lambda problem: geometry(problem).bands))
-        self._size = per_dimension("output", form.rank, lambda problem: problem.output_size, parameter)
+        self._size = per_dimension("output", spec.rank, lambda problem: problem.output_size, parameter)
         self._width = parameter("band_width", lambda problem: geometry(problem).width)
         self.lead = parameter("lead", lambda problem: geometry(problem).lead)
         self._samples = parameter("samples", lambda problem: problem.samples)

@@ -35,10 +35,10 @@ from tilewright.targets.nvidia.halves import same_halves
 from tilewright.targets.nvidia.loads import load_with_neighbours
 from tilewright.targets.nvidia.mma import round_to_tf32
 from tilewright.targets.nvidia.threads import LANES
-from tilewright.tiles.core.form import Form, form_of
 from tilewright.tiles.core.pixels import Pixel
 from tilewright.tiles.core.schedule import Tile
-from tilewright.tiles.core.smem_layouts import DepthMajor, chunk_address
+from tilewright.tiles.core.smem_layouts import KMajor, chunk_address
+from tilewright.tiles.core.spec import KernelSpec, spec_of
 from tilewright.tiles.core.strided import Strided, chunk_channels, finish_chunk, load_chunks, load_unit
 from tilewright.tiles.core.window import Window
 from tilewright.tiles.sm90.bands import Bands
@@ -63,20 +63,20 @@ def can_load_pairs(problem: Problem) -> bool:
         and input.alignment_bytes >= 4
         and even
         and adjacent
-        and form_of(problem).input.along == "rows"
+        and spec_of(problem).input.along == "rows"
     )
 
 
-def loads_per_run(form: Form, depth: int) -> int:
-    if form.fold:
-        return math.prod(form.fold) * (form.thin_channels or 0)
-    return depth * form.itemsize // load_unit(form.input, form.input.type).bytes
+def loads_per_run(spec: KernelSpec, depth: int) -> int:
+    if spec.fold:
+        return math.prod(spec.fold) * (spec.thin_channels or 0)
+    return depth * spec.itemsize // load_unit(spec.input, spec.input.type).bytes
 
 
-def runs_per_thread(form: Form, depth: int, run: int, registers: int) -> int:
-    each = loads_per_run(form, depth) * (4 if form.input.along == "vectors" and not form.fold else 1)
+def runs_per_thread(spec: KernelSpec, depth: int, run: int, registers: int) -> int:
+    each = loads_per_run(spec, depth) * (4 if spec.input.along == "vectors" and not spec.fold else 1)
     # Packing single elements, or rounding them to TF32, takes registers of its own.
-    each += each // 2 if run == 1 and not form.fold else 0
+    each += each // 2 if run == 1 and not spec.fold else 0
     return max(min((registers - LOOP_REGISTERS) // (each + RUN_REGISTERS), MAX_RUNS), 1)
 
 
@@ -86,11 +86,11 @@ class Gatherer:
     blocks = 1
 
     def __init__(
-        self, form: Form, layout: DepthMajor, bands: Bands, run: int, runs: int, warp: Value, warps: int
+        self, spec: KernelSpec, layout: KMajor, bands: Bands, run: int, runs: int, warp: Value, warps: int
     ) -> None:
-        self._form, self._type, self._bands, self._window = form, form.input.type, bands, Window(form)
+        self._spec, self._type, self._bands, self._window = spec, spec.input.type, bands, Window(spec)
         self.layout, self._run, self._warp_places, self._warps = layout, run, runs * run * LANES, warps
-        self._input = Strided("input", form.input, form.rank)
+        self._input = Strided("input", spec.input, spec.rank)
         self._channels = parameter("channels", lambda problem: problem.channels)
         # The warps take their places in rotation, carrying on from patch to patch, so that none has more to do.
         self._next = Variable("next_share", warp)
@@ -99,7 +99,7 @@ class Gatherer:
         shares = (self._bands.patch_places + (self._warp_places - 1)) // self._warp_places
         for share in loop(self._next, shares, self._warps, "share"):
             first = share * self._warp_places + thread_index() % LANES * self._run
-            if self._form.fold:
+            if self._spec.fold:
                 self._copy(stage, tile, first, lambda place: self._folded_taps(place, patch))
             else:
                 # Only the last step's loads need a mask for their channel.
@@ -139,7 +139,7 @@ class Gatherer:
     def _finish(self, chunk: Sequence[Value], side: Int) -> Value:
         if isinstance(side, Value):
             return pack([same_halves(*words, side) for words in zip(chunk[::2], chunk[1::2], strict=True)])
-        return finish_chunk(chunk, self._type, round_to_tf32 if self._form.is_tf32 else None)
+        return finish_chunk(chunk, self._type, round_to_tf32 if self._spec.is_tf32 else None)
 
     def _address(self, place: Pixel, patch: Tap, within_fold: tuple[int, ...]) -> tuple[Value, Value]:
         window, position, wanted = self._window, [], place.exists
@@ -161,13 +161,13 @@ class Gatherer:
 
     def _folded_taps(self, place: Pixel, patch: Tap) -> Loaded:
         """A thin input's few channels, for each of the taps that are folded into one."""
-        form, values, width = self._form, [], chunk_channels(self._type)
+        spec, values, width = self._spec, [], chunk_channels(self._type)
         offsets = [
-            range(0, dilation, dilation // taps) for taps, dilation in zip(form.fold, form.dilation, strict=True)
+            range(0, dilation, dilation // taps) for taps, dilation in zip(spec.fold, spec.dilation, strict=True)
         ]
         for within_fold in itertools.product(*offsets):
             address, wanted = self._address(place, patch, within_fold[::-1])
-            for channel in range(form.thin_channels or 0):
+            for channel in range(spec.thin_channels or 0):
                 at = self._input.at_channel(address, constant(channel, i32))
                 values.append(load_with_neighbours(self._type, at, wanted))
         values += [constant(0, self._type)] * (self.layout.depth - len(values))

@@ -1,4 +1,4 @@
-"""A ring of shared-memory stages between a producer and its consumers.
+"""A pipeline: a ring of shared-memory stages between a producer and its consumers.
 
 Each stage has two mbarriers. `full` completes when the stage's bytes have landed, and `empty` when every warp that
 reads it has let it go. Each thread walks the ring with a cursor of its own.
@@ -36,7 +36,7 @@ class Stage:
         return self.tiles[loader]
 
 
-class Ring:
+class Pipeline:
     """Each stage holds one tile for each loader. `readers` and `writers` count one block's warps."""
 
     def __init__(self, name: str, stages: int, loaders: Sequence[Loader], readers: int, writers: int = 1) -> None:
@@ -71,7 +71,7 @@ class Ring:
         self._phase.set(self._phase ^ 1)
 
     @contextmanager
-    def filling(self) -> Iterator[Stage]:
+    def producer_acquire(self) -> Iterator[Stage]:
         """For the producer: the next stage, once it is empty. Every loader must then load its tile."""
         self._wait_until_empty()
         stage = self._stage()
@@ -80,8 +80,8 @@ class Ring:
         self._advance()
 
     @contextmanager
-    def writing(self) -> Iterator[Stage]:
-        """As `filling`, for each of the warps that write a stage with ordinary stores."""
+    def writer_acquire(self) -> Iterator[Stage]:
+        """As `producer_acquire`, for each of the warps that write a stage with ordinary stores."""
         self._wait_until_empty()
         stage = self._stage()
         yield stage
@@ -99,7 +99,7 @@ class Ring:
                 self._advance()
 
     @contextmanager
-    def reading(self) -> Iterator[Stage]:
+    def consumer_wait(self) -> Iterator[Stage]:
         """For a consumer: the next stage, once it is full. It stays the consumer's until `release`."""
         stage = self._stage()
         mbarrier.wait(stage.full, self._phase)
@@ -122,8 +122,8 @@ class Ring:
         self.index.set(position % self._stages)
 
 
-class Resident(Ring):
-    """A ring that is filled once, and then read whole for every tile."""
+class ResidentPipeline(Pipeline):
+    """A pipeline that is filled once, and then read whole for every tile."""
 
     def _next_lap(self) -> None:
         pass

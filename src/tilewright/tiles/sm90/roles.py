@@ -1,4 +1,4 @@
-"""Who does what in a warp-specialised block: two warpgroups consume, and the others produce."""
+"""Warp roles in a warp-specialised block: two warpgroups consume, and the others produce."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from tilewright.lang import Int, Value, Variable, otherwise, shared, sync_block,
 from tilewright.targets.nvidia import mbarrier, threads
 from tilewright.targets.nvidia.threads import LANES, WARPGROUP_THREADS, WARPGROUP_WARPS
 from tilewright.tiles.core.tiling import HopperTiling
-from tilewright.tiles.sm90.pipeline import Ring
+from tilewright.tiles.sm90.pipeline import Pipeline
 
 CONSUMER_GROUPS = 2
 
 
 @dataclass(frozen=True)
-class Staffing:
+class RegisterBudget:
     """How many warpgroups produce, and how the SM's 65,536 registers are shared out, for each thread."""
 
     producer_groups: int
@@ -28,19 +28,19 @@ class Staffing:
         return (CONSUMER_GROUPS + self.producer_groups) * WARPGROUP_THREADS
 
 
-class Crew:
+class CooperativeRoles:
     """Consumers that work on each tile together, half of its rows each."""
 
     readers = CONSUMER_GROUPS * WARPGROUP_WARPS
 
-    def __init__(self, tiling: HopperTiling, staffing: Staffing) -> None:
-        self._tiling, self._staffing = tiling, staffing
+    def __init__(self, tiling: HopperTiling, budget: RegisterBudget) -> None:
+        self._tiling, self._budget = tiling, budget
         self.warp = warp_index().named("warp")
         self.lane = (thread_index() % LANES).named("lane")
         self.group = (self.warp >> 2).named("group")
         self.warp_in_group = (self.warp & WARPGROUP_WARPS - 1).named("warp_in_group")
-        # What the way out wants done halfway through each tile's main loop.
-        self.errand: Callable[[], None] | None = None
+        # A TMA writer sets this, and `WarpgroupGemm.steps` calls it halfway through each tile's mainloop.
+        self.prefetch_residual: Callable[[], None] | None = None
 
     @property
     def first_row(self) -> Int:
@@ -63,7 +63,7 @@ class Crew:
     @contextmanager
     def producers(self) -> Iterator[None]:
         with when(self.group >= CONSUMER_GROUPS):
-            threads.give_up_registers(keep=self._staffing.producer_registers)
+            threads.give_up_registers(keep=self._budget.producer_registers)
             yield
 
     @contextmanager
@@ -76,39 +76,39 @@ class Crew:
     def consumers(self) -> Iterator[None]:
         """Comes straight after `producers`."""
         with otherwise():
-            threads.take_registers(self._staffing.consumer_registers)
+            threads.take_registers(self._budget.consumer_registers)
             yield
 
     def leads_group(self) -> Value:
         return (self.warp_in_group == 0) & (self.lane == 0)
 
-    def run_errand(self, step: Value, steps: Int) -> None:
-        if self.errand:
+    def prefetch_halfway(self, step: Value, steps: Int) -> None:
+        if self.prefetch_residual:
             with when(step == steps // 2):
-                self.errand()
+                self.prefetch_residual()
 
     def sync_group(self) -> None:
         # Barrier 0 is the whole block's.
         threads.sync_named(self.group + 1, WARPGROUP_THREADS)
 
     @contextmanager
-    def taking_tile(self, stages: Mapping[Ring, Int]) -> Iterator[None]:
-        """Encloses a consumer's work on one tile, for which each ring has so many stages."""
+    def taking_tile(self, stages: Mapping[Pipeline, Int]) -> Iterator[None]:
+        """Encloses a consumer's work on one tile, for which each pipeline has so many stages."""
         yield
 
     @contextmanager
     def multiplying(self) -> Iterator[None]:
-        """Encloses a tile's main loop."""
+        """Encloses a tile's mainloop."""
         yield
 
 
-class PingPong(Crew):
+class PingPongRoles(CooperativeRoles):
     """Consumers that take whole tiles in turns, so that one multiplies while the other stores."""
 
     readers = WARPGROUP_WARPS
 
-    def __init__(self, tiling: HopperTiling, staffing: Staffing) -> None:
-        super().__init__(tiling, staffing)
+    def __init__(self, tiling: HopperTiling, budget: RegisterBudget) -> None:
+        super().__init__(tiling, budget)
         self._turns = shared("turns", CONSUMER_GROUPS * mbarrier.BYTES)
         self._mine = Variable("mine", self.group == 0)
         self._phase = Variable("turn_phase", self.group ^ 1)
@@ -120,17 +120,17 @@ class PingPong(Crew):
         return 0
 
     @contextmanager
-    def taking_tile(self, stages: Mapping[Ring, Int]) -> Iterator[None]:
+    def taking_tile(self, stages: Mapping[Pipeline, Int]) -> Iterator[None]:
         with when(self._mine):
             yield
         with otherwise():
-            for ring, count in stages.items():
-                ring.skip(count)
+            for pipeline, count in stages.items():
+                pipeline.skip(count)
         self._mine.set(~self._mine)
 
     @contextmanager
     def multiplying(self) -> Iterator[None]:
-        # Taking turns also keeps a consumer from waiting on a ring a whole lap early, where the parity would mislead.
+        # Taking turns also keeps a consumer from waiting on a stage a whole lap early, where the parity would mislead.
         mbarrier.wait(self._turns + self.group * mbarrier.BYTES, self._phase)
         self._phase.set(self._phase ^ 1)
         yield
@@ -138,5 +138,5 @@ class PingPong(Crew):
             mbarrier.arrive(self._turns + (self.group ^ 1) * mbarrier.BYTES)
 
 
-def crew_for(tiling: HopperTiling, staffing: Staffing) -> Crew:
-    return (PingPong if tiling.pingpong else Crew)(tiling, staffing)
+def roles_for(tiling: HopperTiling, budget: RegisterBudget) -> CooperativeRoles:
+    return (PingPongRoles if tiling.pingpong else CooperativeRoles)(tiling, budget)

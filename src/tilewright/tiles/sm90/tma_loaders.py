@@ -1,4 +1,4 @@
-"""Loaders that bring one operand's tiles into a ring by TMA.
+"""Loaders that bring one operand's tiles into a pipeline by TMA.
 
 `locate` does once what a tile's steps have in common, and `load` starts the copy for one step: some channels of one
 tap. What lies outside the tensor, padding included, arrives as zeros. Where blocks have the operand in common, each
@@ -16,10 +16,10 @@ from tilewright.problem import Ints, Problem, Tensor, layer_of
 from tilewright.targets.nvidia import tma, wgmma
 from tilewright.targets.nvidia.tensor_map import Im2colMap
 from tilewright.tiles.core.divide import Divisor, unravel
-from tilewright.tiles.core.form import Form
-from tilewright.tiles.core.pixels import STRIP_WIDTH, Runs, Strips
+from tilewright.tiles.core.pixels import STRIP_WIDTH, LinearPixels, Strips
 from tilewright.tiles.core.schedule import Tile
-from tilewright.tiles.core.smem_layouts import DepthMajor, RowMajor
+from tilewright.tiles.core.smem_layouts import KMajor, MnMajor
+from tilewright.tiles.core.spec import KernelSpec
 from tilewright.tiles.core.tensor_maps import box_map, declare_map, geometry
 from tilewright.tiles.core.tiling import Tiling
 from tilewright.tiles.core.window import Window, per_dimension
@@ -62,25 +62,25 @@ class Source:
     row: Int
 
 
-def _box_map(form: Form, name: str, tensor: Callable[[Problem], Tensor], *box: int) -> Value:
-    return declare_map(f"{name}_map", lambda p: box_map(tensor(p), *box, rounds_to_tf32=form.is_tf32))
+def _box_map(spec: KernelSpec, name: str, tensor: Callable[[Problem], Tensor], *box: int) -> Value:
+    return declare_map(f"{name}_map", lambda p: box_map(tensor(p), *box, rounds_to_tf32=spec.is_tf32))
 
 
-def _stored_tap(form: Form, tap: Sequence[Int]) -> Sequence[Int]:
-    return [count - 1 - at for count, at in zip(form.taps[::-1], tap, strict=True)] if form.flipped else tap
+def _stored_tap(spec: KernelSpec, tap: Sequence[Int]) -> Sequence[Int]:
+    return [count - 1 - at for count, at in zip(spec.taps[::-1], tap, strict=True)] if spec.flipped else tap
 
 
 class RowLoader:
     """Rows of a matrix, or filters, whose channels are adjacent."""
 
-    def __init__(self, form: Form, depth: int, side: Side) -> None:
-        self._form, self._side, self.blocks = form, side, side.blocks
-        self.layout, self._access = DepthMajor(side.rows, depth, form.itemsize), getattr(form, side.name)
-        self._map = _box_map(form, side.name, side.tensor, depth, *[1] * form.rank, side.share)
+    def __init__(self, spec: KernelSpec, depth: int, side: Side) -> None:
+        self._spec, self._side, self.blocks = spec, side, side.blocks
+        self.layout, self._access = KMajor(side.rows, depth, spec.itemsize), getattr(spec, side.name)
+        self._map = _box_map(spec, side.name, side.tensor, depth, *[1] * spec.rank, side.share)
 
     def locate(self, tile: Tile) -> Source:
         start = self._side.share_start(tile)
-        return Source([self._side.first_row(tile) + start, *tile.batch[: self._form.batch_axes]], start)
+        return Source([self._side.first_row(tile) + start, *tile.batch[: self._spec.batch_axes]], start)
 
     def load(self, stage: Stage, source: Source, channel: Value, tap: Sequence[Int]) -> None:
         destination = stage[self].shifted(source.row).address
@@ -88,7 +88,7 @@ class RowLoader:
             self._map,
             destination,
             stage.full,
-            self._access.map_coordinates(channel, [*_stored_tap(self._form, tap), *source.coordinates]),
+            self._access.map_coordinates(channel, [*_stored_tap(self._spec, tap), *source.coordinates]),
             self.blocks,
         )
 
@@ -96,18 +96,18 @@ class RowLoader:
 class TransposedLoader:
     """Rows that are adjacent in memory, a panel at a time. Blocks share out the channels, not the rows."""
 
-    def __init__(self, form: Form, depth: int, side: Side) -> None:
-        self._form, self._side, self.blocks, self._share = form, side, side.blocks, depth // side.blocks
-        self.layout = RowMajor(side.rows, depth, form.itemsize, math.gcd(side.rows, wgmma.ROWS))
-        box = self.layout.panel_rows, *[1] * form.rank, self._share
-        self._map = _box_map(form, side.name, lambda problem: side.tensor(problem).transposed(), *box)
+    def __init__(self, spec: KernelSpec, depth: int, side: Side) -> None:
+        self._spec, self._side, self.blocks, self._share = spec, side, side.blocks, depth // side.blocks
+        self.layout = MnMajor(side.rows, depth, spec.itemsize, math.gcd(side.rows, wgmma.ROWS))
+        box = self.layout.panel_rows, *[1] * spec.rank, self._share
+        self._map = _box_map(spec, side.name, lambda problem: side.tensor(problem).transposed(), *box)
 
     def locate(self, tile: Tile) -> Source:
-        coordinates = [self._side.first_row(tile), *tile.batch[: self._form.batch_axes]]
+        coordinates = [self._side.first_row(tile), *tile.batch[: self._spec.batch_axes]]
         return Source(coordinates, tile.rank * self._share if self.blocks > 1 else 0)
 
     def load(self, stage: Stage, source: Source, channel: Value, tap: Sequence[Int]) -> None:
-        (first_row, *batch), tap = source.coordinates, _stored_tap(self._form, tap)
+        (first_row, *batch), tap = source.coordinates, _stored_tap(self._spec, tap)
         for row in range(0, self.layout.rows, self.layout.panel_rows):
             destination = stage[self].shifted(row).address + source.row * self.layout.depth_offset_bytes(1)
             at = [first_row + row, *tap, channel + source.row, *batch]
@@ -121,10 +121,10 @@ def im2col_corners(problem: Problem) -> tuple[Ints, Ints]:
     return lower[::-1], upper[::-1]
 
 
-def _im2col_map(form: Form, channels: int, pixels: int) -> Value:
+def _im2col_map(spec: KernelSpec, channels: int, pixels: int) -> Value:
     def map(problem: Problem) -> Im2colMap:
         walk = *im2col_corners(problem), problem.stride[::-1]
-        return Im2colMap(*geometry(problem.input), (channels, pixels), *walk, rounds_to_tf32=form.is_tf32)
+        return Im2colMap(*geometry(problem.input), (channels, pixels), *walk, rounds_to_tf32=spec.is_tf32)
 
     return declare_map("input_map", map)
 
@@ -132,9 +132,9 @@ def _im2col_map(form: Form, channels: int, pixels: int) -> Value:
 class Im2colLoader:
     """What one tap sees from a run of output pixels."""
 
-    def __init__(self, form: Form, depth: int, side: Side, window: Window, runs: Runs) -> None:
+    def __init__(self, spec: KernelSpec, depth: int, side: Side, window: Window, runs: LinearPixels) -> None:
         self._side, self.blocks, self._window, self._runs = side, side.blocks, window, runs
-        self.layout, self._map = DepthMajor(side.rows, depth, form.itemsize), _im2col_map(form, depth, side.share)
+        self.layout, self._map = KMajor(side.rows, depth, spec.itemsize), _im2col_map(spec, depth, side.share)
 
     def locate(self, tile: Tile) -> Source:
         start = self._side.share_start(tile)
@@ -147,19 +147,19 @@ class Im2colLoader:
         tma.load_im2col(self._map, destination, stage.full, [channel, *source.coordinates], offsets, self.blocks)
 
 
-class SeenLoader:
+class WgradTmaLoader:
     """A weight gradient's columns: what each tap sees of each channel, from the pixels that one step sums over."""
 
-    def __init__(self, form: Form, depth: int, side: Side) -> None:
-        layer, panel_rows = form.layer, form.panel_rows
+    def __init__(self, spec: KernelSpec, depth: int, side: Side) -> None:
+        layer, panel_rows = spec.layer, spec.panel_rows
         assert layer is not None
         assert panel_rows is not None
         self._side, self.blocks, self._share = side, side.blocks, depth // side.blocks
-        self.layout = RowMajor(side.rows, depth, layer.itemsize, panel_rows)
+        self.layout = MnMajor(side.rows, depth, layer.itemsize, panel_rows)
         self._grouped, self._last_panel = bool(layer.group), parameter("last", lambda p: (p.filters - 1) & -panel_rows)
         with about(layer_of):
             self._map, self._window = _im2col_map(layer, panel_rows, self._share), Window(layer)
-            self._runs, channels = Runs(layer, 1), Divisor.declare("channels", lambda problem: problem.channels)
+            self._runs, channels = LinearPixels(layer, 1), Divisor.declare("channels", lambda problem: problem.channels)
             self._sizes = [channels, *per_dimension("taps", layer.rank, lambda p: p.taps, Divisor.declare)[:-1]]
 
     def locate(self, tile: Tile) -> Source:
@@ -180,11 +180,11 @@ class SeenLoader:
             tma.load_im2col(self._map, destination, stage.full, [channel, *corner], offsets, self.blocks)
 
 
-def patch_layout(form: Form, pixels: int, depth: int) -> DepthMajor:
+def patch_layout(spec: KernelSpec, pixels: int, depth: int) -> KMajor:
     """The inputs that a strip's taps read in one slice, row by row."""
-    *_, down, across = ((taps - 1) * dilation for taps, dilation in zip(form.taps, form.dilation, strict=True))
+    *_, down, across = ((taps - 1) * dilation for taps, dilation in zip(spec.taps, spec.dilation, strict=True))
     width = STRIP_WIDTH + across
-    return DepthMajor(width * (pixels // STRIP_WIDTH + down), depth, form.itemsize, pitch=width)
+    return KMajor(width * (pixels // STRIP_WIDTH + down), depth, spec.itemsize, pitch=width)
 
 
 class PatchLoader:
@@ -192,11 +192,11 @@ class PatchLoader:
 
     blocks = 1
 
-    def __init__(self, form: Form, depth: int, strips: Strips) -> None:
-        self._strips, self._access, self._dilation, self._window = strips, form.input, form.dilation, Window(form)
-        self.layout = layout = patch_layout(form, strips.pixels, depth)
+    def __init__(self, spec: KernelSpec, depth: int, strips: Strips) -> None:
+        self._strips, self._access, self._dilation, self._window = strips, spec.input, spec.dilation, Window(spec)
+        self.layout = layout = patch_layout(spec, strips.pixels, depth)
         self._map = _box_map(
-            form, "input", lambda problem: problem.input, depth, layout.pitch, layout.rows // layout.pitch
+            spec, "input", lambda problem: problem.input, depth, layout.pitch, layout.rows // layout.pitch
         )
 
     def locate(self, tile: Tile) -> Source:
@@ -219,13 +219,15 @@ class PatchLoader:
         return row * (self._dilation[-2] * self.layout.pitch) + column * self._dilation[-1]
 
 
-def filter_loader(form: Form, tiling: Tiling) -> RowLoader | TransposedLoader | SeenLoader:
-    loader = SeenLoader if form.layer else RowLoader if form.weight.suits_tma else TransposedLoader
-    return loader(form, tiling.depth, _filter_side(tiling))
+def filter_loader(spec: KernelSpec, tiling: Tiling) -> RowLoader | TransposedLoader | WgradTmaLoader:
+    loader = WgradTmaLoader if spec.layer else RowLoader if spec.weight.suits_tma else TransposedLoader
+    return loader(spec, tiling.depth, _filter_side(tiling))
 
 
-def run_loader(form: Form, tiling: Tiling, window: Window, runs: Runs) -> RowLoader | TransposedLoader | Im2colLoader:
+def run_loader(
+    spec: KernelSpec, tiling: Tiling, window: Window, runs: LinearPixels
+) -> RowLoader | TransposedLoader | Im2colLoader:
     """The loader for runs of pixels. A matrix's pixels are just its rows."""
-    if form.rank:
-        return Im2colLoader(form, tiling.depth, _pixel_side(tiling), window, runs)
-    return (RowLoader if form.input.suits_tma else TransposedLoader)(form, tiling.depth, _pixel_side(tiling))
+    if spec.rank:
+        return Im2colLoader(spec, tiling.depth, _pixel_side(tiling), window, runs)
+    return (RowLoader if spec.input.suits_tma else TransposedLoader)(spec, tiling.depth, _pixel_side(tiling))

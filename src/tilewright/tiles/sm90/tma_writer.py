@@ -1,7 +1,7 @@
-"""The way out by TMA: the store runs on while the next tile is multiplied. It takes 16-bit outputs.
+"""Epilogue stores by TMA: the store runs on while the next tile is multiplied. It takes 16-bit outputs.
 
 A residual comes by TMA too, into the buffer that its outputs will leave from. The first pass's is asked for halfway
-through the main loop, by when the tile before has left.
+through the mainloop, by when the tile before has left.
 """
 
 from __future__ import annotations
@@ -17,15 +17,15 @@ from tilewright.targets.nvidia import mbarrier, tma, wgmma
 from tilewright.targets.nvidia.dialect import SHARED_ALIGNMENT_BYTES
 from tilewright.targets.nvidia.swizzle import swizzled
 from tilewright.targets.nvidia.tensor_map import TensorMap
-from tilewright.tiles.core.form import Access, Form
 from tilewright.tiles.core.fragment import Fragment
-from tilewright.tiles.core.pixels import Runs, Strips
+from tilewright.tiles.core.pixels import LinearPixels, Strips
 from tilewright.tiles.core.schedule import Tile
+from tilewright.tiles.core.spec import Access, KernelSpec
 from tilewright.tiles.core.tensor_maps import box_map, declare_map
 from tilewright.tiles.core.tiling import HopperTiling
 from tilewright.tiles.epilogue import stmatrix_store
 from tilewright.tiles.epilogue.epilogue import Epilogue, Outputs
-from tilewright.tiles.sm90.roles import CONSUMER_GROUPS, Crew
+from tilewright.tiles.sm90.roles import CONSUMER_GROUPS, CooperativeRoles
 
 # A copy that starts at this coordinate lies outside every tensor, so it reads nothing and brings zeros.
 _NOWHERE = -wgmma.ROWS
@@ -37,41 +37,43 @@ Piece = tuple[int, int]
 Stager = Callable[[int, int, Outputs, int], None]
 
 
-def takes(form: Form) -> bool:
+def takes(spec: KernelSpec) -> bool:
     # TMA stores whole 16-byte chunks, even where a row of the tensor ends inside one.
-    plain = all(access.suits_tma and (access.block or 0) % wgmma.ROWS == 0 for access in form.outward)
-    return stmatrix_store.fits(form) and (form.outward_planes or (plain and form.output.along == "vectors"))
+    plain = all(access.suits_tma and (access.block or 0) % wgmma.ROWS == 0 for access in spec.epilogue_tensors)
+    return stmatrix_store.fits(spec) and (spec.stores_planes or (plain and spec.output.along == "vectors"))
 
 
-def _group_bytes(form: Form, tiling: HopperTiling) -> int:
-    return math.prod(tiling.group_shape) * form.output.type.bytes // tiling.store_passes
+def _group_bytes(spec: KernelSpec, tiling: HopperTiling) -> int:
+    return math.prod(tiling.group_shape) * spec.output.type.bytes // tiling.store_passes
 
 
-def staging_bytes(form: Form, tiling: HopperTiling) -> int:
-    return CONSUMER_GROUPS * (_group_bytes(form, tiling) + (mbarrier.BYTES if form.residual else 0))
+def staging_bytes(spec: KernelSpec, tiling: HopperTiling) -> int:
+    return CONSUMER_GROUPS * (_group_bytes(spec, tiling) + (mbarrier.BYTES if spec.residual else 0))
 
 
-def piece_pixels(form: Form, tiling: HopperTiling) -> int:
+def piece_pixels(spec: KernelSpec, tiling: HopperTiling) -> int:
     """A piece is what one TMA store writes: 64 filters of this many pixels."""
     pixels = min(tiling.pixels, tiling.pixels * (tiling.group_shape[0] // wgmma.ROWS) // tiling.store_passes)
     # A row of the buffer must be one span of a swizzle.
-    return math.gcd(pixels, wgmma.ROWS) if form.outward_planes else pixels
+    return math.gcd(pixels, wgmma.ROWS) if spec.stores_planes else pixels
 
 
 class TmaWriter:
     """Transposes a warpgroup's outputs into shared memory, from where TMA stores those that are inside the output."""
 
-    def __init__(self, form: Form, tiling: HopperTiling, pixels: Runs | Strips, crew: Crew) -> None:
-        self._form, self._pixels, self._crew, self._epilogue = form, pixels, crew, Epilogue(form)
-        self._piece_pixels, self._group_bytes = piece_pixels(form, tiling), _group_bytes(form, tiling)
-        self._piece_bytes = self._piece_pixels * wgmma.ROWS * form.output.type.bytes
+    def __init__(
+        self, spec: KernelSpec, tiling: HopperTiling, pixels: LinearPixels | Strips, roles: CooperativeRoles
+    ) -> None:
+        self._spec, self._pixels, self._roles, self._epilogue = spec, pixels, roles, Epilogue(spec)
+        self._piece_pixels, self._group_bytes = piece_pixels(spec, tiling), _group_bytes(spec, tiling)
+        self._piece_bytes = self._piece_pixels * wgmma.ROWS * spec.output.type.bytes
         self._map = declare_map("output_map", lambda problem: self._tensor_map(problem.output))
         buffers = shared("staging", CONSUMER_GROUPS * self._group_bytes, SHARED_ALIGNMENT_BYTES)
-        self._buffer = buffers + crew.group * self._group_bytes
-        if form.residual:
+        self._buffer = buffers + roles.group * self._group_bytes
+        if spec.residual:
             self._residual_map = declare_map("residual_map", lambda p: self._tensor_map(p.residual or p.output))
             barriers = shared("residual_landed", CONSUMER_GROUPS * mbarrier.BYTES)
-            self._landed, self._phase = barriers + crew.group * mbarrier.BYTES, Variable("residual_phase", 0)
+            self._landed, self._phase = barriers + roles.group * mbarrier.BYTES, Variable("residual_phase", 0)
             with when((thread := thread_index()) < CONSUMER_GROUPS):
                 mbarrier.barrier_init(barriers + thread * mbarrier.BYTES, 1)
 
@@ -82,10 +84,10 @@ class TmaWriter:
 
     @contextmanager
     def storing(self, fragments: Sequence[Fragment], tile: Tile) -> Iterator[None]:
-        """Encloses the main loop that fills the fragments, which then hides the epilogue's loads."""
+        """Encloses the mainloop that fills the fragments, which then hides the epilogue's loads."""
         outputs = [self._epilogue.outputs(fragment, tile) for fragment in fragments]
-        crew = self._crew
-        crew.errand = partial(self._load_residual, tile, self._passes[0]) if self._form.residual else None
+        roles = self._roles
+        roles.prefetch_residual = partial(self._load_residual, tile, self._passes[0]) if self._spec.residual else None
         yield
         stage = self._stager()
         for pieces in self._passes:
@@ -94,9 +96,9 @@ class TmaWriter:
                 for step in range(0, self._piece_pixels, stmatrix_store.SIDE):
                     stage(slot * self._piece_bytes, step, outputs[block], pixel + step)
             tma.fence_proxy()
-            crew.sync_group()
-            with when(crew.leads_group()):
-                for buffer, at in self._copies(self._form.output, tile, pieces):
+            roles.sync_group()
+            with when(roles.leads_group()):
+                for buffer, at in self._copies(self._spec.output, tile, pieces):
                     tma.store(self._map, buffer, at)
                 tma.commit_stores()
 
@@ -107,33 +109,33 @@ class TmaWriter:
         return access.map_coordinates(filter, pixel)
 
     def _stager(self) -> Stager:
-        form, (pixel, filter) = self._form, stmatrix_store.lane_row(self._crew.lane)
-        filter += self._crew.warp_in_group * wgmma.WARP_ROWS
-        row_bytes = wgmma.ROWS * form.output.type.bytes
-        offset = swizzled(pixel * row_bytes + filter * form.output.type.bytes, row_bytes)
+        spec, (pixel, filter) = self._spec, stmatrix_store.lane_row(self._roles.lane)
+        filter += self._roles.warp_in_group * wgmma.WARP_ROWS
+        row_bytes = wgmma.ROWS * spec.output.type.bytes
+        offset = swizzled(pixel * row_bytes + filter * spec.output.type.bytes, row_bytes)
         row = (self._buffer + offset).named("staging_row")
-        return lambda piece, step, *square: stmatrix_store.stage(row + (piece + step * row_bytes), form, *square)
+        return lambda piece, step, *square: stmatrix_store.stage(row + (piece + step * row_bytes), spec, *square)
 
     def _copies(self, access: Access, tile: Tile, pieces: Sequence[Piece]) -> Iterator[tuple[Value, list[Int]]]:
         """Where each piece lies in the buffer, and in the tensor."""
-        coordinates, first_filter = self._pixels.map_coordinates(tile.pixels), tile.first_filter + self._crew.first_row
+        coordinates, first_filter = self._pixels.map_coordinates(tile.pixels), tile.first_filter + self._roles.first_row
         for slot, (block, pixel) in enumerate(pieces):
             at = self._map_coordinates(access, first_filter + block * wgmma.ROWS, [*coordinates(pixel), *tile.batch])
             yield self._buffer + slot * self._piece_bytes, at
 
     def _load_residual(self, tile: Tile, pieces: Sequence[Piece]) -> None:
-        with when(self._crew.leads_group()):
+        with when(self._roles.leads_group()):
             tma.wait_for_stores()
             mbarrier.arrive_expecting(self._landed, self._group_bytes)
-            for buffer, (first, *rest) in self._copies(self._form.outward[-1], tile, pieces):
+            for buffer, (first, *rest) in self._copies(self._spec.epilogue_tensors[-1], tile, pieces):
                 at = [select(self._epilogue.adds_residual, first, _NOWHERE), *rest]
                 tma.load(self._residual_map, buffer, self._landed, at)
 
     def _wait_for_buffer(self, tile: Tile, pieces: Sequence[Piece]) -> None:
         """Until the pass before has left it, and this one's residual has come."""
-        if not self._form.residual:
+        if not self._spec.residual:
             self.finish()
-            self._crew.sync_group()
+            self._roles.sync_group()
             return
         if pieces is not self._passes[0]:
             self._load_residual(tile, pieces)
@@ -142,7 +144,7 @@ class TmaWriter:
 
     def finish(self) -> None:
         """The group's leader waits until the buffer has been read. A block must not end before that."""
-        with when(self._crew.leads_group()):
+        with when(self._roles.leads_group()):
             tma.wait_for_stores()
 
 
@@ -156,11 +158,11 @@ class PlaneTmaWriter(TmaWriter):
         return [pixel[0], filter, *pixel[1:]]
 
     def _stager(self) -> Stager:
-        form, (pixel, filter) = self._form, stmatrix_store.lane_plane(self._crew.lane)
-        filter += self._crew.warp_in_group * wgmma.WARP_ROWS
-        size, row_bytes = form.output.type.bytes, self._piece_pixels * form.output.type.bytes
+        spec, (pixel, filter) = self._spec, stmatrix_store.lane_plane(self._roles.lane)
+        filter += self._roles.warp_in_group * wgmma.WARP_ROWS
+        size, row_bytes = spec.output.type.bytes, self._piece_pixels * spec.output.type.bytes
         rows = {
             step: self._buffer + swizzled(filter * row_bytes + (pixel + step) * size, row_bytes)
             for step in range(0, self._piece_pixels, stmatrix_store.SIDE)
         }
-        return lambda piece, step, *square: stmatrix_store.stage_planes(rows[step] + piece, form, *square)
+        return lambda piece, step, *square: stmatrix_store.stage_planes(rows[step] + piece, spec, *square)

@@ -14,47 +14,51 @@ from functools import partial
 
 from tilewright.lang import Int, Registers, Value, Variable, f32, loop
 from tilewright.targets.nvidia import mma, wgmma
-from tilewright.tiles.core.form import PROMOTION_TERMS, Form
 from tilewright.tiles.core.fragment import Fragment
 from tilewright.tiles.core.promotion import clear, promote, promoted_steps
 from tilewright.tiles.core.smem_layouts import SharedTile
+from tilewright.tiles.core.spec import PROMOTION_TERMS, KernelSpec
 from tilewright.tiles.core.tiling import HopperTiling
-from tilewright.tiles.sm90.pipeline import Ring, Stage
-from tilewright.tiles.sm90.roles import Crew
+from tilewright.tiles.sm90.pipeline import Pipeline, Stage
+from tilewright.tiles.sm90.roles import CooperativeRoles
 
 
-def _keeps_totals(form: Form) -> bool:
-    return form.long_sum or form.is_fp8
+def _keeps_totals(spec: KernelSpec) -> bool:
+    return spec.long_sum or spec.is_fp8
 
 
-def sum_registers(form: Form, tiling: HopperTiling) -> int:
+def sum_registers(spec: KernelSpec, tiling: HopperTiling) -> int:
     rows, columns = tiling.group_shape
-    return rows // wgmma.ROWS * columns // 2 * (2 if _keeps_totals(form) else 1)
+    return rows // wgmma.ROWS * columns // 2 * (2 if _keeps_totals(spec) else 1)
 
 
 class WarpgroupGemm:
-    def __init__(self, form: Form, tiling: HopperTiling, crew: Crew, rings: Sequence[Ring]) -> None:
-        assert form.product_types is not None
-        self._types = form.product_types if tiling.on_rows == "pixels" else form.product_types[::-1]
-        self._form, self._tiling, self._crew = form, tiling, crew
+    """One tile's accumulators, and the wgmma calls that add pipeline stages to them and release those stages."""
+
+    def __init__(
+        self, spec: KernelSpec, tiling: HopperTiling, roles: CooperativeRoles, pipelines: Sequence[Pipeline]
+    ) -> None:
+        assert spec.product_types is not None
+        self._types = spec.product_types if tiling.on_rows == "pixels" else spec.product_types[::-1]
+        self._spec, self._tiling, self._roles = spec, tiling, roles
         rows, self._columns = tiling.group_shape
         blocks, length = range(rows // wgmma.ROWS), self._columns // 2
-        self._sums = [Registers("sums", form.sum_type, length) for _ in blocks]
-        self._totals = [Registers("totals", f32, length) for _ in blocks] if _keeps_totals(form) else self._sums
+        self._sums = [Registers("sums", spec.sum_type, length) for _ in blocks]
+        self._totals = [Registers("totals", f32, length) for _ in blocks] if _keeps_totals(spec) else self._sums
         self._started = Variable("started", False)
-        self._held = {ring: Variable("held_stage", -1) for ring in rings}
+        self._held = {pipeline: Variable("held_stage", -1) for pipeline in pipelines}
 
         self.fragments = [self._fragment(block, [totals]) for block, totals in enumerate(self._totals)]
 
     def _fragment(self, first_block: int, blocks: Sequence[Registers]) -> Fragment:
         """This warp's share of some blocks of 64 rows."""
-        crew, registers = self._crew, {}
+        roles, registers = self._roles, {}
         for (block, totals), index in itertools.product(enumerate(blocks), range(self._columns // 2)):
             down, across = mma.register_offset(index)
             registers[block * wgmma.ROWS + down, across] = totals, index
-        row = crew.first_row + crew.warp_in_group * wgmma.WARP_ROWS + first_block * wgmma.ROWS
+        row = roles.first_row + roles.warp_in_group * wgmma.WARP_ROWS + first_block * wgmma.ROWS
         size = (len(blocks) - 1) * wgmma.ROWS + wgmma.WARP_ROWS, self._columns
-        fragment = Fragment(size, (row, 0), mma.lane_origin(crew.lane), registers)
+        fragment = Fragment(size, (row, 0), mma.lane_origin(roles.lane), registers)
         return fragment if self._tiling.on_rows == "pixels" else fragment.transposed()
 
     @property
@@ -63,27 +67,27 @@ class WarpgroupGemm:
         return self._fragment(0, self._totals)
 
     def steps(self, count: Int, terms: int) -> Iterator[Value]:
-        """The main loop: `count` steps, each of which adds `terms` terms to every sum."""
-        if self._form.long_sum:
+        """The mainloop: `count` steps, each of which adds `terms` terms to every sum."""
+        if self._spec.long_sum:
             restart = partial(self._started.set, False)
             steps = promoted_steps(count, PROMOTION_TERMS // terms, self._sums, self._totals, restart, self._drain)
         else:
-            clear(self._totals if self._form.is_fp8 else [])
+            clear(self._totals if self._spec.is_fp8 else [])
             steps = loop(0, count, name="step")
         for step in steps:
-            self._crew.run_errand(step, count)
+            self._roles.prefetch_halfway(step, count)
             yield step
 
     @contextmanager
-    def reading(self, ring: Ring) -> Iterator[Stage]:
-        """A ring's next stage. It is handed back when the products that read it are done, one `accumulate` later."""
-        with ring.reading() as stage:
+    def consumer_wait(self, pipeline: Pipeline) -> Iterator[Stage]:
+        """A pipeline's next stage. It is released when the products that read it are done, one `accumulate` later."""
+        with pipeline.consumer_wait() as stage:
             yield stage
-            self._held[ring].set(ring.index)
+            self._held[pipeline].set(pipeline.index)
 
     def accumulate(self, filters: SharedTile, pixels: SharedTile) -> None:
         a, b = (filters, pixels) if self._tiling.on_rows == "filters" else (pixels, filters)
-        a = replace(a, address=a.address + self._crew.first_row // wgmma.ROWS * a.layout.block_bytes)
+        a = replace(a, address=a.address + self._roles.first_row // wgmma.ROWS * a.layout.block_bytes)
         multiply = wgmma.Wgmma(*self._types, self._columns, a.layout.transposed, b.layout.transposed)
         a_start, b_start = a.descriptor().named("a_descriptor"), b.descriptor().named("b_descriptor")
         wgmma.wgmma_fence()
@@ -93,7 +97,7 @@ class WarpgroupGemm:
                 a_step = wgmma.advanced(a_start, block * a.layout.block_bytes + a.layout.depth_offset_bytes(channel))
                 multiply(sums, a_step, b_step, self._started if channel == 0 else True)
         wgmma.wgmma_commit()
-        if self._form.is_fp8:
+        if self._spec.is_fp8:
             # Hopper adds fp8 products with only 14 bits or so. Meanwhile the other warpgroup has the tensor cores.
             self._drain()
             promote(self._sums, self._totals)
@@ -106,7 +110,7 @@ class WarpgroupGemm:
 
     def finish(self) -> None:
         """After this, `fragments` holds the sums."""
-        if not self._form.long_sum:
+        if not self._spec.long_sum:
             self._drain()
 
     def _drain(self) -> None:
@@ -114,6 +118,6 @@ class WarpgroupGemm:
         self._release()
 
     def _release(self) -> None:
-        for ring, held in self._held.items():
-            ring.release(held)
+        for pipeline, held in self._held.items():
+            pipeline.release(held)
             held.set(-1)

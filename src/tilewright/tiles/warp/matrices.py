@@ -1,4 +1,4 @@
-"""The parts for a matrix product of one's own, which take no `Form` and declare no argument. They are public."""
+"""The parts for a matrix product of one's own, which take no `KernelSpec` and declare no argument. They are public."""
 
 from __future__ import annotations
 

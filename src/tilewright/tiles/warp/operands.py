@@ -12,9 +12,9 @@ from typing import Protocol
 from tilewright.lang import Int, Type, Value, Variable, constant, i32, i64, parameter, select, u32
 from tilewright.problem import Ints, Problem, WeightGradient, ceil_div
 from tilewright.tiles.core.divide import Divisor, unravel
-from tilewright.tiles.core.form import Form
 from tilewright.tiles.core.pixels import Pixels
 from tilewright.tiles.core.schedule import Tile
+from tilewright.tiles.core.spec import KernelSpec
 from tilewright.tiles.core.strided import Strided, chunk_channels
 from tilewright.tiles.core.window import Window
 
@@ -113,11 +113,11 @@ def _chunk_stride(tensor: Strided, type: Type) -> Value:
 class Filters:
     """Filters that come in vectors are a matrix, in which each tap follows the one before. Others may lie anyhow."""
 
-    def __init__(self, form: Form, type: Type) -> None:
+    def __init__(self, spec: KernelSpec, type: Type) -> None:
         self.type = type
-        self.tensor = Strided.weight(form.weight, form.taps, form.flipped, form.batch_axes)
+        self.tensor = Strided.weight(spec.weight, spec.taps, spec.flipped, spec.batch_axes)
         self._filters = parameter("filters", lambda problem: problem.filters)
-        self.channels = parameter("terms", lambda problem: problem.weight.shape[1], form.index_type)
+        self.channels = parameter("terms", lambda problem: problem.weight.shape[1], spec.index_type)
 
     def cursor(self, start: Value, step: int) -> Cursor:
         stride = _chunk_stride(self.tensor, self.type)
@@ -135,18 +135,18 @@ class Filters:
         return 0
 
 
-def has_tap_masks(form: Form) -> bool:
-    return form.padding_mode == "zeros" and sum(form.taps) <= MASK_BITS
+def has_tap_masks(spec: KernelSpec) -> bool:
+    return spec.padding_mode == "zeros" and sum(spec.taps) <= MASK_BITS
 
 
 class Image:
     """What the taps see from each output pixel. With no taps, it is a matrix."""
 
-    def __init__(self, form: Form, type: Type, pixels: Pixels) -> None:
-        self._form, self.type, self._pixels, self._window = form, type, pixels, Window(form)
-        self.tensor = Strided("input", form.input, form.rank, form.batch_axes)
-        self.channels = parameter("channels", lambda problem: problem.channels, form.index_type)
-        self._by_masks = has_tap_masks(form)
+    def __init__(self, spec: KernelSpec, type: Type, pixels: Pixels) -> None:
+        self._spec, self.type, self._pixels, self._window = spec, type, pixels, Window(spec)
+        self.tensor = Strided("input", spec.input, spec.rank, spec.batch_axes)
+        self.channels = parameter("channels", lambda problem: problem.channels, spec.index_type)
+        self._by_masks = has_tap_masks(spec)
 
     def cursor(self, start: Value, step: int) -> Cursor:
         # Without masks the taps are placed row by row, and add nothing to the offset.
@@ -162,7 +162,7 @@ class Image:
         sample = self.tensor.start(tile.batch) + pixel.sample.to(i64) * self.tensor.row
         if isinstance(tile.first_channel, Value) and not self.tensor.access.block:
             sample = self.tensor.at_channel(sample, tile.first_channel)
-        if not self._form.rank:
+        if not self._spec.rank:
             return lambda cursor: (sample + cursor.offset, pixel.exists)
         corner = self._window.corner(pixel.position)
         return (self._masked_row if self._by_masks else self._resolved_row)(sample, corner, pixel.exists)
@@ -173,7 +173,7 @@ class Image:
 
     def _masked_row(self, sample: Value, corner: list[Value], exists: Value) -> Row:
         """One bit for each tap of each dimension says whether it is inside the input."""
-        taps, mask = self._form.taps[::-1], constant(0, u32)
+        taps, mask = self._spec.taps[::-1], constant(0, u32)
         fields = [sum(taps[:axis]) for axis in range(len(taps))]
         for axis, at in enumerate(corner):
             for tap in range(taps[axis]):

@@ -10,8 +10,8 @@ from tilewright.lang import Value, about, constant, i64, load, parameter
 from tilewright.problem import layer_of
 from tilewright.targets.warp_instruction import WarpInstruction
 from tilewright.tiles.core.divide import Divisor, unravel
-from tilewright.tiles.core.form import Form
 from tilewright.tiles.core.schedule import Tile
+from tilewright.tiles.core.spec import KernelSpec
 from tilewright.tiles.core.strided import Strided, chunk_channels
 from tilewright.tiles.core.window import Window, per_dimension
 from tilewright.tiles.warp.operands import Cursor, sum_sizes
@@ -22,22 +22,24 @@ Row = Callable[[Sequence[Value]], Iterable[tuple[Value, Value]]]
 
 
 class _PixelLoader(ChunkLoader):
+    """What the loaders of a weight gradient's two factors share: both step along the output's pixels."""
+
     # The layer's tensor that is loaded.
     field: str
 
     def __init__(
-        self, form: Form, instruction: WarpInstruction, rows: int, row_bytes: int, threads: int, tile: Tile
+        self, spec: KernelSpec, instruction: WarpInstruction, rows: int, row_bytes: int, threads: int, tile: Tile
     ) -> None:
-        assert form.layer is not None
-        layer, access, type = form.layer, getattr(form.layer, self.field), instruction.a_type
+        assert spec.layer is not None
+        layer, access, type = spec.layer, getattr(spec.layer, self.field), instruction.a_type
         super().__init__(type, instruction, rows, row_bytes, threads, along_rows=access.along != "rows")
-        self._layer, self._index_type, self._length = layer, form.index_type, chunk_channels(type)
+        self._layer, self._index_type, self._length = layer, spec.index_type, chunk_channels(type)
         with about(layer_of):
             self._tensor = Strided(self.field, access, layer.rank)
-            self._width = parameter("output_width", lambda problem: problem.output_size[-1], form.index_type)
+            self._width = parameter("output_width", lambda problem: problem.output_size[-1], spec.index_type)
             self._rows = {below: self._locate(tile, self._row + below) for below in self._belows}
         strides = [*[constant(0, i64)] * layer.rank, self._tensor.row]
-        first = self._first_chunk(tile, form.index_type)
+        first = self._first_chunk(tile, spec.index_type)
         self._cursor = Cursor(lambda problem: sum_sizes(problem, type), strides, first, self._chunks)
 
     @abstractmethod
@@ -76,7 +78,7 @@ class GradientLoader(_PixelLoader):
         )
 
 
-class SeenLoader(_PixelLoader):
+class WgradIm2colLoader(_PixelLoader):
     """The input, with a row for what each tap sees of each of a group's channels, in the order of the weight."""
 
     field = "input"

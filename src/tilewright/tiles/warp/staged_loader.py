@@ -13,9 +13,9 @@ from tilewright.problem import VECTOR_BYTES
 from tilewright.targets import Chip
 from tilewright.targets.nvidia import async_copy
 from tilewright.targets.warp_instruction import WarpInstruction
-from tilewright.tiles.core.form import Access
 from tilewright.tiles.core.schedule import Tile
 from tilewright.tiles.core.smem_layouts import chunk_address
+from tilewright.tiles.core.spec import Access
 from tilewright.tiles.core.strided import chunk_channels, finish_chunk, load_chunks
 from tilewright.tiles.warp.operands import Operand
 
@@ -82,7 +82,7 @@ class StagedLoader(ChunkLoader):
         }
 
 
-class DirectLoader(StagedLoader):
+class CpAsyncLoader(StagedLoader):
     """The same, where whole chunks need no change and the chip can copy them past the registers."""
 
     def start(self, tile: Value) -> None:
@@ -103,4 +103,4 @@ def loader_for(access: Access, instruction: WarpInstruction, chip: Chip) -> type
         and access.type in (instruction.a_type, instruction.b_type)
         and instruction.prepare is None
     )
-    return DirectLoader if unchanged and chip.generation >= 80 else StagedLoader
+    return CpAsyncLoader if unchanged and chip.generation >= 80 else StagedLoader

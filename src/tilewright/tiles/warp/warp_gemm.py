@@ -86,7 +86,7 @@ class WarpGemm:
             call()
 
 
-class LaggingWarpGemm(WarpGemm):
+class PrefetchingWarpGemm(WarpGemm):
     """Leaves each step's last products to the next step, where they hide the latency of the first fetch.
 
     That gains 5% on an H100, but takes the registers in which loads would otherwise wait.

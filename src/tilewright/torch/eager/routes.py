@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tilewright.autograd.operators import wishes
+from tilewright.autograd.operators import cudnn_preferences
 from tilewright.autograd.products import untransposed
 from tilewright.ops.describe import operation_for
 from tilewright.ops.execute import call
 from tilewright.ops.execute.kernel_call import KernelCall
-from tilewright.ops.op_call import Recipe
+from tilewright.ops.op_call import OpCall
 from tilewright.ops.operation import OpKind
 from tilewright.records import Record
 from tilewright.runtime.arrays import PyTorch
@@ -25,10 +25,10 @@ class Route(NamedTuple):
     pieces: Sequence[KernelCall] = ()
 
 
-def _prepared(recipe: Recipe, tensors: Sequence[Any], last: bool, pieces: list[KernelCall]) -> call.Call:
+def _prepared(op_call: OpCall, tensors: Sequence[Any], last: bool, pieces: list[KernelCall]) -> call.Call:
     """Its result is dense, with the channels `last` or first. Its pieces join the list."""
-    structure, _, arrays, _ = recipe.request([*tensors, None, None, None][:5])
-    prepared = call.prepared(structure, arrays, wishes())
+    structure, _, arrays, _ = op_call.request([*tensors, None, None, None][:5])
+    prepared = call.prepared(structure, arrays, cudnn_preferences())
     pieces += prepared.pieces
     ours, wanted = prepared.result, dense_result(prepared.result.shape, last)
     shape, strides = wanted.shape, wanted.strides
@@ -46,7 +46,7 @@ def _refusal(layer: Layer, bias: Any, gradient: Any = None) -> str | None:
         return "its operands are not plain memory"
     try:
         layer.is_channels_last(bias)
-        shape = layer.recipe.describe([layer.input, layer.weight, bias, None, None])[1].shape
+        shape = layer.op_call.describe([layer.input, layer.weight, bias, None, None])[1].shape
     except (ValueError, TypeError, RuntimeError) as error:
         return f"its input is bad: {error}"
     return None if gradient is None or gradient.shape == shape else "its gradient has the wrong shape"
@@ -64,7 +64,7 @@ def forward_route(layer: Layer, bias: Any) -> Route:
     if reason := why_not_there(layer.input):
         return Route(layer.record("", "PyTorch", reason, problems))
     pieces: list[KernelCall] = []
-    run = _prepared(layer.recipe, [layer.input, layer.weight, bias], layer.is_channels_last(bias), pieces)
+    run = _prepared(layer.op_call, [layer.input, layer.weight, bias], layer.is_channels_last(bias), pieces)
     return Route(layer.record("", "tilewright", _why_ours(pieces), problems), run, pieces)
 
 
@@ -72,7 +72,7 @@ def backward_route(layer: Layer, gradient: Any, wanted: Sequence[bool]) -> Route
     if reason := _refusal(layer, None, gradient):
         return Route(layer.record("_backward", "PyTorch", reason))
     pieces: list[KernelCall] = []
-    last, rank, recipe = layer.is_channels_last(), layer.weight.dim() - 2, layer.recipe
+    last, rank, op_call = layer.is_channels_last(), layer.weight.dim() - 2, layer.op_call
     dense, others, dtype = dense_result(gradient.shape, last), (0, *range(2, rank + 2)), gradient.dtype
     # As in PyTorch, a gradient that lies otherwise is copied: it may be one broadcast value.
     is_dense = (gradient.movedim(1, -1) if last else gradient).is_contiguous()
@@ -81,7 +81,7 @@ def backward_route(layer: Layer, gradient: Any, wanted: Sequence[bool]) -> Route
     problems += [layer.problem("_weight", None, input=described(layer.input), output=output)] * wanted[1]
     if reason := why_not_there(layer.input):
         return Route(layer.record("_backward", "PyTorch", reason, problems))
-    recipe, reached = untransposed(recipe, gradient.shape) if layer.transposed else (recipe, None)
+    op_call, reached = untransposed(op_call, gradient.shape) if layer.transposed else (op_call, None)
 
     def operands(gradient: Any, input: Any, weight: Any) -> list[list[Any]]:
         """Of the input's gradient, and of the weight's."""
@@ -92,7 +92,7 @@ def backward_route(layer: Layer, gradient: Any, wanted: Sequence[bool]) -> Route
         return [[gradient, weight], [gradient, input]]
 
     kinds = OpKind.FPROP if layer.transposed else OpKind.DGRAD, OpKind.WGRAD
-    calls = [recipe._replace(operation=operation_for(kind, rank)) for kind in kinds]
+    calls = [op_call._replace(operation=operation_for(kind, rank)) for kind in kinds]
     shapes, examples = (layer.input.shape, layer.weight.shape), operands(gradient, layer.input, layer.weight)
     to_input, to_weight = [
         needed and _prepared(own.with_options(size=shape), pair, last, pieces)

@@ -46,7 +46,7 @@ class Chain:
 
     @property
     def measurers(self) -> set[Node]:
-        """Of the results on the way, which fusing does away with."""
+        """The `sym_size` nodes that read an intermediate result, which fusion removes."""
         found, waiting = set(), {self.head}
         while (node := min(waiting)) is not self.end:
             found.update(measurers(node))

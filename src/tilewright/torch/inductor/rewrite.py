@@ -17,7 +17,7 @@ from tilewright.autograd import operators
 from tilewright.autograd.front import perform
 from tilewright.autograd.products import operand_gradients
 from tilewright.ops.describe import OPERATIONS
-from tilewright.ops.op_call import Recipe
+from tilewright.ops.op_call import OpCall
 from tilewright.ops.request import DEFAULTS
 from tilewright.runtime import emulation
 from tilewright.runtime.engines import engine_for
@@ -57,6 +57,8 @@ def _is_stored(node: Node) -> bool:
 
 
 class _Rewriter:
+    """One pass over one graph, which replaces each layer that we take, together with the chain that fuses into it."""
+
     def __init__(self, graph: Any) -> None:
         self._graph, nodes = graph, list(graph.nodes)
         # Channels-last is faster, but pays for its conversions only where convolutions follow each other.
@@ -108,7 +110,7 @@ class _Rewriter:
                 unused += node.all_input_nodes
                 self._graph.erase_node(node)
 
-    def _fuse(self, chain: Chain, recipe: Recipe, operands: Sequence[Any], last: bool | None = None) -> None:
+    def _fuse(self, chain: Chain, op_call: OpCall, operands: Sequence[Any], last: bool | None = None) -> None:
         """The operands are the two factors and the bias. An image's result has its channels `last` or first."""
 
         def fused(tensors: dict[Node, Any]) -> Any:
@@ -119,7 +121,7 @@ class _Rewriter:
                 first = _laid_out(first, last)
             if last is not None and residual is not None:
                 residual = residual[(None,) * (first.dim() - residual.dim())].movedim(1, -1 if last else 1)
-            own = recipe._replace(activation=chain.activation, shift=shift).with_options(out_layout=_LAYOUTS[last])
+            own = op_call._replace(activation=chain.activation, shift=shift).with_options(out_layout=_LAYOUTS[last])
             result = perform(own.request([first, second, bias, alpha, residual]))
             return result.movedim(-1, 1) if last else result
 
@@ -136,10 +138,10 @@ class _Rewriter:
     def _replace_convolution(self, node: Node) -> None:
         operands, arguments = node.args[:3], map_arg(node.args, value)
         if node.target in PADDED:
-            recipe, (input, weight, _, *fused) = operators.read(PADDED[node.target], arguments)
-            named = (recipe.options[name] for name in ("in_layout", "out_layout", "out_dtype"))
-            is_bare = recipe.alpha == 1 and all(
-                each is None for each in (*fused, recipe.shift, recipe.activation, *named)
+            op_call, (input, weight, _, *fused) = operators.read(PADDED[node.target], arguments)
+            named = (op_call.options[name] for name in ("in_layout", "out_layout", "out_dtype"))
+            is_bare = op_call.alpha == 1 and all(
+                each is None for each in (*fused, op_call.shift, op_call.activation, *named)
             )
             if not is_bare or input.dim() != weight.dim() or why_not_ours(input, weight):
                 return
@@ -147,10 +149,10 @@ class _Rewriter:
             layer = Layer(*arguments[:2], *arguments[3:])
             if layer.why_not_ours(arguments[2]):
                 return
-            recipe = layer.recipe
-        pays = recipe.operation.rank > 1 and node in self._connected
+            op_call = layer.op_call
+        pays = op_call.operation.rank > 1 and node in self._connected
         self._fuse(
-            longest(node, has_bias=operands[2] is not None), recipe, operands, pays or _is_channels_last(value(node))
+            longest(node, has_bias=operands[2] is not None), op_call, operands, pays or _is_channels_last(value(node))
         )
 
     def _replace_product(self, node: Node) -> None:
@@ -162,7 +164,7 @@ class _Rewriter:
         aligned = all(isinstance(size, int) and size % 8 == 0 for size in value(b).shape)
         suits = aligned and all(value(each).shape == value(b).shape[1:] for each in bias)
         if suits and engine and engine.chip.target == "sm90" and (chain.activation or chain.residual):
-            self._fuse(chain, Recipe(OPERATIONS["matmul"], DEFAULTS), [a, b, *bias, None][:3])
+            self._fuse(chain, OpCall(OPERATIONS["matmul"], DEFAULTS), [a, b, *bias, None][:3])
 
     def _replace_gradients(self, node: Node) -> None:
         operands, (gradient, *arguments, _) = node.args[:3], map_arg(node.args, value)
@@ -173,7 +175,7 @@ class _Rewriter:
 
         def gradients(tensors: dict[Node, Any]) -> list[Any]:
             gradient, input, weight = map(tensors.__getitem__, operands)
-            each = operand_gradients(perform, layer.recipe, input, weight, _laid_out(gradient, last))
+            each = operand_gradients(perform, layer.op_call, input, weight, _laid_out(gradient, last))
             return [(*each, lambda: gradient.sum([0, *range(2, gradient.dim())]))[user.args[1]]() for user in users]
 
         for new, old in zip(self._traced(gradients, operands, before=node), users, strict=True):

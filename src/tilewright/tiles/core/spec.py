@@ -88,25 +88,27 @@ class Access:
 
 
 @dataclass(frozen=True)
-class FallbackForm:
+class FallbackSpec:
     """The structure of a problem's `Fallback`, which the slow path for NaNs is compiled for."""
 
-    layer: Form
+    layer: KernelSpec
     adds_zero_terms: bool
     stored_taps: Ints
     interleaving: Interleaving | None
     structural_padding: bool
 
     @classmethod
-    def of(cls, fallback: Fallback) -> FallbackForm:
+    def of(cls, fallback: Fallback) -> FallbackSpec:
         layer = fallback.layer
         stored = layer.weight.shape[2:], layer.interleaving, layer.structural_padding
-        return cls(form_of(layer), fallback.adds_zero_terms, *stored)
+        return cls(spec_of(layer), fallback.adds_zero_terms, *stored)
 
 
 @hashed_once
 @dataclass(frozen=True)
-class Form:
+class KernelSpec:
+    """All of a problem that is compiled into a kernel. Problems with equal specs share one binary for each config."""
+
     input: Access
     weight: Access
     output: Access
@@ -118,7 +120,7 @@ class Form:
     # Whether the output has more channels than there are filters.
     padded_filters: bool
     # Whether the output and any residual are matrices with each filter's pixels adjacent, in whole aligned vectors.
-    outward_planes: bool
+    stores_planes: bool
     # What the tensor cores would multiply, of the input and of the weight: their types, or TF32. None for IEEE fp32.
     product_types: tuple[Type, Type] | None
     fp16_sums: bool
@@ -136,10 +138,10 @@ class Form:
     long_sum: bool
     long_ieee_sum: bool
     flipped: bool
-    # For a weight gradient: its layer's form, and the aligned runs of its columns that stay within one tap.
-    layer: Form | None
+    # For a weight gradient: its layer's spec, and the aligned runs of its columns that stay within one tap.
+    layer: KernelSpec | None
     panel_rows: int | None
-    fallback: FallbackForm | None
+    fallback: FallbackSpec | None
 
     @property
     def rank(self) -> int:
@@ -172,8 +174,8 @@ class Form:
         return self.weight.along != "rows"
 
     @property
-    def outward(self) -> list[Access]:
-        """The tensors that the way out reaches."""
+    def epilogue_tensors(self) -> list[Access]:
+        """The output, and any residual."""
         return [self.output, *filter(None, [self.residual])]
 
 
@@ -187,7 +189,7 @@ def _panel_rows(layer: Problem) -> int:
 
 
 @lru_cache(maxsize=256)
-def form_of(problem: Problem) -> Form:
+def spec_of(problem: Problem) -> KernelSpec:
     types = element_type(problem.input.dtype), element_type(problem.filter_dtype)
     per_filter = (term for term in (problem.shift, problem.alpha, problem.bias) if term and term.shape)
     padded = (size + sum(pad) for size, pad in zip(problem.input_size, problem.padding, strict=True))
@@ -195,8 +197,8 @@ def form_of(problem: Problem) -> Form:
     group = (problem.channels, problem.group_filters) if problem.groups > 1 else None
     channels, filters = group or (0, 0)
     largest = max(problem.pixels, problem.filters, problem.input.shape[1], problem.terms, *padded)
-    layer = form_of(problem.layer) if isinstance(problem, WeightGradient) else None
-    return Form(
+    layer = spec_of(problem.layer) if isinstance(problem, WeightGradient) else None
+    return KernelSpec(
         input=Access.of(problem.input, channels),
         weight=Access.of(problem.weight),
         output=Access.of(problem.output, filters),
@@ -205,7 +207,7 @@ def form_of(problem: Problem) -> Form:
         scaled=problem.alpha is not None and not problem.alpha.shape,
         activation=problem.activation,
         padded_filters=problem.output.shape[1] > problem.filters,
-        outward_planes=all(_has_planes(tensor) for tensor in (problem.output, problem.residual) if tensor),
+        stores_planes=all(_has_planes(tensor) for tensor in (problem.output, problem.residual) if tensor),
         product_types=types if problem.input.itemsize < 4 else (tf32, tf32) if problem.allows_tf32 else None,
         fp16_sums=problem.allows_fp16_sums and problem.input.dtype == "float16",
         group=group,
@@ -223,5 +225,5 @@ def form_of(problem: Problem) -> Form:
         flipped=problem.flipped,
         layer=layer,
         panel_rows=_panel_rows(layer_of(problem)) if layer else None,
-        fallback=FallbackForm.of(problem.fallback) if problem.fallback else None,
+        fallback=FallbackSpec.of(problem.fallback) if problem.fallback else None,
     )

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import subprocess
 import sys
 
@@ -57,7 +58,8 @@ def check_all(where, names, dtypes):
 
 
 def in_own_process(where, names, dtypes):
-    subprocess.run([sys.executable, "-Xfaulthandler", __file__, where, ",".join(names), ",".join(dtypes)], check=True)
+    words = [sys.executable, "-Xfaulthandler", __file__, where, ",".join(names), ",".join(dtypes)]
+    subprocess.run(words, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}, check=True)
 
 
 @pytest.mark.parametrize("where", ["host", "emulator"])

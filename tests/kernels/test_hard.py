@@ -17,14 +17,14 @@ from support import Place, assert_close, check_conv, check_matmul, command, enab
 
 import tilewright as tw
 from tilewright.cli import problems
-from tilewright.cli.bench.comparison import contest_for
+from tilewright.cli.bench.comparison import comparison_for
 from tilewright.cli.bench.results import Method
 from tilewright.kernels import ALGORITHMS
 from tilewright.planning.reuse import sum_order
 from tilewright.runtime.engines import gpu
 from tilewright.targets import H100
 
-# Between them these offer every kernel, with splits, repacking, folds and each way out. No side is a whole tile.
+# Between them these offer every kernel, with splits, repacking, folds and each store variant. No side is a whole tile.
 LAYERS = [
     "conv2d n=2 c=72 k=136 size=13x17 taps=3 padding=1 bias=yes beta=1 activation=relu",
     "conv2d n=2 c=70 k=42 size=11x18 taps=3 padding=1 layout=channels-first dtype=bf16",
@@ -58,18 +58,18 @@ def plans_of(case, place):
 
 
 def check_plans(case, plans, place):
-    contest = contest_for(case, Method(), place.device)
-    operands = contest.operands()
-    checks = [(operands, contest.exact(*operands))]
+    comparison = comparison_for(case, Method(), place.device)
+    operands = comparison.operands()
+    checks = [(operands, comparison.exact(*operands))]
     # The emulator is slow to recompute sums, and has the smaller layers of test_nonfinite.py for that.
     if place.name == "gpu" and operands[0].itemsize > 1 and not case.activation:
-        spoiled = contest.operands()
+        spoiled = comparison.operands()
         for seed, operand in enumerate(spoiled[:2]):
             plant(operand, random.Random(seed))
-        checks.append((spoiled, contest.exact(*(each.cpu() for each in spoiled))))
+        checks.append((spoiled, comparison.exact(*(each.cpu() for each in spoiled))))
     for plan, (given, exact) in itertools.product(plans, checks):
         with tw.force(plan.kernel, **plan.config):
-            assert_same_values(contest.ours(*given), exact, contest.tolerance, plan)
+            assert_same_values(comparison.ours(*given), exact, comparison.tolerance, plan)
 
 
 def of_each_family(plans):
@@ -96,13 +96,13 @@ def test_each_family(kernels, layer, sample):
 def test_plans_that_may_stand_in_for_each_other_give_the_same_bits(layer, hard):
     """Not in the emulator, where BLAS chooses the order within each product."""
     (case,) = problems.read([layer])
-    contest, (plans,) = contest_for(case, Method()), case.plans(gpu(0).chip)
-    operands = contest.operands()
+    comparison, (plans,) = comparison_for(case, Method()), case.plans(gpu(0).chip)
+    operands = comparison.operands()
     for best in {plan.kernel: plan for plan in reversed(plans)}.values():
         alike, results = [plan for plan in plans if sum_order(plan) == sum_order(best)], []
         for plan in [best, *random.Random(0).choices(alike, k=16 if hard else 4)]:
             with tw.force(plan.kernel, **plan.config):
-                results.append(contest.ours(*operands))
+                results.append(comparison.ours(*operands))
             assert torch.equal(results[0], results[-1]), (best, plan)
 
 
@@ -138,15 +138,15 @@ def test_eight_threads_on_their_own_streams(kernels):
 @pytest.mark.parametrize("layer", LAYERS)
 def test_capture_and_replay(layer):
     (case,) = problems.read([layer])
-    contest, graph = contest_for(case, Method()), torch.cuda.CUDAGraph()
-    operands = contest.operands()
+    comparison, graph = comparison_for(case, Method()), torch.cuda.CUDAGraph()
+    operands = comparison.operands()
     with torch.cuda.graph(graph):
-        captured = contest.ours(*operands)
+        captured = comparison.ours(*operands)
     for _ in range(3):
-        for operand, fresh in zip(operands, contest.operands(), strict=True):
+        for operand, fresh in zip(operands, comparison.operands(), strict=True):
             operand.copy_(fresh)
         graph.replay()
-        assert torch.equal(captured, contest.ours(*operands))
+        assert torch.equal(captured, comparison.ours(*operands))
 
 
 @pytest.mark.parametrize("layer", LAYERS)

@@ -12,7 +12,7 @@ from PIL import Image
 from support import ROOT, Place, command, python
 
 import tilewright as tw
-from tilewright.cli import problems, tune
+from tilewright.cli import main, problems, tune
 from tilewright.cli.bench import calls
 from tilewright.cli.explain import command as explain
 from tilewright.cli.explain.command import run_explain
@@ -69,19 +69,26 @@ def test_the_demo_takes_a_plain_image_and_overwrites_nothing(tmp_path, mode, col
         ("explain resnet_stem --target sm70", "sm70"),
         ("explain resnet_stem --kernel halo", "'halo' cannot run this problem"),
         ("explain dense --draw plan.png", "--draw takes one problem"),
-        ("tune resnet_stem", "tune needs an NVIDIA GPU"),
-        ("bench dense", "bench needs an NVIDIA GPU"),
         ("compile --target vortex8 -o new matmul m=99999 n=99999 k=1 dtype=fp32", "has room for less than 2^31"),
         ("compile --target sm80 -o . matmul m=1 n=1 k=1", "is not empty"),
         ("compile --target vortex8 -o new resnet_stem", "input is float16, which vortex8 lacks"),
     ],
 )
-def test_errors_are_one_line_on_stderr(tmp_path, arguments, message):
+def test_errors_are_one_line(tmp_path, monkeypatch, capsys, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", ["tilewright", *arguments.split()])
     (tmp_path / "notes.png").write_text("not a picture")
-    done = command(arguments, tmp_path)
-    assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (1, "", 1)
-    assert message in done.stderr
+    with pytest.raises(SystemExit, match=re.escape(message)) as stop:
+        main()
+    assert (capsys.readouterr(), len(stop.value.code.splitlines())) == (("", ""), 1)
     assert (tmp_path / "notes.png").read_text() == "not a picture"
+
+
+@pytest.mark.parametrize("name", ["tune", "bench"])
+def test_a_missing_gpu_is_one_line_on_stderr(tmp_path, name):
+    done = command(f"{name} resnet_stem", tmp_path)
+    assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (1, "", 1)
+    assert f"{name} needs an NVIDIA GPU" in done.stderr
 
 
 def compilers_offsets(source, binary, target):

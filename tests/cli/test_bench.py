@@ -9,7 +9,7 @@ from support import command
 
 from tilewright.cli.bench import command as bench
 from tilewright.cli.bench import timing
-from tilewright.cli.bench.comparison import contest_for
+from tilewright.cli.bench.comparison import comparison_for
 from tilewright.cli.bench.results import Method, Report, Result
 
 SMALL = "conv2d n=2 c=16 k=8 size=7 taps=3 padding=1"
@@ -53,14 +53,14 @@ def test_a_report_counts_only_right_answers(tmp_path):
 def test_a_contest_sets_both_sides_the_same_task(problem, method):
     torch.manual_seed(0)
     (case,) = bench.cases_for([problem], method)
-    contest = contest_for(case, method, "cpu")
-    operands = contest.operands()
-    exact, ours = contest.exact(*operands), contest.ours(*operands)
+    comparison = comparison_for(case, method, "cpu")
+    operands = comparison.operands()
+    exact, ours = comparison.exact(*operands), comparison.ours(*operands)
     assert ours.shape == exact.shape == case.result.shape
     bound = 6e-3 if method.dtype == "bf16" else 1e-3
     assert (ours - exact).norm() < bound * exact.norm()
     if not method.activation:
-        assert (contest.peers()[0](*contest.for_peers(operands)) - exact).norm() < 3 * bound * exact.norm()
+        assert (comparison.peers()[0](*comparison.for_peers(operands)) - exact).norm() < 3 * bound * exact.norm()
 
 
 @pytest.mark.parametrize(
@@ -69,20 +69,20 @@ def test_a_contest_sets_both_sides_the_same_task(problem, method):
 def test_training_contests_compare_all_three_results(problem, pixels):
     torch.manual_seed(0)
     (case,) = bench.cases_for([problem], Method(training=True))
-    contest = contest_for(case, Method(training=True), "cpu")
-    operands = contest.operands()
-    results = contest.ours(*operands)
+    comparison = comparison_for(case, Method(training=True), "cpu")
+    operands = comparison.operands()
+    results = comparison.ours(*operands)
     assert [each.shape for each in results] == [operands[index].shape for index in (2, 0, 1)]
-    for ours, peer, exact in zip(results, contest.peers()[0](*operands), contest.exact(*operands), strict=True):
+    for ours, peer, exact in zip(results, comparison.peers()[0](*operands), comparison.exact(*operands), strict=True):
         assert (ours - exact).norm() < 1e-3 * exact.norm() > (peer - exact).norm() / 3
-    assert contest.passes * case.flops == 3 * 2 * pixels * operands[1].numel()
+    assert comparison.passes * case.flops == 3 * 2 * pixels * operands[1].numel()
 
 
 def test_bench_writes_its_files_and_keeps_names_as_text(tmp_path, monkeypatch, capsys):
     """On the host, with a stand-in for the timer."""
     monkeypatch.setattr(bench, "require_nvidia_gpu", lambda command: None)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a card")
-    monkeypatch.setattr(timing, "contest_for", lambda case, method: contest_for(case, method, "cpu"))
+    monkeypatch.setattr(timing, "contest_for", lambda case, method: comparison_for(case, method, "cpu"))
     monkeypatch.setattr(timing, "median_times_us", lambda contenders, method: [2.0, 3.0])
     names = ["=SUM(A1)", "[bold]b[/i] :smile:", r"$\frac$", "_hidden"]
     rows = "".join(f"{name},{name},conv1d,2,2,9,3,1\n" for name in names) + "uneven,,conv_transpose1d,2,2,9,3,1+0"

@@ -21,7 +21,7 @@ from tilewright.planning import store
 from tilewright.runtime import cache
 from tilewright.runtime.engines import gpu
 
-# For other processes. `tune(rows)` stores a winner as the tuner would, and `tuned(rows)` finds its time.
+# For other processes. `tune(rows)` stores a winner as the autotuner would, and `tuned(rows)` finds its time.
 HELPERS = """
 import os, signal, sys, warnings
 import numpy as np

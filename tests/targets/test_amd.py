@@ -14,7 +14,7 @@ import tilewright as tw
 from tilewright.emulator import Buffer, Run
 from tilewright.lang import Launch
 from tilewright.ops.execute import call
-from tilewright.runtime.engines import Card, source_of
+from tilewright.runtime.engines import GpuEngine, source_of
 from tilewright.targets import clang, named_chip
 from tilewright.targets.amd import compiler, driver, mfma
 
@@ -161,7 +161,7 @@ class StandIn:
 def test_the_launcher_and_its_first_product(monkeypatch, works):
     library = StandIn(works)
     device = driver.Device(library, 0)
-    card, load = Card(device, library.run.chip), device.load
+    card, load = GpuEngine(device, library.run.chip), device.load
     monkeypatch.setattr(device, "load", lambda kernel, code: library.kernels.append(kernel) or load(kernel, code))
     monkeypatch.setattr(call, "engine_for", lambda *_: card)
     with Place("gfx90a") as place:

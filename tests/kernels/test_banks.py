@@ -4,7 +4,7 @@ import pytest
 
 import tilewright as tw
 from tilewright.cli import problems
-from tilewright.cli.bench.comparison import contest_for
+from tilewright.cli.bench.comparison import comparison_for
 from tilewright.cli.bench.results import Method
 
 FIRST = "layout=channels-first"
@@ -21,10 +21,10 @@ CELLS = {"cells": 4, "channels": 8, "columns": 32, "rows": 8}
     ],
 )
 def test_few_accesses_conflict(layer, kernel, config, most_conflicts):
-    contest = contest_for(*problems.read([layer]), Method(), "cpu")
-    operands = contest.operands()
+    comparison = comparison_for(*problems.read([layer]), Method(), "cpu")
+    operands = comparison.operands()
     with tw.emulate("sm90") as run, tw.force(kernel, **config):
-        result, exact = contest.ours(*operands), contest.exact(*operands)
-    assert (result - exact).norm() <= contest.tolerance * exact.norm()
+        result, exact = comparison.ours(*operands), comparison.exact(*operands)
+    assert (result - exact).norm() <= comparison.tolerance * exact.norm()
     (launch,) = (each for each in run.launches if kernel in each.kernel)
     assert launch.bank_conflicts <= most_conflicts

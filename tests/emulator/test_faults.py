@@ -16,7 +16,7 @@ from tilewright.kernels import ALGORITHMS
 from tilewright.lang import f16, f32, i32, i64
 from tilewright.targets.nvidia import mbarrier, threads, tma, wgmma
 from tilewright.targets.nvidia.tensor_map import TENSOR_MAP, TensorMap
-from tilewright.tiles.sm90.pipeline import Ring
+from tilewright.tiles.sm90.pipeline import Pipeline
 from tilewright.tiles.sm90.warpgroup_gemm import WarpgroupGemm
 
 STEPS, TILE_BYTES = 3, 64 * 16 * 2
@@ -186,17 +186,17 @@ def test_lanes_share_a_word_freely_and_wide_ones_take_turns(width, step_bytes, c
 
 
 @contextmanager
-def release_at_once(self, ring):
-    with ring.reading() as stage:
+def release_at_once(self, pipeline):
+    with pipeline.consumer_wait() as stage:
         yield stage
-        ring.release(ring.index)
+        pipeline.release(pipeline.index)
 
 
 @pytest.mark.parametrize(
     ("owner", "name", "replacement", "report"),
     [
-        (WarpgroupGemm, "reading", release_at_once, "race: nothing orders"),
-        (Ring, "drain", lambda self: None, "race: block . may end before"),
+        (WarpgroupGemm, "consumer_wait", release_at_once, "race: nothing orders"),
+        (Pipeline, "drain", lambda self: None, "race: block . may end before"),
         (tma, "fence_proxy", lambda: None, "no proxy fence"),
         (tma, "wait_for_stores", lambda: None, "race"),
     ],

@@ -1,4 +1,4 @@
-"""Scales, residuals, `out`, named layouts and 8-bit types, through every way out, at ragged sizes."""
+"""Scales, residuals, `out`, named layouts and 8-bit types, through every store variant, at ragged sizes."""
 
 import math
 import re
@@ -26,7 +26,7 @@ def smallest(kernel, **settings):
     return force
 
 
-WAYS_OUT = {
+STORE_VARIANTS = {
     "TMA, runs": smallest("im2col", on_rows="filters", pingpong=True),
     "TMA, strips": smallest("halo", on_rows="filters", pingpong=False),
     "pixel rows": smallest("halo", on_rows="pixels"),
@@ -34,7 +34,7 @@ WAYS_OUT = {
     "portable": smallest("portable"),
     "split": smallest("portable", splits=2),
 }
-MAIN_LOOPS = {"Hopper": smallest("gather"), "portable": smallest("portable")}
+MAINLOOPS = {"Hopper": smallest("gather"), "portable": smallest("portable")}
 
 
 def on_every_place(forces):
@@ -50,7 +50,7 @@ def check_layer(where, sizes=(2, 64, 3, 5, 72, 3, 3), dtype=torch.float16, **key
         check_fused(place, *place.layer(*sizes, dtype=dtype)[:2], **keywords)
 
 
-@on_every_place(WAYS_OUT)
+@on_every_place(STORE_VARIANTS)
 @pytest.mark.parametrize(
     "changes",
     [
@@ -63,7 +63,7 @@ def check_layer(where, sizes=(2, 64, 3, 5, 72, 3, 3), dtype=torch.float16, **key
     ],
     ids=["in place", "broadcast", "pitched", "channels-first", "wider", "narrower"],
 )
-def test_every_way_out(where, force, changes):
+def test_every_store_variant(where, force, changes):
     check_layer(where, force=force, **EVERYTHING | changes)
 
 
@@ -139,7 +139,7 @@ def test_stores_are_as_wide_as_alignment_allows(filters, stores):
     assert place.run.instructions["store_global"] == 4 * 2 * stores
 
 
-@on_every_place(WAYS_OUT)
+@on_every_place(STORE_VARIANTS)
 def test_a_residual_is_not_read_when_beta_is_zero(where, force):
     with Place(where) as place:
         x, w, _ = place.layer(1, 64, 5, 7, 72, 3, 3)
@@ -152,13 +152,13 @@ def test_a_residual_is_not_read_when_beta_is_zero(where, force):
         assert sum(read[len(read) // 2 :]) - sum(read[: len(read) // 2]) == nans.nbytes
 
 
-@on_every_place(MAIN_LOOPS)
+@on_every_place(MAINLOOPS)
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda each: getattr(each, "__name__", str(each)))
 def test_every_activation(where, force, activation):
     check_layer(where, (1, 8, 3, 5, 11, 2, 2), bias=True, activation=activation, force=force, out_dtype=torch.float32)
 
 
-@on_every_place(MAIN_LOOPS)
+@on_every_place(MAINLOOPS)
 @pytest.mark.parametrize(
     ("layout", "dtype", "channels"),
     [
@@ -193,7 +193,7 @@ def test_interleaved_matrices(where, force, layout, dtype):
         check_fused(place, a, b, product=True, in_layout=layout, out_layout=layout, residual="whole", force=force)
 
 
-@on_every_place({"im2col": smallest("im2col"), "halo": smallest("halo")} | MAIN_LOOPS)
+@on_every_place({"im2col": smallest("im2col"), "halo": smallest("halo")} | MAINLOOPS)
 @pytest.mark.parametrize(
     ("dtype", "out_dtype"),
     [(torch.int8, None), (torch.int8, torch.float16), (E4M3, torch.float16), (E5M2, E5M2)],

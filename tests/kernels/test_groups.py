@@ -9,7 +9,7 @@ from support import Place, assert_close, by_kind, channels_first, convolution, e
 
 import tilewright as tw
 from tilewright.kernels.direct.banded import Geometry
-from tilewright.tiles.core.form import form_of
+from tilewright.tiles.core.spec import spec_of
 
 FUSED = {"bias": True, "alpha": "array", "residual": "whole", "activation": "silu"}
 
@@ -132,7 +132,7 @@ def test_banded_matrices_are_held_through_the_samples_if_they_fit(kernels, taps,
 
     def force(plans):
         plan = next(each for each in plans if (each.kernel, each.config.get("samples")) == ("banded", 4))
-        assert bool(Geometry(form_of(plan.main_problem), plan.settings, plan.chip).held_words) == held
+        assert bool(Geometry(spec_of(plan.main_problem), plan.settings, plan.chip).held_words) == held
         return tw.force("banded", **plan.config)
 
     check_fused(kernels, x, w, groups=4, padding=taps[0] // 2, force=force, **FUSED)
