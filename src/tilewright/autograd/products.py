@@ -6,11 +6,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from tilewright.ops.describe import operation_for, window
+from tilewright.ops.describe import epilogue, operation_for, window
 from tilewright.ops.execute.dispatch import Perform
 from tilewright.ops.op_call import OpCall
 from tilewright.ops.operation import OpKind
 from tilewright.ops.request import DEFAULTS
+
+# Gradients are logical and have the operands' type, whatever the call asked of its own result.
+_BARE = {name: DEFAULTS[name] for name in epilogue.OPTIONS}
 
 # Each works out one operand's gradient, if it is called.
 Gradients = tuple[Callable[[], Any], Callable[[], Any]]
@@ -21,7 +24,7 @@ class _Passes:
 
     def __init__(self, perform: Perform, op_call: OpCall) -> None:
         self._perform, self._op_call = perform, op_call
-        self._options = DEFAULTS | {name: value for name, value in op_call.options.items() if name in window.OPTIONS}
+        self._options = DEFAULTS | op_call.options | _BARE
 
     def _run(self, kind: OpKind, first: Any, second: Any, size: Any = None) -> Any:
         operation = operation_for(kind, self._op_call.operation.rank)

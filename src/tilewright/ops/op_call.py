@@ -39,7 +39,7 @@ class OpCall(NamedTuple):
     def request(self, tensors: Tensors) -> Request:
         first, second, bias, alpha, residual = tensors
         epilogue = bias, self.alpha if alpha is None else alpha, residual, self.beta, self.activation, None
-        options = tuple(self.options[name] for name in self.operation.options)
+        options = tuple(map(self.options.__getitem__, self.operation.options))
         return request(self.operation, [first, second], *epilogue, options, self.precision, self.shift)
 
     def describe(self, tensors: Tensors) -> Described:

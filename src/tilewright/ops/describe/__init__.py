@@ -1,5 +1,7 @@
 """Checks a call's arguments, and describes it as a `Problem`. No value is read."""
 
+from functools import cache
+
 from tilewright.ops.describe import conv, conv_transpose, gradients, matmul
 from tilewright.ops.operation import Operation, OpKind
 
@@ -7,5 +9,6 @@ _ALL = *conv.OPERATIONS, *conv_transpose.OPERATIONS, *gradients.OPERATIONS, matm
 OPERATIONS = {each.name: each for each in _ALL}
 
 
+@cache
 def operation_for(kind: OpKind, rank: int) -> Operation:
     return OPERATIONS[kind.value.format(rank)]
