@@ -32,13 +32,9 @@ class Winner:
 def _subject(problem: Problem, chip: Chip) -> dict[str, Any]:
     """What a winner holds for. Its text names the file, so a new field may appear only for problems that use it."""
     tensors = {"input": problem.input, "weight": problem.weight, "output": problem.output}
-    residual, activation = problem.residual, problem.activation
     optional = {
-        "residual": residual and [residual.dtype, residual.strides, residual.alignment_bytes, residual.batch],
         "groups": problem.groups > 1 and problem.groups,
         "fp16_sums": problem.allows_fp16_sums,
-        "alpha": problem.alpha is not None,
-        "activation": activation and [name for name, *_ in activation.steps],
         "flipped": problem.flipped,
         "rows": problem.weight.rows,
         "interleaved": problem.interleaving and problem.interleaving.phases,
@@ -49,7 +45,7 @@ def _subject(problem: Problem, chip: Chip) -> dict[str, Any]:
         **{name: value for name, value in optional.items() if value},
         "chip": f"{chip.name}, {chip.sms} SMs",
         **{role: [t.dtype, t.shape, t.strides, t.alignment_bytes, t.batch] for role, t in tensors.items()},
-        "bias": problem.bias is not None,
+        **problem.epilogue.tuning_key(),
         "stride": problem.stride,
         "padding": problem.padding,
         "dilation": problem.dilation,

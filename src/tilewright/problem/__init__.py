@@ -1,6 +1,7 @@
 """What a call asks for, as plain records that every package may import, and the pure rewrites of those."""
 
 from tilewright.problem.convolution import Fallback, Interleaving, Problem, WeightGradient, layer_of
+from tilewright.problem.epilogue import NO_EPILOGUE, EpilogueSpec
 from tilewright.problem.tensor import (
     FNUZ_DTYPES,
     FP8_DTYPES,
@@ -22,8 +23,10 @@ from tilewright.problem.tensor import (
 __all__ = [
     "FNUZ_DTYPES",
     "FP8_DTYPES",
+    "NO_EPILOGUE",
     "VECTOR_BYTES",
     "Axis",
+    "EpilogueSpec",
     "Fallback",
     "Interleaving",
     "Ints",

@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from tilewright.problem.activations import Activation
+from tilewright.problem.epilogue import NO_EPILOGUE, EpilogueSpec
 from tilewright.problem.tensor import Axis, Ints, Tensor, ceil_div, hashed_once
 
 
@@ -49,14 +49,12 @@ class Problem:
     it is `flipped`, the weight's taps count from the last. `structural_padding` only lines up a phase of a transposed
     convolution, so its zeros are no terms of the sums.
 
-    The output is `activation(alpha * (sum + shift) + bias + beta * residual)`, and zero in any channels that it has
-    beyond K. The residual has its shape. `beta`, and an `alpha` with no dimension, stand for numbers passed by value.
+    The output is what the `epilogue` makes of the sums, and zero in any channels that it has beyond K.
     """
 
     input: Tensor
     weight: Tensor
     output: Tensor
-    bias: Tensor | None = None
     stride: Ints = ()
     padding: tuple[tuple[int, int], ...] = ()
     dilation: Ints = ()
@@ -64,24 +62,22 @@ class Problem:
     allows_tf32: bool = False
     splits: int = 1
     fold: Ints = ()
-    alpha: Tensor | None = None
-    beta: Tensor | None = None
-    residual: Tensor | None = None
-    activation: Activation | None = None
+    epilogue: EpilogueSpec = NO_EPILOGUE
     groups: int = 1
     allows_fp16_sums: bool = False
     flipped: bool = False
     interleaving: Interleaving | None = None
-    shift: Tensor | None = None
     structural_padding: bool = False
     fallback: Fallback | None = None
 
     @property
     def operands(self) -> tuple[Tensor, ...]:
         """In the order that a call passes them: the numbers come first, and the output last."""
-        scale, scales = (None, self.alpha) if self.alpha and self.alpha.shape else (self.alpha, None)
-        every = scale, self.beta, self.input, self.weight, self.bias, scales, self.residual, self.shift, self.output
-        return tuple(filter(None, every))
+        return *self.epilogue.numbers, self.input, self.weight, *self.epilogue.arrays, self.output
+
+    @property
+    def residual(self) -> Tensor | None:
+        return self.epilogue.residual
 
     @property
     def filter_dtype(self) -> str:

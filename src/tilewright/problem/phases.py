@@ -103,7 +103,7 @@ def _unreached(problem: Problem, axis: int) -> Iterator[Phases]:
 
 
 def _with_outputs(problem: Problem, view: Callable[[Tensor], Tensor]) -> Problem:
-    return replace(problem, output=view(problem.output), residual=problem.residual and view(problem.residual))
+    return replace(problem, output=view(problem.output), epilogue=problem.epilogue.with_residual(view))
 
 
 def _outputs_of(problem: Problem, tensor: Tensor, chosen: Sequence[Phases]) -> Tensor:
@@ -183,12 +183,11 @@ def _stacked(problem: Problem, piece: Problem, chosen: Sequence[Phases], order: 
         block = (size, outer[0][1]) if outer else None
         return replace(tensor.with_axes(tensor.axes[0], channels, *tensor.axes[2:]), block=block)
 
-    terms = {name: getattr(problem, name) for name in ("shift", "alpha", "bias")}
-    terms = {name: by_filter(term, [0] * problem.rank) for name, term in terms.items() if term and term.shape}
     outputs = _with_outputs(problem, by_pixel)
+    epilogue = outputs.epilogue.with_filter_terms(lambda term: by_filter(term, [0] * problem.rank))
     *_, along_row = tap_strides = problem.weight.strides[2:]
     weight = by_filter(piece.weight, (*tap_strides[:-1], 0 if piece.interleaving else along_row))
-    return replace(piece, weight=weight, output=outputs.output, residual=outputs.residual, **terms)
+    return replace(piece, weight=weight, output=outputs.output, epilogue=epilogue)
 
 
 def phases(problem: Problem) -> list[Problem]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 
-from tilewright.problem import Problem, Tensor, WeightGradient, channels_last, merged, row_major, sum_dtype
+from tilewright.problem import NO_EPILOGUE, Problem, Tensor, WeightGradient, channels_last, merged, row_major, sum_dtype
 
 PARTS = "partial_sums"
 
@@ -20,7 +20,8 @@ def _by_pixel(problem: Problem) -> list[Tensor]:
 def _product(problem: Problem, weight: Tensor, by_pixel: Sequence[Tensor]) -> Problem:
     input, output, *residual = by_pixel
     plain = replace(problem, stride=(), padding=(), dilation=(), padding_mode="zeros")
-    return replace(plain, input=input, weight=weight, output=output, residual=next(iter(residual), None))
+    epilogue = problem.epilogue.with_residual(lambda _: residual[0])
+    return replace(plain, input=input, weight=weight, output=output, epilogue=epilogue)
 
 
 def _is_unpadded(problem: Problem) -> bool:
@@ -60,9 +61,7 @@ def _whole_window_as_pointwise(problem: WeightGradient) -> WeightGradient:
     if (product := _whole_window_as_product(problem.layer)).rank:
         return problem
     input, weight, output = (each.with_axes(*each.axes, each.axes[0]).sliced(2, 0, 1) for each in product.operands)
-    return WeightGradient.of(
-        Problem(input, weight, output, None, (1,), ((0, 0),), (1,), allows_tf32=problem.allows_tf32)
-    )
+    return WeightGradient.of(Problem(input, weight, output, (1,), ((0, 0),), (1,), allows_tf32=problem.allows_tf32))
 
 
 def _with_fewer_batch_axes(problem: Problem) -> Problem:
@@ -141,14 +140,4 @@ def split_k(problem: Problem, splits: int) -> Problem:
     part = Tensor.dense(PARTS, sum_dtype(problem.input.dtype), output.shape, parts_order(output))
     for size in (*(size for size, _ in output.batch), splits):
         part = replace(part, batch=(*part.batch, (size, max(part.size, 1))))
-    return replace(
-        problem,
-        output=part,
-        splits=splits,
-        shift=None,
-        bias=None,
-        alpha=None,
-        beta=None,
-        residual=None,
-        activation=None,
-    )
+    return replace(problem, output=part, splits=splits, epilogue=NO_EPILOGUE)

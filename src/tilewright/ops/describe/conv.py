@@ -36,7 +36,7 @@ def _describe(
     allowances = checks.allowances(accumulate, precision)
 
     def bare(input: Tensor, output: Tensor) -> Problem:
-        return Problem(input, weight, output, None, strides, pads, dilations, padding_mode, groups=groups, **allowances)
+        return Problem(input, weight, output, strides, pads, dilations, padding_mode, groups=groups, **allowances)
 
     return images.described(bare, given, (weight.shape[0], *sizes), tensors, activation, out_dtype, out_layout)
 

@@ -44,9 +44,7 @@ def _describe(
     allowances = checks.allowances(accumulate, precision)
 
     def bare(input: Tensor, output: Tensor) -> Problem:
-        return Problem(
-            input, by_filter(weight, groups), output, None, strides, pads, dilations, groups=groups, **allowances
-        )
+        return Problem(input, by_filter(weight, groups), output, strides, pads, dilations, groups=groups, **allowances)
 
     shape = weight.shape[1] * groups, *sizes
     return images.described(bare, given, shape, tensors, activation, out_dtype, out_layout)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.ops.describe import checks
-from tilewright.problem import Problem, Tensor, activations, sum_dtype
+from tilewright.problem import EpilogueSpec, Problem, Tensor, activations, sum_dtype
 from tilewright.problem.activations import Activation
 
 # A call's arrays and numbers, by the names of their arguments.
@@ -96,6 +96,4 @@ def complete(
                 f"residual must be in out_layout {layout}, as {result.shape} is, not of shape {residual.shape}"
             )
         residual = bare(_broadcast(residual, result)).output
-    return replace(
-        problem, shift=shift, bias=bias, alpha=alpha, residual=residual, beta=tensors.get("beta"), activation=activation
-    )
+    return replace(problem, epilogue=EpilogueSpec(bias, alpha, tensors.get("beta"), residual, shift, activation))

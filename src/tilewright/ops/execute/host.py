@@ -105,16 +105,17 @@ def _epilogue(problem: Problem, sums: NDArray[Any], terms: Mapping[str, Any], ti
     type: Any = np.int32 if problem.output.dtype == "int32" else np.float32
     # int8 sums wrap at 32 bits, as the tensor cores' do.
     value = (sums.astype(np.int64).astype(np.int32) if problem.input.dtype == "int8" else sums).astype(type, copy=False)
-    if problem.shift:
+    bias, alpha, beta, residual, shift, activation = problem.epilogue
+    if shift:
         value = value + terms["shift"].astype(type)
-    if problem.alpha:
+    if alpha:
         value = value * np.asarray(terms["alpha"], type)
-    if problem.bias:
+    if bias:
         value = value + terms["bias"].astype(type)
-    if problem.residual and terms["beta"]:
+    if residual and beta and terms["beta"]:
         value = value + type(terms["beta"]) * _channels(terms["residual"][tile], problem.filters).astype(type)
-    if problem.activation:
-        value = problem.activation.follow(value, partial(getattr, np), type)
+    if activation:
+        value = activation.follow(value, partial(getattr, np), type)
     return converted(np.broadcast_to(value, sums.shape), element_type(problem.output.dtype))
 
 

@@ -191,7 +191,7 @@ def _panel_rows(layer: Problem) -> int:
 @lru_cache(maxsize=256)
 def spec_of(problem: Problem) -> KernelSpec:
     types = element_type(problem.input.dtype), element_type(problem.filter_dtype)
-    per_filter = (term for term in (problem.shift, problem.alpha, problem.bias) if term and term.shape)
+    epilogue = problem.epilogue
     padded = (size + sum(pad) for size, pad in zip(problem.input_size, problem.padding, strict=True))
     terms = problem.terms / problem.splits
     group = (problem.channels, problem.group_filters) if problem.groups > 1 else None
@@ -203,9 +203,9 @@ def spec_of(problem: Problem) -> KernelSpec:
         weight=Access.of(problem.weight),
         output=Access.of(problem.output, filters),
         residual=Access.of(problem.residual, filters) if problem.residual else None,
-        filter_terms=tuple((term.name, element_type(term.dtype), len(term.rows)) for term in per_filter),
-        scaled=problem.alpha is not None and not problem.alpha.shape,
-        activation=problem.activation,
+        filter_terms=tuple((term.name, element_type(term.dtype), len(term.rows)) for term in epilogue.filter_terms),
+        scaled=epilogue.alpha in epilogue.numbers,
+        activation=epilogue.activation,
         padded_filters=problem.output.shape[1] > problem.filters,
         stores_planes=all(_has_planes(tensor) for tensor in (problem.output, problem.residual) if tensor),
         product_types=types if problem.input.itemsize < 4 else (tf32, tf32) if problem.allows_tf32 else None,

@@ -74,9 +74,9 @@ class Strided:
         return itertools.accumulate(itertools.repeat(self.channel * width), initial=first)
 
 
-def nested_row_bytes(name: str, axes: int, row: Value) -> Value:
-    """The offset of a row of the problem's field `name`, whose rows run through so many axes."""
-    tensor = attrgetter(name)
+def nested_row_bytes(field: str, axes: int, row: Value) -> Value:
+    """The offset of a row of a problem's `field`, such as "epilogue.bias", whose rows run through so many axes."""
+    tensor, name = attrgetter(field), field.rpartition(".")[-1]
 
     def size(axis: int) -> Divisor:
         return Divisor.declare(f"{name}_rows", lambda problem: tensor(problem).rows[axis][0], row.type)

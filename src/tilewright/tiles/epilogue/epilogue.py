@@ -63,8 +63,8 @@ def term_names(spec: KernelSpec) -> list[str]:
 def _term_loader(name: str, type: Type, row_axes: int) -> Callable[[Value, Value], Value]:
     start = pointer(name)
     if row_axes:
-        return lambda filter, exists: load(type, start + nested_row_bytes(name, row_axes, filter), exists)
-    stride_bytes = parameter(f"{name}_stride_bytes", lambda p: getattr(p, name).strides[0] * type.bytes, i64)
+        return lambda filter, exists: load(type, start + nested_row_bytes(f"epilogue.{name}", row_axes, filter), exists)
+    stride_bytes = parameter(f"{name}_stride_bytes", lambda p: getattr(p.epilogue, name).strides[0] * type.bytes, i64)
     return lambda filter, exists: load(type, start + filter.to(i64) * stride_bytes, exists)
 
 

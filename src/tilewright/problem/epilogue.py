@@ -1,0 +1,58 @@
+"""What becomes of a problem's sums before they are stored."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from tilewright.problem.activations import Activation
+from tilewright.problem.tensor import Tensor
+
+
+class EpilogueSpec(NamedTuple):
+    """`activation(alpha * (sum + shift) + bias + beta * residual)`. With no field set, the sums are stored as they are.
+
+    A tensor with no dimension stands for a number that is passed by value, and one with a single dimension has a value
+    for each filter. The residual has the output's shape. The fields are in the order in which a call passes them.
+    """
+
+    bias: Tensor | None = None
+    alpha: Tensor | None = None
+    beta: Tensor | None = None
+    residual: Tensor | None = None
+    shift: Tensor | None = None
+    activation: Activation | None = None
+
+    @property
+    def numbers(self) -> list[Tensor]:
+        return [each for each in self if isinstance(each, Tensor) and not each.shape]
+
+    @property
+    def arrays(self) -> list[Tensor]:
+        return [each for each in self if isinstance(each, Tensor) and each.shape]
+
+    @property
+    def filter_terms(self) -> list[Tensor]:
+        """The arrays with a value for each filter, in the order in which they are applied."""
+        return [each for each in reversed(self.arrays) if len(each.shape) == 1]
+
+    def with_filter_terms(self, view: Callable[[Tensor], Tensor]) -> EpilogueSpec:
+        viewed: dict[str, Any] = {each.name: view(each) for each in self.filter_terms}
+        return self._replace(**viewed)
+
+    def with_residual(self, view: Callable[[Tensor], Tensor]) -> EpilogueSpec:
+        return self._replace(residual=view(self.residual)) if self.residual else self
+
+    def tuning_key(self) -> dict[str, Any]:
+        """What a stored winner depends on. Stored files are named by it, so a new entry is left out where unused."""
+        # Every field is unpacked, so that a new one cannot be overlooked. The winner depends on no beta or shift.
+        bias, alpha, _beta, residual, _shift, activation = self
+        optional = {
+            "residual": residual and [residual.dtype, residual.strides, residual.alignment_bytes, residual.batch],
+            "alpha": alpha is not None,
+            "activation": activation and [name for name, *_ in activation.steps],
+        }
+        return {name: value for name, value in optional.items() if value} | {"bias": bias is not None}
+
+
+NO_EPILOGUE = EpilogueSpec()
