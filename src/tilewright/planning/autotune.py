@@ -10,10 +10,10 @@ from typing import Any
 from tilewright.planning.plan import Plan
 from tilewright.problem import Tensor, ceil_div
 from tilewright.runtime.engines import CudaEngine
+from tilewright.tiles.core.settings import VARIANT, marked
 
 CONTENDERS, OF_EACH_KIND, COARSE_ROUNDS = 20, 2, 3
 FINALISTS, FINE_ROUNDS = 5, 11
-KIND_SETTINGS = ("on_rows", "pingpong", "depth", "packed_groups", "staged", "samples")
 
 MAX_COPIES = 24
 MIN_LAUNCHES = 4
@@ -83,7 +83,8 @@ def contenders(plans: Sequence[Plan]) -> list[Plan]:
     chosen: list[Plan] = []
     kinds: Counter[tuple[Any, ...]] = Counter()
     for plan in plans:
-        kind = plan.kernel, plan.splits > 1, type(plan), *map(plan.config.get, KIND_SETTINGS)
+        variants = map(plan.config.get, marked(type(plan.settings), VARIANT))
+        kind = plan.kernel, plan.splits > 1, plan.packed_groups, type(plan), *variants
         if len(chosen) < CONTENDERS or (kinds[kind] < OF_EACH_KIND and plan.predicted_us < 1.5 * plans[0].predicted_us):
             chosen.append(plan)
             kinds[kind] += 1

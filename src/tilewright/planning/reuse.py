@@ -7,20 +7,16 @@ from typing import Any
 
 from tilewright.planning.plan import Plan
 from tilewright.problem import WeightGradient
+from tilewright.tiles.core.settings import SAME_BITS, marked
 
 MOST_SLOWDOWN = 1.15
-
-# These say who adds which sums and how the operands travel, but not in what order any one sum is added.
-_TILE_SETTINGS = {"filters", "pixels", "rows", "samples", "warp_filters", "warp_pixels", "on_rows", "pingpong"}
-_TILE_SETTINGS |= {"thread_filters", "thread_columns", "thread_rows", "staged", "store_passes", "multicast"}
-_TILE_SETTINGS |= {"stages", "patches", "resident", "patch_places", "bands", "run"}
 
 _taken: set[tuple[Any, ...]] = set()
 
 
 def sum_order(plan: Plan) -> tuple[Any, ...]:
     """Plans that agree in this give the same bits. A weight gradient's tiles also cut up its sums."""
-    free = set() if isinstance(plan.problem, WeightGradient) else _TILE_SETTINGS
+    free = () if isinstance(plan.problem, WeightGradient) else marked(type(plan.settings), SAME_BITS)
     return plan.kernel, *(value for name, value in plan.config.items() if name not in free)
 
 

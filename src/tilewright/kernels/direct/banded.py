@@ -50,6 +50,7 @@ from tilewright.targets.nvidia.mma import SIDE, SQUARE
 from tilewright.targets.nvidia.threads import any_lane
 from tilewright.targets.warp_instruction import WarpInstruction
 from tilewright.tiles.core.promotion import clear
+from tilewright.tiles.core.settings import SameBits, Variant
 from tilewright.tiles.core.spec import KernelSpec, spec_of
 from tilewright.tiles.direct.box_copy import finish_copies
 from tilewright.tiles.direct.box_fallback import exact_staged
@@ -71,7 +72,7 @@ Matrix = dict[tuple[int, int], Value]
 
 @dataclass(frozen=True)
 class Config(BoxTiling):
-    samples: int
+    samples: Variant[SameBits[int]]
     # The patch's columns, and how many of them come before the first tap. Where the box spans the image, the padding
     # on both sides is left out, and the lead is negative.
     patch_columns: int

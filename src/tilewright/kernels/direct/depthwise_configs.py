@@ -12,6 +12,7 @@ from tilewright.kernels.direct import common
 from tilewright.lang import f16, f32
 from tilewright.problem import VECTOR_BYTES, Ints, Problem, ceil_div, round_up
 from tilewright.targets import Chip
+from tilewright.tiles.core.settings import SameBits, Variant
 from tilewright.tiles.core.spec import IEEE_PROMOTION_TERMS, KernelSpec, spec_of
 from tilewright.tiles.core.thread_map import ThreadMap
 from tilewright.tiles.direct.box_loaders import column_run, input_lead, patch_spread
@@ -40,13 +41,13 @@ _THREADS_ACROSS, _THREADS_DOWN = (1, 2, 4, 7, 8, 14, 16, 32, 64, 128), (1, 2, 4,
 
 @dataclass(frozen=True)
 class Config(BoxTiling):
-    thread_filters: int
-    thread_columns: int
-    thread_rows: int
+    thread_filters: SameBits[int]
+    thread_columns: SameBits[int]
+    thread_rows: SameBits[int]
     # The patch's unused columns on the left, which bring its start to a whole vector of the input.
     lead: int
-    staged: bool
-    samples: int
+    staged: Variant[SameBits[bool]]
+    samples: Variant[SameBits[int]]
 
 
 @common.remembered

@@ -38,6 +38,7 @@ from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel, warp_instruction
 from tilewright.targets.nvidia.mma import SIDE, SQUARE
 from tilewright.tiles.core.promotion import clear
+from tilewright.tiles.core.settings import SameBits, Variant
 from tilewright.tiles.core.spec import KernelSpec, spec_of
 from tilewright.tiles.core.strided import Strided
 from tilewright.tiles.direct.box_fallback import exact_runs
@@ -58,7 +59,7 @@ RUN = 4
 class Config(BoxTiling):
     # The patch's unused columns on the left, which bring its start to a whole vector of the input.
     lead: int
-    samples: int
+    samples: Variant[SameBits[int]]
     # The groups that act as one. Their zeros are made as the filters load, which saves repacking them.
     merged: int
 

@@ -47,6 +47,7 @@ from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel
 from tilewright.targets.nvidia import mma
 from tilewright.tiles.core.promotion import clear
+from tilewright.tiles.core.settings import SameBits, Variant
 from tilewright.tiles.core.spec import KernelSpec, spec_of
 from tilewright.tiles.direct.box_fallback import exact_staged
 from tilewright.tiles.direct.box_loaders import load_patch, load_taps, patch_spread
@@ -63,8 +64,8 @@ LEAST_TAPS, MOST_SIDE_TAPS = 16, 9
 
 @dataclass(frozen=True)
 class Config(BoxTiling):
-    thread_rows: int
-    samples: int
+    thread_rows: SameBits[int]
+    samples: Variant[SameBits[int]]
 
 
 @common.remembered

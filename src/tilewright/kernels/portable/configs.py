@@ -15,6 +15,7 @@ from tilewright.targets import Chip
 from tilewright.targets.capabilities import warp_instruction, warp_instructions
 from tilewright.targets.warp_instruction import WarpInstruction
 from tilewright.tiles.core.schedule import tile_count
+from tilewright.tiles.core.settings import SameBits
 from tilewright.tiles.core.spec import (
     FP8_PROMOTION_TERMS,
     IEEE_PROMOTION_TERMS,
@@ -60,8 +61,8 @@ _REGISTER_BUDGET = 176
 
 @dataclass(frozen=True)
 class Config(Tiling):
-    warp_filters: int
-    warp_pixels: int
+    warp_filters: SameBits[int]
+    warp_pixels: SameBits[int]
 
     @property
     def warps(self) -> int:

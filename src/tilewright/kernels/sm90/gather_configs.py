@@ -15,6 +15,7 @@ from tilewright.targets import Chip
 from tilewright.targets.nvidia.swizzle import SPANS_BYTES
 from tilewright.targets.nvidia.threads import LANES
 from tilewright.tiles.core.schedule import tile_count
+from tilewright.tiles.core.settings import SameBits
 from tilewright.tiles.core.spec import NARROW_LIMIT, PROMOTION_TERMS, KernelSpec, spec_of
 from tilewright.tiles.core.tiling import HopperTiling
 from tilewright.tiles.sm90.bands import BandGeometry, band_geometry
@@ -38,14 +39,14 @@ Fold = Literal["none", "stride", "row", "all"]
 
 @dataclass(frozen=True)
 class Config(HopperTiling):
-    stages: int
-    patches: int
-    resident: bool
-    patch_places: int
+    stages: SameBits[int]
+    patches: SameBits[int]
+    resident: SameBits[bool]
+    patch_places: SameBits[int]
     shared_dimensions: int
-    bands: int
+    bands: SameBits[int]
     # The neighbouring places that one load fills.
-    run: int
+    run: SameBits[int]
     fold: Fold
 
     def geometry(self, problem: Problem) -> BandGeometry:

@@ -22,6 +22,7 @@ from tilewright.targets import Chip
 from tilewright.targets.nvidia.tensor_map import MAX_BOX
 from tilewright.tiles.core.pixels import Strips, strip_count
 from tilewright.tiles.core.schedule import Schedule, tile_count
+from tilewright.tiles.core.settings import SameBits
 from tilewright.tiles.core.spec import PROMOTION_TERMS, KernelSpec, spec_of
 from tilewright.tiles.core.tiling import HopperTiling
 from tilewright.tiles.epilogue.fallback import exact_fragment
@@ -36,9 +37,9 @@ MAX_PATCHES = 4
 
 @dataclass(frozen=True)
 class Config(HopperTiling):
-    stages: int
-    patches: int
-    resident: bool
+    stages: SameBits[int]
+    patches: SameBits[int]
+    resident: SameBits[bool]
 
 
 def _fittings(problem: Problem, spec: KernelSpec, tiling: HopperTiling, chip: Chip) -> Iterator[Config]:

@@ -25,6 +25,7 @@ from tilewright.targets.nvidia.swizzle import SPANS_BYTES
 from tilewright.targets.nvidia.tensor_map import IM2COL_BITS, MAX_TRAVERSAL_STRIDE
 from tilewright.tiles.core.pixels import LinearPixels
 from tilewright.tiles.core.schedule import Schedule, tile_count
+from tilewright.tiles.core.settings import SameBits
 from tilewright.tiles.core.spec import KernelSpec, spec_of
 from tilewright.tiles.core.tiling import HopperTiling
 from tilewright.tiles.core.window import Window
@@ -38,7 +39,7 @@ from tilewright.tiles.sm90.warpgroup_gemm import WarpgroupGemm
 
 @dataclass(frozen=True)
 class Config(HopperTiling):
-    stages: int
+    stages: SameBits[int]
 
 
 def _check_window(problem: Problem) -> None:

@@ -5,14 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from tilewright.tiles.core.settings import SameBits, Variant
+
 
 @dataclass(frozen=True)
 class Tiling:
     """A block computes tiles of `filters` by `pixels` outputs, taking `depth` terms of each sum in one step."""
 
-    filters: int
-    pixels: int
-    depth: int
+    filters: SameBits[int]
+    pixels: SameBits[int]
+    depth: Variant[int]
 
     @property
     def blocks_sharing_filters(self) -> int:
@@ -30,13 +32,13 @@ class Tiling:
 @dataclass(frozen=True)
 class HopperTiling(Tiling):
     # The operand on wgmma's side of 64 rows. The other's tile may be any multiple of 8.
-    on_rows: Literal["filters", "pixels"]
+    on_rows: Variant[SameBits[Literal["filters", "pixels"]]]
     # The two consumer warpgroups take whole tiles in turns, instead of half of each tile's rows.
-    pingpong: bool
+    pingpong: Variant[SameBits[bool]]
     # The operand that a pair of blocks have in common. Each loads half of it into both.
-    multicast: Literal["none", "filters", "pixels"]
+    multicast: SameBits[Literal["none", "filters", "pixels"]]
     # TMA stores a tile in this many passes, from a buffer that much smaller. With none, threads store it.
-    store_passes: int
+    store_passes: SameBits[int]
 
     @property
     def group_shape(self) -> tuple[int, int]:

@@ -16,14 +16,15 @@ from functools import lru_cache
 from tilewright.lang import Value, block_index, parameter, thread_index
 from tilewright.problem import Ints, Problem, ceil_div
 from tilewright.tiles.core.divide import Divisor, unravel
+from tilewright.tiles.core.settings import SameBits
 from tilewright.tiles.core.spec import KernelSpec, spec_of
 
 
 @dataclass(frozen=True)
 class BoxTiling:
-    filters: int
+    filters: SameBits[int]
     columns: int
-    rows: int
+    rows: SameBits[int]
 
     @property
     def cluster(self) -> int:

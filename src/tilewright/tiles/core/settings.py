@@ -1,0 +1,23 @@
+"""Marks on a config's fields, which tell planning what a setting does without planning knowing its name."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Annotated, TypeVar, get_type_hints
+
+T = TypeVar("T")
+
+SAME_BITS, VARIANT = "same bits", "variant"
+
+# The setting says who adds which sums or how operands travel, but not in what order any one sum is added.
+SameBits = Annotated[T, SAME_BITS]
+
+# The setting chooses among code paths that the cost model compares poorly, so the autotuner tries each.
+Variant = Annotated[T, VARIANT]
+
+
+@cache
+def marked(config: type, mark: str) -> tuple[str, ...]:
+    """The names of a config's settings that have this mark."""
+    hints = get_type_hints(config, include_extras=True)
+    return tuple(name for name, hint in hints.items() if mark in getattr(hint, "__metadata__", ()))
