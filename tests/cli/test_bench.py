@@ -82,7 +82,7 @@ def test_bench_writes_its_files_and_keeps_names_as_text(tmp_path, monkeypatch, c
     """On the host, with a stand-in for the timer."""
     monkeypatch.setattr(bench, "require_nvidia_gpu", lambda command: None)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a card")
-    monkeypatch.setattr(timing, "contest_for", lambda case, method: comparison_for(case, method, "cpu"))
+    monkeypatch.setattr(timing, "comparison_for", lambda case, method: comparison_for(case, method, "cpu"))
     monkeypatch.setattr(timing, "median_times_us", lambda contenders, method: [2.0, 3.0])
     names = ["=SUM(A1)", "[bold]b[/i] :smile:", r"$\frac$", "_hidden"]
     rows = "".join(f"{name},{name},conv1d,2,2,9,3,1\n" for name in names) + "uneven,,conv_transpose1d,2,2,9,3,1+0"

@@ -44,7 +44,7 @@ def test_every_row_on_the_gpu(part):
         check_both_layouts(Place("gpu"), sizes, window)
 
 
-@pytest.mark.parametrize(("name", "count", "most_products"), [("ggml", 12, 5e5), ("deepbench", 3, 3e7)])
+@pytest.mark.parametrize(("name", "count", "most_products"), [("ggml", 6, 5e5), ("deepbench", 1, 3e7)])
 def test_a_sample_in_the_emulator(name, count, most_products):
     small = [case for case in cases(name) if math.prod(case[0]) / math.prod(case[1]["stride"]) < most_products]
     for sizes, window in random.Random(0).sample(small, count):

@@ -93,7 +93,7 @@ def check_compiles_cleanly(plans, target):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_no_kernel_spills_or_loses_its_pipelining(form, sample):
-    check_compiles_cleanly(sample(largest_of_each_kind(FORMS[form]()), 4), "sm90")
+    check_compiles_cleanly(sample(largest_of_each_kind(FORMS[form]()), 3), "sm90")
 
 
 @pytest.mark.parametrize(

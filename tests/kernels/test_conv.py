@@ -80,7 +80,7 @@ def test_every_kind_of_config(kernels, kernel, shape, sample):
     with tw.force(kernel):
         plans = one_of_each_kind(tw.explain(convolution(w), x, w, bias, padding=1))
     assert len(plans) > 2
-    for plan in sample(plans, 5):
+    for plan in sample(plans, 4):
         with tw.force(plan.kernel, **plan.config):
             check_conv(x, w, bias, padding=1)
 

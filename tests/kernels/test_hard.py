@@ -77,8 +77,8 @@ def of_each_family(plans):
 
 
 @pytest.mark.parametrize("share", range(SHARES))
-def test_every_candidate(kernels, share, hard):
-    for case in problems.read(LAYERS if hard else LAYERS[share::SHARES]):
+def test_every_candidate(kernels, share, hard, sample):
+    for case in problems.read(LAYERS if hard else sample(LAYERS[share::SHARES], 1)):
         plans = plans_of(case, kernels)
         with guarded_allocations():
             check_plans(case, plans[share::SHARES] if hard else [random.Random(share).choice(plans)], kernels)

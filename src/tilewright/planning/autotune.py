@@ -83,7 +83,7 @@ def contenders(plans: Sequence[Plan]) -> list[Plan]:
     chosen: list[Plan] = []
     kinds: Counter[tuple[Any, ...]] = Counter()
     for plan in plans:
-        variants = map(plan.config.get, marked(type(plan.settings), VARIANT))
+        variants = map(plan.config.get, marked(plan.settings, VARIANT))
         kind = plan.kernel, plan.splits > 1, plan.packed_groups, type(plan), *variants
         if len(chosen) < CONTENDERS or (kinds[kind] < OF_EACH_KIND and plan.predicted_us < 1.5 * plans[0].predicted_us):
             chosen.append(plan)

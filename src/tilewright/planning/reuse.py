@@ -16,7 +16,7 @@ _taken: set[tuple[Any, ...]] = set()
 
 def sum_order(plan: Plan) -> tuple[Any, ...]:
     """Plans that agree in this give the same bits. A weight gradient's tiles also cut up its sums."""
-    free = () if isinstance(plan.problem, WeightGradient) else marked(type(plan.settings), SAME_BITS)
+    free = () if isinstance(plan.problem, WeightGradient) else marked(plan.settings, SAME_BITS)
     return plan.kernel, *(value for name, value in plan.config.items() if name not in free)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, partial
 from typing import Annotated, TypeVar, get_type_hints
 
 T = TypeVar("T")
@@ -16,8 +16,10 @@ SameBits = Annotated[T, SAME_BITS]
 Variant = Annotated[T, VARIANT]
 
 
-@cache
-def marked(config: type, mark: str) -> tuple[str, ...]:
+_hints = cache(partial(get_type_hints, include_extras=True))
+
+
+def marked(config: object, mark: str) -> tuple[str, ...]:
     """The names of a config's settings that have this mark."""
-    hints = get_type_hints(config, include_extras=True)
+    hints = _hints(type(config))
     return tuple(name for name, hint in hints.items() if mark in getattr(hint, "__metadata__", ()))
