@@ -165,13 +165,13 @@ def test_explain_draws_each_kind_of_kernel(tmp_path, monkeypatch, problem, targe
 
 
 def test_explain_gives_many_problems_a_row_each_with_their_names_as_text(tmp_path, capsys):
-    names = ["@cmd|x", "[red]a[/]", "b\x1b[2J", "+1"]
+    names = ["@cmd|x", "[red]a[/]", "b\x1b[2J", "+1", "c\u200dd"]
     (tmp_path / "in.csv").write_text("name,op,m,n,k\n" + "".join(f"{name},matmul,8,16,32\n" for name in names))
     run_explain(problems.read([str(tmp_path / "in.csv")]), None, False, tmp_path / "out.csv", None)
     printed, rows = capsys.readouterr().out, list(csv.DictReader((tmp_path / "out.csv").read_text().splitlines()))
     assert "[red]a[/]" in printed
     assert "\x1b" not in printed
-    assert [row["name"] for row in rows] == ["'@cmd|x", "[red]a[/]", "b [2J", "'+1"]
+    assert [row["name"] for row in rows] == ["'@cmd|x", "[red]a[/]", "b [2J", "'+1", "c\u200dd"]
     assert {(row["output"], row["version"]) for row in rows} == {("8x16", "1")}
 
 

@@ -206,6 +206,7 @@ SAVED = {
     "semicolons": CLEAN.replace(",", ";"),
     "tabs": CLEAN.replace(",", "\t"),
     "a byte-order mark": "\ufeff" + CLEAN,
+    "colours": "".join(f"\x1b[1;32m{line}\x1b[0m\n" for line in CLEAN.splitlines()),
     "other case": CLEAN.upper().replace("STEM", "stem").replace("FRONT", "front"),
     "blank rows": "\n,,,,,,,\n" + CLEAN.replace("\n", "\n\n,,,,,,,\n"),
     "a title": "Layers of our model, from May,,,,,,\n\n" + CLEAN,

@@ -202,9 +202,9 @@ def test_no_plan_leaves_a_million_terms_in_one_accumulator():
 
 @pytest.mark.parametrize("kernel", ["patch_gradient", "banded_gradient", "depthwise_gradient"])
 def test_long_sums_are_added_up_in_their_parts(monkeypatch, kernel):
-    for module in ("tiles.core.spec", "kernels.gradients.summed"):
+    for module in ("tiles.core.spec", "kernels.wgrad.common"):
         monkeypatch.setattr(f"tilewright.{module}.PROMOTION_TERMS", 256)
-    for module in ("tiles.core.spec", "kernels.gradients.depthwise"):
+    for module in ("tiles.core.spec", "kernels.wgrad.depthwise"):
         monkeypatch.setattr(f"tilewright.{module}.IEEE_PROMOTION_TERMS", 256)
     with Place("emulator"):
         x, w, gradient = operands(Place("host"), 11, 2, 1, 1, (15, 15), (5, 6), {"padding": 2})

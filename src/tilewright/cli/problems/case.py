@@ -157,6 +157,11 @@ def _gradient(layer: Case, kind: OpName, found: dict[str, Any]) -> Case:
     return case
 
 
+def _printable(text: str) -> str:
+    """Control characters would steer the terminal. The two joiners are part of words and of emoji."""
+    return "".join(each if each.isprintable() or each in "\u200c\u200d" else " " for each in text)
+
+
 def case_of(given: Given) -> Case:
     """Raises ValueError or TypeError if the settings are no problem that we can run."""
     kind, found = settings.read(given)
@@ -164,10 +169,7 @@ def case_of(given: Given) -> Case:
     limits = _REPORTED_LIMITS if settings.REPORTED in given else _LIMITS
     case = _convolution(kind, found, dtype, *limits) if kind.rank else _product(found, dtype)
     case = _gradient(case, kind, found) if kind.gradient else _with_epilogue(case, found)
-    # Control characters would steer the terminal.
-    name, family = (
-        "".join(each if each.isprintable() else " " for each in given.get(key, "")) for key in settings.LABELS
-    )
+    name, family = (_printable(given.get(key, "")) for key in settings.LABELS)
     precision = found["precision"] if dtype == "float32" else None
     case = replace(case, precision=precision, text=text, name=name or text, family=family or "problems")
     _array("output", case.result.dtype, case.result.shape, "row-major")

@@ -29,6 +29,8 @@ _REMARKS = {"count", "comment", "comments", "description", "note", "notes", "rem
 # In 1,250 the comma could also be a thousands separator.
 _DECIMAL_COMMA = re.compile(r"^(?!-?[1-9]\d{0,2},\d{3}$)(-?\d+),(\d+)$")
 
+_COLOURS = re.compile(r"\x1b\[[0-9;:]*m")
+
 # Where a problem was found, and its settings.
 Entry = tuple[str, Given]
 
@@ -50,7 +52,7 @@ def _text(path: Path) -> str:
     decoded = charset_normalizer.from_bytes(contents, threshold=1, cp_isolation=ENCODINGS).best()
     if decoded is None:
         raise ValueError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252: save it as CSV UTF-8")
-    return str(decoded)
+    return _COLOURS.sub("", str(decoded))
 
 
 def _find_header(text: str) -> tuple[int, str] | None:
@@ -124,7 +126,7 @@ def _log(path: Path, text: str) -> Iterator[Entry]:
 def entries(path: Path) -> Iterator[Entry]:
     text = _text(path)
     header = _find_header(text)
-    found = _table(path, text, *header) if header else _log(path, lines.without_colours(text))
+    found = _table(path, text, *header) if header else _log(path, lines.without_terminal_codes(text))
     if (first := next(found, None)) is None:
         wanted = "rows below its header" if header else "header such as op,c,k,size,taps, and no line with a problem"
         raise ValueError(f"{path} has no {wanted}")

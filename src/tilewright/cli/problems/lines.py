@@ -22,12 +22,12 @@ _SHELL_SYNTAX = re.compile(r"[#|&;]|[12]?>")
 _TERMINAL_CODES = re.compile(r"\x1b(\[[0-9;:?]*[A-Za-z]|\(B)")
 
 
-def without_colours(text: str) -> str:
+def without_terminal_codes(text: str) -> str:
     return _TERMINAL_CODES.sub("", text)
 
 
 def is_command(line: str) -> bool:
-    return bool(_CALL.search(without_colours(line)))
+    return bool(_CALL.search(without_terminal_codes(line)))
 
 
 def _short_form_start(line: str) -> int | None:
@@ -49,7 +49,7 @@ def _words(text: str) -> list[str]:
 
 
 def problems(line: str) -> Iterator[Given]:
-    if not (call := _CALL.search(line := without_colours(line))):
+    if not (call := _CALL.search(line := without_terminal_codes(line))):
         op, *words = _words(line[_short_form_start(line) :])
         yield settings.from_words([f"op={op}", *words])
     elif call[1] == "MIOpenDriver":

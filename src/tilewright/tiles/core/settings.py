@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cache, partial
-from typing import Annotated, TypeVar, get_type_hints
+from typing import Annotated, Any, TypeVar, get_type_hints
 
 T = TypeVar("T")
 
@@ -16,7 +17,7 @@ SameBits = Annotated[T, SAME_BITS]
 Variant = Annotated[T, VARIANT]
 
 
-_hints = cache(partial(get_type_hints, include_extras=True))
+_hints: Callable[[type], dict[str, Any]] = cache(partial(get_type_hints, include_extras=True))
 
 
 def marked(config: object, mark: str) -> tuple[str, ...]:
