@@ -174,7 +174,14 @@ def test_drawn_graphs(where, training, number, monkeypatch):
         def function(inputs):
             return [graph(own) for graph, own in zip(graphs, inputs, strict=True)]
 
-        compiled = outcome(torch.compile(function, backend="tilewright", fullgraph=True), inputs, training)
+        try:
+            compiled = outcome(torch.compile(function, backend="tilewright", fullgraph=True), inputs, training)
+        except AssertionError as error:
+            if "replication_pad2d_backward" not in str(error):
+                raise
+            with pytest.raises(AssertionError, match="replication_pad2d_backward"):
+                outcome(torch.compile(function), inputs, training)
+            pytest.skip("plain torch.compile fails too: PyTorch misstates the strides of a replication's gradient")
         assert call._prepare.cache_info().currsize
     eager = outcome(function, inputs, training)
     plain = functools.cache(lambda: outcome(torch.compile(function), inputs, training))
