@@ -13,7 +13,7 @@ from unicorn import riscv_const as riscv
 from tilewright.emulator import Run
 from tilewright.lang.tree import Pointer
 from tilewright.runtime.binaries import binary
-from tilewright.runtime.engines import source_of
+from tilewright.targets.toolchains import source_of
 from tilewright.targets.vortex import arguments, wmma
 
 PAGE, FIRST_ARRAY, SHARED, BANKS = 4096, 0xA0000000, 0xFF000000, 8

@@ -131,7 +131,7 @@ def test_explain_needs_no_gpu(tmp_path):
     assert facts["kernel"].startswith(f"{best.kernel}. ")
     assert f"pixels={best.config['pixels']}" in facts["tiling"]
     assert f"predicts {best.predicted_us:.1f} us" in facts["why"]
-    assert f"{best.work.tiles} tiles" in facts["waves"]
+    assert f"{best.main.work.tiles} tiles" in facts["waves"]
     assert f"{best.launches[-1].kernel.shared_bytes} bytes of shared memory" in done.stdout
     assert {"runners-up", "ruled out"} <= facts.keys()
 

@@ -10,9 +10,9 @@ from support import ROOT, Place, by_kind, channels_first, convolution
 import tilewright as tw
 from tilewright.planning.candidates import candidates
 from tilewright.runtime import binaries
-from tilewright.runtime.engines import source_of
 from tilewright.targets import named_chip
 from tilewright.targets.nvidia import compiler
+from tilewright.targets.toolchains import source_of
 
 pytestmark = pytest.mark.nvrtc
 
@@ -53,7 +53,7 @@ FORMS = {
         1, 520, 9, 9, 128, 3, 3, dtype=torch.float32, precision="ieee", padding=1, padding_mode="reflect"
     ),
     "TF32 channels-first": lambda: layer(1, 32, 40, 128, 3, dtype=torch.float32, first=True),
-    "long sums": lambda: [plan for plan in layer(1, 2048, 9, 9, 128, 3, 3) if plan.splits == 1],
+    "long sums": lambda: [plan for plan in layer(1, 2048, 9, 9, 128, 3, 3) if plan.config["splits"] == 1],
     "fused": lambda: layer(1, 128, 9, 9, 256, 3, 3, residual=(1, 256, 7, 7), activation="gelu", alpha=2.0),
     "int8": lambda: layer(1, 128, 9, 9, 160, 3, 3, dtype=torch.int8, out_dtype=torch.int8, activation="relu"),
     "fp8": lambda: layer(1, 128, 9, 9, 128, 3, 3, dtype=torch.float8_e4m3fn, out_dtype=torch.float16),
@@ -70,7 +70,7 @@ FORMS = {
     "depthwise gradient": lambda: weight_gradient(96, 96, 3, groups=96),
     "large depthwise gradient": lambda: weight_gradient(64, 64, 31, groups=64),
     "batched a @ b.T": lambda: product(False, True, 64, 2),
-    "a.T @ b with long sums": lambda: [plan for plan in product(True, False, 20000) if plan.splits == 1],
+    "a.T @ b with long sums": lambda: [plan for plan in product(True, False, 20000) if plan.config["splits"] == 1],
 }
 
 

@@ -11,8 +11,10 @@ from support import Place, assert_close, channels_first, check_gradients, exact_
 
 import tilewright as tw
 from tilewright.cli import problems
-from tilewright.planning import chunks
+from tilewright.kernels import ALGORITHMS
+from tilewright.kernels.proposers import chunks
 from tilewright.targets import H100
+from tilewright.tiles.direct.box_sums import WgradSpec
 
 
 def operands(place, n, groups, channels, filters, size, taps, window, first=False, dtype=torch.float16):
@@ -103,14 +105,17 @@ def test_channels_first_factors_are_copied_in_chunks(
     monkeypatch.setattr(chunks, "MOST_WEIGHTS", most_weights)
     monkeypatch.setattr(chunks, "PARTS_BYTES", 1 << 20)
     plans = tw.explain(getattr(tw.grad, f"conv{w.dim() - 2}d_weight"), x, w.shape, gradient, **window)
-    part = next(plan for plan in plans if plan.config["chunks"]).chunks.problem.output
+    part = chunks.Chunks.of(plans[0].problem.layer).problem.output
     monkeypatch.setattr(chunks, "WORKSPACE_BYTES", room_bytes + chunks.PARTS_BYTES + part.bytes - w.nbytes)
     check_gradients(pitched(x), w, pitched(gradient), ["weight"], lambda _: tw.force(kernel, chunks=count), **window)
 
 
 def test_one_channels_last_factor_gives_a_channels_last_gradient_through_chunks(kernels):
     x, w, gradient = operands(kernels, 3, 1, 24, 16, (14, 15), (3, 3), {})
-    force = lambda plans: tw.force("im2col", chunks=1, splits=max(p.splits for p in plans if p.kernel == "im2col"))  # noqa: E731
+
+    def force(plans):
+        return tw.force("im2col", chunks=1, splits=max(p.config["splits"] for p in plans if p.kernel == "im2col"))
+
     (result,) = check_gradients(x, w, gradient.contiguous(), ["weight"], force)
     assert result.stride(1) == 1
 
@@ -139,7 +144,9 @@ def test_a_filter_that_covers_its_input_is_one_product(kernels, first):
 def test_split_sums_are_right_and_repeatable(kernels, kernel):
     x, w, gradient = operands(kernels, 3, 2, 1, 1, (14, 16), (5, 5), {"padding": 2})
     with tw.force(kernel):
-        splits = max(plan.splits for plan in tw.explain(tw.grad.conv2d_weight, x, w.shape, gradient, 1, 2, 1, 2))
+        splits = max(
+            plan.config["splits"] for plan in tw.explain(tw.grad.conv2d_weight, x, w.shape, gradient, 1, 2, 1, 2)
+        )
     assert splits > 1
     force = lambda plans: tw.force(kernel, splits=splits)  # noqa: E731
     first, second = (check_gradients(x, w, gradient, ["weight"], force, groups=2, padding=2) for _ in range(2))
@@ -196,21 +203,20 @@ def test_no_plan_leaves_a_million_terms_in_one_accumulator():
     x = torch.empty(1, 1024, 1024, 16, dtype=torch.float16).movedim(-1, 1)
     for groups in (1, 16):
         for plan in tw.explain(tw.grad.conv2d_weight, x, (16, 16 // groups, 5, 5), x, padding=2, groups=groups)[::40]:
-            assert 2**20 / plan.splits <= 16384 or re.search("totals|first_box", plan.source)
+            assert 2**20 / plan.config["splits"] <= 16384 or re.search("totals|first_box", plan.source)
             assert sum(scratch.bytes for scratch in plan.workspace) <= 64 << 20
 
 
 @pytest.mark.parametrize("kernel", ["patch_gradient", "banded_gradient", "depthwise_gradient"])
 def test_long_sums_are_added_up_in_their_parts(monkeypatch, kernel):
-    for module in ("tiles.core.spec", "kernels.wgrad.common"):
-        monkeypatch.setattr(f"tilewright.{module}.PROMOTION_TERMS", 256)
-    for module in ("tiles.core.spec", "kernels.wgrad.depthwise"):
-        monkeypatch.setattr(f"tilewright.{module}.IEEE_PROMOTION_TERMS", 256)
+    for name in ("patch_configs.PROMOTION_TERMS", "banded.PROMOTION_TERMS", "depthwise.IEEE_PROMOTION_TERMS"):
+        monkeypatch.setattr(f"tilewright.kernels.wgrad.{name}", 256)
+    monkeypatch.setitem(vars(ALGORITHMS[kernel]), "spec", lambda problem: WgradSpec.of(problem, period=256))
     with Place("emulator"):
         x, w, gradient = operands(Place("host"), 11, 2, 1, 1, (15, 15), (5, 6), {"padding": 2})
         with tw.force(kernel):
             plans = tw.explain(tw.grad.conv2d_weight, x, w.shape, gradient, padding=2, groups=2)
-        plan = min(plans, key=lambda plan: plan.splits)
+        plan = min(plans, key=lambda plan: plan.config["splits"])
         assert "first_box" in plan.source
         check_gradients(x, w, gradient, ["weight"], lambda _: tw.force(kernel, **plan.config), groups=2, padding=2)
 

@@ -132,7 +132,7 @@ def test_banded_matrices_are_held_through_the_samples_if_they_fit(kernels, taps,
 
     def force(plans):
         plan = next(each for each in plans if (each.kernel, each.config.get("samples")) == ("banded", 4))
-        assert bool(Geometry(spec_of(plan.main_problem), plan.settings, plan.chip).held_words) == held
+        assert bool(Geometry(spec_of(plan.main.problem), plan.main.settings, plan.chip).held_words) == held
         return tw.force("banded", **plan.config)
 
     check_fused(kernels, x, w, groups=4, padding=taps[0] // 2, force=force, **FUSED)

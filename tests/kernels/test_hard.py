@@ -73,7 +73,9 @@ def check_plans(case, plans, place):
 
 
 def of_each_family(plans):
-    return {(plan.kernel, plan.splits > 1, type(plan)): plan for plan in reversed(plans)}.values()
+    return {
+        (plan.kernel, plan.config["splits"] > 1, plan.config.get("chunks")): plan for plan in reversed(plans)
+    }.values()
 
 
 @pytest.mark.parametrize("share", range(SHARES))

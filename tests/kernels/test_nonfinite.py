@@ -17,7 +17,7 @@ from nonfinite import (
 from support import Place, channels_first, exact_conv
 
 import tilewright as tw
-from tilewright.planning import chunks
+from tilewright.kernels.proposers import chunks
 from tilewright.tiles.sm90 import taps
 
 
@@ -131,7 +131,9 @@ def test_weight_gradient(anywhere, kernel, groups, side, first, split, operand):
 
     def force(plans):
         plan = next(
-            each for each in plans if each.kernel == kernel and (each.splits > 1) == split and not each.config["chunks"]
+            each
+            for each in plans
+            if each.kernel == kernel and (each.config["splits"] > 1) == split and not each.config["chunks"]
         )
         return tw.force(kernel, **plan.config)
 
@@ -145,7 +147,7 @@ def test_a_weight_gradient_in_ragged_chunks(kernels, monkeypatch):
 
     def force(plans):
         plan = next(each for each in plans if each.kernel == "im2col" and each.config["chunks"] > 1)
-        assert plan.chunks.is_ragged
+        assert chunks.Chunks.of(plan.problem.layer).is_ragged
         return tw.force("im2col", **plan.config)
 
     check_weight_gradient(x, w, gradient, force, padding=1)

@@ -33,7 +33,7 @@ def test_a_new_size_seldom_needs_a_new_kernel(monkeypatch):
     monkeypatch.setattr(reuse, "_taken", set())
     each_size = [tw.explain(tw.conv2d, *layer(64, 512, size, 128, taps=1)) for size in range(20, 40)]
     taken = [reuse.take(plans) for plans in each_size]
-    assert 2 * len({plan.settings for plan in taken}) <= len({plans[0].settings for plans in each_size})
+    assert 2 * len({plan.main.settings for plan in taken}) <= len({plans[0].main.settings for plans in each_size})
     assert all(plan.time_us <= 1.15 * plans[0].time_us for plan, plans in zip(taken, each_size, strict=True))
 
 
@@ -54,7 +54,7 @@ def test_explain_takes_only_our_operations():
 @pytest.mark.parametrize("shape", [(48, 256, 15, 384), (3, 640, 40, 896), (20, 128, 90, 128)])
 def test_the_cost_model_keeps_an_h100_busy(shape):
     best = tw.explain(tw.conv2d, *layer(*shape), padding=1)[0]
-    tiles = best.work.tiles
+    tiles = best.main.work.tiles
     computed = -(-tiles // 132) * 132 * best.config["filters"] * best.config["pixels"]
     assert best.problem.output.size / computed > 0.75
 

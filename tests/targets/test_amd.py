@@ -14,9 +14,10 @@ import tilewright as tw
 from tilewright.emulator import Buffer, Run
 from tilewright.lang import Launch
 from tilewright.ops.execute import call
-from tilewright.runtime.engines import GpuEngine, source_of
+from tilewright.runtime.engines import GpuEngine
 from tilewright.targets import clang, named_chip
 from tilewright.targets.amd import compiler, driver, mfma
+from tilewright.targets.toolchains import source_of
 
 ARCHITECTURES = {"gfx908": "cdna1", "gfx90a": "cdna2", "gfx942": "cdna3"}
 E4M3, E5M2 = torch.float8_e4m3fnuz, torch.float8_e5m2fnuz

@@ -8,13 +8,13 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any, Concatenate, ParamSpec
 
+from tilewright.kernels.core.plan import Plan
 from tilewright.ops.describe import operation_for
 from tilewright.ops.execute import call
 from tilewright.ops.execute.dispatch import dispatch
 from tilewright.ops.execute.padded_dgrad import dispatch_dgrad
 from tilewright.ops.operation import Operation, OpKind
 from tilewright.ops.request import Request
-from tilewright.planning.plan import Plan
 
 P = ParamSpec("P")
 

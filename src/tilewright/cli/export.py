@@ -11,9 +11,8 @@ from tilewright.cli.problems import Case
 from tilewright.planning.manifest import manifest
 from tilewright.problem import Tensor
 from tilewright.runtime.binaries import binaries
-from tilewright.runtime.engines import source_of
 from tilewright.targets import Chip, named_chip
-from tilewright.targets.toolchains import toolchain
+from tilewright.targets.toolchains import source_of, toolchain
 
 MANIFEST = "launches.json"
 

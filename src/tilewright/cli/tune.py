@@ -10,8 +10,8 @@ import tilewright
 from tilewright.cli import outputs
 from tilewright.cli.gpus import require_nvidia_gpu
 from tilewright.cli.problems import Case
+from tilewright.kernels.core.plan import Plan
 from tilewright.planning import store
-from tilewright.planning.plan import Plan
 from tilewright.runtime import cache
 from tilewright.runtime.engines import gpu
 

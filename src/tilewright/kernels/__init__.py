@@ -1,7 +1,7 @@
 """The kernels, with a folder for each family. A kernel's file has its name, and lists the configs that it can run."""
 
 from tilewright.kernels import direct, portable, sm90, wgrad
-from tilewright.kernels.algorithm import Algorithm
+from tilewright.kernels.core.algorithm import Algorithm
 
 # Where the cost model ties, the earlier wins.
 FAMILIES = portable, sm90, direct, wgrad

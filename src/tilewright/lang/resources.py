@@ -46,9 +46,9 @@ def shared(name: str, size_bytes: int, alignment_bytes: int = 16) -> Value:
     return (shared_base() + offset).named(name)
 
 
-def grid(blocks: Callable[[Any], int], threads: int, cluster: int = 1, resident: int = 1) -> None:
+def grid(blocks: Callable[[Any], int], threads: int, cluster: int = 1, blocks_per_sm: int = 1) -> None:
     """Sets the launch: `blocks(problem)` blocks of `threads` threads, in clusters of `cluster` blocks.
 
-    The compiler keeps to the registers with which `resident` blocks fit on a multiprocessor.
+    The compiler keeps to the registers with which `blocks_per_sm` blocks fit on a multiprocessor.
     """
-    tracer().grid = Grid(blocks, threads, cluster, resident)
+    tracer().grid = Grid(blocks, threads, cluster, blocks_per_sm)

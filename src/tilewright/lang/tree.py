@@ -138,7 +138,7 @@ class Grid:
     blocks: Callable[[Any], int]
     threads: int
     cluster: int = 1
-    resident: int = 1
+    blocks_per_sm: int = 1
 
 
 @dataclass(eq=False)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 
-from tilewright.problem import Problem, Tensor
+from tilewright.problem import AnyProblem, Problem, Tensor
 
 # A call's problem, and the array that it returns: the same memory as the problem's output, perhaps in another shape.
 Described = tuple[Problem, Tensor]
@@ -47,7 +47,7 @@ class Operation:
     names: tuple[str, str]
     options: tuple[str, ...]
     describe: Callable[..., Described]
-    pieces: Callable[[Problem], Sequence[Problem]] = lambda problem: [problem]
+    pieces: Callable[[Problem], Sequence[AnyProblem]] = lambda problem: [problem]
     name: str = field(init=False)
 
     def __post_init__(self) -> None:

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tilewright.planning.plan import Plan
+from tilewright.kernels.core.plan import Plan
+from tilewright.planning.candidates import sort_key
 from tilewright.problem import Tensor, ceil_div
 from tilewright.runtime.engines import CudaEngine
-from tilewright.tiles.core.settings import VARIANT, marked
 
 CONTENDERS, OF_EACH_KIND, COARSE_ROUNDS = 20, 2, 3
 FINALISTS, FINE_ROUNDS = 5, 11
@@ -59,7 +59,10 @@ class Bench:
         return copy
 
     def _contender(self, plan: Plan, laps: int) -> Callable[[int], None]:
-        start, workspace = plan.starter(self._gpu), [self._workspace[each.name] for each in plan.workspace]
+        start, workspace = (
+            self._gpu.starter(plan.launches, *plan.arrays),
+            [self._workspace[each.name] for each in plan.workspace],
+        )
 
         def run(stream: int) -> None:
             for addresses in self._sets * laps:
@@ -75,7 +78,7 @@ class Bench:
         times = self._gpu.stopwatch.median_times_us(self._gpu.device, runs, rounds, after=self._stream)
         calls = laps * len(self._sets)
         timed = (replace(plan, measured_us=time / calls) for time, plan in zip(times, plans, strict=True))
-        return sorted(timed, key=lambda plan: plan.sort_key)
+        return sorted(timed, key=sort_key)
 
 
 def contenders(plans: Sequence[Plan]) -> list[Plan]:
@@ -83,8 +86,7 @@ def contenders(plans: Sequence[Plan]) -> list[Plan]:
     chosen: list[Plan] = []
     kinds: Counter[tuple[Any, ...]] = Counter()
     for plan in plans:
-        variants = map(plan.config.get, marked(plan.settings, VARIANT))
-        kind = plan.kernel, plan.splits > 1, plan.packed_groups, type(plan), *variants
+        kind = plan.variant
         if len(chosen) < CONTENDERS or (kinds[kind] < OF_EACH_KIND and plan.predicted_us < 1.5 * plans[0].predicted_us):
             chosen.append(plan)
             kinds[kind] += 1

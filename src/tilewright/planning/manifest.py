@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from tilewright.kernels.core.plan import Plan
 from tilewright.lang import Kernel, Launch
 from tilewright.lang.tree import Pointer
-from tilewright.planning.plan import Plan
-from tilewright.problem import Tensor, round_up
+from tilewright.problem import Tensor, as_gemm, round_up
 from tilewright.targets.nvidia import tensor_map
 from tilewright.targets.vortex import arguments as vortex
 
@@ -40,7 +40,7 @@ def _argument(argument: Any, plan: Plan, numbers: Mapping[str, float]) -> dict[s
 
 
 def _arguments(launch: Launch, plan: Plan, numbers: Mapping[str, float]) -> list[dict[str, Any]]:
-    kernel, problem = launch.kernel, plan.problem
+    kernel, problem = launch.kernel, as_gemm(plan.problem)
     offsets = vortex.offsets(kernel) if plan.chip.vendor == "vortex" else _packed_offsets(kernel)
     found = [
         {"name": parameter.symbol.name, "type": parameter.symbol.type.name, "offset": offset}

@@ -9,7 +9,7 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from tilewright.kernels import ALGORITHMS, Algorithm
-from tilewright.problem import Problem
+from tilewright.problem import AnyProblem
 from tilewright.runtime import cache
 from tilewright.runtime.blocks import OpenBlocks
 
@@ -40,7 +40,7 @@ class Preferences:
         """Timings differ from run to run, so under these neither tuning nor a stored winner chooses the plan."""
         return _interned(False, self.forced, False, None)
 
-    def forced_for(self, problem: Problem) -> Forced | None:
+    def forced_for(self, problem: AnyProblem) -> Forced | None:
         """Where there is nothing to multiply, there is no kernel to choose."""
         return self.forced if problem.terms else None
 

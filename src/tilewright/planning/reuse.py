@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from tilewright.planning.plan import Plan
+from tilewright.kernels.core.plan import Plan
 from tilewright.problem import WeightGradient
 from tilewright.tiles.core.settings import SAME_BITS, marked
 
@@ -16,7 +16,7 @@ _taken: set[tuple[Any, ...]] = set()
 
 def sum_order(plan: Plan) -> tuple[Any, ...]:
     """Plans that agree in this give the same bits. A weight gradient's tiles also cut up its sums."""
-    free = () if isinstance(plan.problem, WeightGradient) else marked(plan.settings, SAME_BITS)
+    free = () if isinstance(plan.problem, WeightGradient) else marked(plan.main.settings, SAME_BITS)
     return plan.kernel, *(value for name, value in plan.config.items() if name not in free)
 
 
@@ -24,6 +24,6 @@ def take(plans: Sequence[Plan]) -> Plan:
     """The first plan, or a close one whose kernel this process has taken before. No result depends on which."""
     best = plans[0]
     close = (plan for plan in plans if best.measured_us is None and plan.time_us <= MOST_SLOWDOWN * best.time_us)
-    plan = next((each for each in close if each.structure in _taken and sum_order(each) == sum_order(best)), best)
-    _taken.add(plan.structure)
+    plan = next((each for each in close if each.main.structure in _taken and sum_order(each) == sum_order(best)), best)
+    _taken.add(plan.main.structure)
     return plan

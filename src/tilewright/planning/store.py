@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tilewright.planning import preferences
-from tilewright.problem import Problem, WeightGradient
+from tilewright.problem import AnyProblem, WeightGradient, as_gemm
 from tilewright.runtime import cache
 from tilewright.targets import Chip
 
@@ -29,8 +29,9 @@ class Winner:
     measured_us: float
 
 
-def _subject(problem: Problem, chip: Chip) -> dict[str, Any]:
+def _subject(given: AnyProblem, chip: Chip) -> dict[str, Any]:
     """What a winner holds for. Its text names the file, so a new field may appear only for problems that use it."""
+    problem = as_gemm(given)
     tensors = {"input": problem.input, "weight": problem.weight, "output": problem.output}
     optional = {
         "groups": problem.groups > 1 and problem.groups,
@@ -38,7 +39,7 @@ def _subject(problem: Problem, chip: Chip) -> dict[str, Any]:
         "flipped": problem.flipped,
         "rows": problem.weight.rows,
         "interleaved": problem.interleaving and problem.interleaving.phases,
-        "gradient_of": isinstance(problem, WeightGradient) and _subject(problem.layer, chip),
+        "gradient_of": isinstance(given, WeightGradient) and _subject(given.layer, chip),
         "blocks": {tensor.name: tensor.block for tensor in problem.operands if tensor.block},
     }
     return {
@@ -54,11 +55,11 @@ def _subject(problem: Problem, chip: Chip) -> dict[str, Any]:
     }
 
 
-def _file_name(problem: Problem, chip: Chip) -> str:
+def _file_name(problem: AnyProblem, chip: Chip) -> str:
     return f"tuning/v{VERSION}/{cache.digest(json.dumps(_subject(problem, chip), sort_keys=True))}.json"
 
 
-def load(problem: Problem, chip: Chip) -> Winner | None:
+def load(problem: AnyProblem, chip: Chip) -> Winner | None:
     """None if there is no file, or a damaged one."""
     name = _file_name(problem, chip)
     try:
@@ -72,7 +73,7 @@ def _waiting() -> list[Path]:
     return [path for path in list(_unwritten) if path.is_relative_to(cache.folder())]
 
 
-def save(problem: Problem, chip: Chip, winner: Winner) -> None:
+def save(problem: AnyProblem, chip: Chip, winner: Winner) -> None:
     record = {"version": VERSION, "problem": _subject(problem, chip), "winner": asdict(winner)}
     _unwritten[cache.folder() / _file_name(problem, chip)] = json.dumps(record).encode()
     preferences.notice_new_winner()

@@ -1,6 +1,6 @@
 """What a call asks for, as plain records that every package may import, and the pure rewrites of those."""
 
-from tilewright.problem.convolution import Fallback, Interleaving, Problem, WeightGradient, layer_of
+from tilewright.problem.convolution import Fallback, Interleaving, Problem
 from tilewright.problem.epilogue import NO_EPILOGUE, EpilogueSpec
 from tilewright.problem.tensor import (
     FNUZ_DTYPES,
@@ -19,12 +19,14 @@ from tilewright.problem.tensor import (
     row_major,
     sum_dtype,
 )
+from tilewright.problem.wgrad import AnyProblem, WeightGradient, WgradGemm, as_gemm, layer_of
 
 __all__ = [
     "FNUZ_DTYPES",
     "FP8_DTYPES",
     "NO_EPILOGUE",
     "VECTOR_BYTES",
+    "AnyProblem",
     "Axis",
     "EpilogueSpec",
     "Fallback",
@@ -33,6 +35,8 @@ __all__ = [
     "Problem",
     "Tensor",
     "WeightGradient",
+    "WgradGemm",
+    "as_gemm",
     "ceil_div",
     "channels_last",
     "collapsed",

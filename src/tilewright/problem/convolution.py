@@ -1,4 +1,4 @@
-"""A convolution, a matrix product or a weight gradient as kernels take it: described tensors, a window, an epilogue.
+"""A convolution or a matrix product as kernels take it: described tensors, a window, an epilogue.
 
 Shapes use the usual letters: N samples, C input channels and K filters. A pixel is one output position of one sample.
 """
@@ -6,11 +6,11 @@ Shapes use the usual letters: N samples, C input channels and K filters. A pixel
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 from tilewright.problem.epilogue import NO_EPILOGUE, EpilogueSpec
-from tilewright.problem.tensor import Axis, Ints, Tensor, ceil_div, hashed_once
+from tilewright.problem.tensor import Ints, Tensor, ceil_div, hashed_once
 
 
 @dataclass(frozen=True)
@@ -143,42 +143,3 @@ class Problem:
     @cached_property
     def bytes(self) -> int:
         return sum(operand.bytes for operand in self.operands)
-
-
-@hashed_once
-@dataclass(frozen=True)
-class WeightGradient(Problem):
-    """The gradient of a `layer`'s weight, given its input and, in place of its output, that output's gradient.
-
-    It is a batch of matrix products, one for each group, whose sums run over the pixels. The output is the dense
-    weight, with a row for each filter and a column for each tap of each channel. `input` and `weight` only stand for
-    the two factors: the output's gradient, and what each tap sees of each channel.
-    """
-
-    layer: Problem = field(kw_only=True)
-
-    @classmethod
-    def of(cls, layer: Problem) -> WeightGradient:
-        def by_group(tensor: Tensor, size: int, stride: int, across: Axis) -> Tensor:
-            batch = ((layer.groups, size * stride),) * (layer.groups > 1)
-            return replace(tensor.with_axes((size, stride), across), batch=batch, block=None)
-
-        gradient, input, rows = layer.output, layer.input, layer.group_filters
-        return cls(
-            by_group(
-                gradient, rows, gradient.strides[1], (layer.pixels, (gradient.as_matrix() or gradient).strides[0])
-            ),
-            by_group(input, layer.terms, input.strides[1], (layer.pixels, 0)),
-            by_group(layer.weight, rows, layer.terms, (layer.terms, 1)),
-            allows_tf32=layer.allows_tf32,
-            layer=layer,
-        )
-
-    @property
-    def operands(self) -> tuple[Tensor, ...]:
-        return self.layer.output, self.layer.input, self.output
-
-
-def layer_of(problem: Problem) -> Problem:
-    """The convolution whose window a kernel slides: a weight gradient's layer, and otherwise the problem itself."""
-    return problem.layer if isinstance(problem, WeightGradient) else problem

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 
-from tilewright.problem import NO_EPILOGUE, Problem, Tensor, WeightGradient, channels_last, merged, row_major, sum_dtype
+from tilewright.problem import NO_EPILOGUE, Problem, Tensor, channels_last, merged, row_major, sum_dtype
+from tilewright.problem.wgrad import AnyProblem, WeightGradient
 
 PARTS = "partial_sums"
 
@@ -61,7 +62,7 @@ def _whole_window_as_pointwise(problem: WeightGradient) -> WeightGradient:
     if (product := _whole_window_as_product(problem.layer)).rank:
         return problem
     input, weight, output = (each.with_axes(*each.axes, each.axes[0]).sliced(2, 0, 1) for each in product.operands)
-    return WeightGradient.of(Problem(input, weight, output, (1,), ((0, 0),), (1,), allows_tf32=problem.allows_tf32))
+    return WeightGradient.of(Problem(input, weight, output, (1,), ((0, 0),), (1,), allows_tf32=product.allows_tf32))
 
 
 def _with_fewer_batch_axes(problem: Problem) -> Problem:
@@ -82,7 +83,7 @@ def _with_fewer_batch_axes(problem: Problem) -> Problem:
     return _product(problem, weight, by_pixel)
 
 
-def simplified(problem: Problem) -> Problem:
+def simplified(problem: AnyProblem) -> AnyProblem:
     """A matrix product wherever the problem is one and is not depthwise, with as few batch axes as will do."""
     if isinstance(problem, WeightGradient):
         return _whole_window_as_pointwise(problem)
@@ -131,13 +132,27 @@ def parts_order(output: Tensor) -> tuple[int, ...]:
     return (channels_last if adjacent else row_major)(len(output.shape))
 
 
+def _parts(output: Tensor, dtype: str, splits: int) -> Tensor:
+    part = Tensor.dense(PARTS, dtype, output.shape, parts_order(output))
+    for size in (*(size for size, _ in output.batch), splits):
+        part = replace(part, batch=(*part.batch, (size, max(part.size, 1))))
+    return part
+
+
 @lru_cache(maxsize=64)
 def split_k(problem: Problem, splits: int) -> Problem:
     """Leaves each sum in `splits` dense parts, in scratch memory, with no epilogue."""
-    if splits == 1:
-        return problem
-    output = problem.output
-    part = Tensor.dense(PARTS, sum_dtype(problem.input.dtype), output.shape, parts_order(output))
-    for size in (*(size for size, _ in output.batch), splits):
-        part = replace(part, batch=(*part.batch, (size, max(part.size, 1))))
-    return replace(problem, output=part, splits=splits, epilogue=NO_EPILOGUE)
+    parts = _parts(problem.output, sum_dtype(problem.input.dtype), splits)
+    return problem if splits == 1 else replace(problem, output=parts, splits=splits, epilogue=NO_EPILOGUE)
+
+
+@lru_cache(maxsize=64)
+def split_wgrad(problem: WeightGradient, splits: int) -> WeightGradient:
+    return problem if splits == 1 else replace(problem, output=_parts(problem.output, "float32", splits), splits=splits)
+
+
+def at_full_precision(problem: AnyProblem) -> AnyProblem:
+    """The problem without its allowances for TF32 and for fp16 sums."""
+    if isinstance(problem, WeightGradient):
+        return replace(problem, layer=replace(problem.layer, allows_tf32=False))
+    return replace(problem, allows_tf32=False, allows_fp16_sums=False)

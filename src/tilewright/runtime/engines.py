@@ -6,7 +6,7 @@ import ctypes
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -17,15 +17,10 @@ from tilewright.runtime import emulation
 from tilewright.runtime.binaries import binaries
 from tilewright.targets import Chip, named_chip
 from tilewright.targets.amd import driver as hip
-from tilewright.targets.toolchains import toolchain
+from tilewright.targets.toolchains import source_of
 
 # Starts launches, given the operands' addresses and a stream.
 Start = Callable[[Sequence[int], int], None]
-
-
-@lru_cache(maxsize=256)
-def source_of(kernel: Kernel, target: str) -> str:
-    return toolchain(target).source(kernel, target)
 
 
 class Engine(Protocol):

@@ -40,7 +40,7 @@ class Chip:
             return {75: 1024, 80: 2048, 90: 2048, 100: 2048, 103: 2048}.get(self.generation, 1536)
         return (32 if self.vendor == "amd" else 16) * self.lanes
 
-    def resident_blocks(self, threads: int, registers: int, shared_bytes: int) -> int:
+    def blocks_per_sm(self, threads: int, registers: int, shared_bytes: int) -> int:
         """How many blocks fit on a multiprocessor. Each of its four schedulers holds a quarter of the registers."""
         if registers > MOST_THREAD_REGISTERS:
             return 0

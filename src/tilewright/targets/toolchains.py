@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 
 from tilewright.lang import Kernel
 from tilewright.targets.amd import compiler as amd_compiler
@@ -37,3 +38,8 @@ def toolchain(target: str) -> Toolchain:
             return Toolchain(lambda kernel, _: amd_source(kernel), *amd, ".cpp", ".hsaco")
         case _:
             return Toolchain(vortex_source, vortex_compiler.compile_source, vortex_compiler.identity, ".cpp", ".elf")
+
+
+@lru_cache(maxsize=256)
+def source_of(kernel: Kernel, target: str) -> str:
+    return toolchain(target).source(kernel, target)

@@ -15,16 +15,15 @@ from tilewright.cli import outputs
 from tilewright.cli.problems import Case
 from tilewright.cli.roofline import PEAK_BYTES_PER_US, Floor
 from tilewright.kernels import ALGORITHMS
-from tilewright.kernels.algorithm import BoxWork
+from tilewright.kernels.core.plan import Plan
 from tilewright.lang import Kernel
 from tilewright.planning import preferences
 from tilewright.planning.candidates import why_unsuitable
-from tilewright.planning.plan import Plan
-from tilewright.problem import Tensor, WeightGradient, ceil_div
-from tilewright.runtime.engines import gpu, source_of
+from tilewright.problem import Tensor, ceil_div
+from tilewright.runtime.engines import gpu
 from tilewright.targets import H100, Chip, named_chip
 from tilewright.targets.binary import CompileError
-from tilewright.targets.toolchains import toolchain
+from tilewright.targets.toolchains import source_of, toolchain
 
 FORMAT_VERSION = 1
 RUNNERS_UP = 4
@@ -48,7 +47,7 @@ def _floor(case: Case) -> Floor:
 
 
 def _waves(plan: Plan) -> float:
-    return plan.work.tiles / (plan.chip.sms * plan.work.resident)
+    return plan.main.work.tiles / (plan.chip.sms * plan.main.work.blocks_per_sm)
 
 
 def _settings(config: dict[str, Any]) -> str:
@@ -90,11 +89,10 @@ def _launches(plan: Plan) -> Iterator[Fact]:
 
 
 def _wave_count(plan: Plan) -> str:
-    work, at_once = plan.work, plan.chip.sms * plan.work.resident
+    work, at_once = plan.main.work, plan.chip.sms * plan.main.work.blocks_per_sm
     last = work.tiles - (ceil_div(work.tiles, at_once) - 1) * at_once
-    tiles = f"{work.tiles} {'blocks' if isinstance(work, BoxWork) else 'tiles'}"
-    sharing = f"{work.resident} at once on each of {plan.chip.sms} multiprocessors"
-    return f"{_waves(plan):.2f}: {tiles}, {sharing}. The last wave is {last / at_once:.0%} full"
+    sharing = f"{work.blocks_per_sm} at once on each of {plan.chip.sms} multiprocessors"
+    return f"{_waves(plan):.2f}: {work.tiles} tiles, {sharing}. The last wave is {last / at_once:.0%} full"
 
 
 def _alternatives(plans: Sequence[Plan]) -> Iterator[Fact]:
@@ -112,8 +110,7 @@ def _ruled_out(plans: Sequence[Plan]) -> Iterator[Fact]:
     problem, chip = plans[0].problem, plans[0].chip
     reasons: dict[str, list[str]] = {}
     for name, algorithm in ALGORITHMS.items():
-        relevant = isinstance(problem, WeightGradient) == name.endswith("_gradient")
-        if relevant and all(plan.kernel != name for plan in plans):
+        if algorithm.proposers_for(problem) and all(plan.kernel != name for plan in plans):
             reason = why_unsuitable(algorithm, problem, chip) or "it would multiply little but zeros"
             reasons.setdefault(reason, []).append(name)
     return (("ruled out", f"{', '.join(names)}: {reason}") for reason, names in reasons.items())
@@ -121,7 +118,7 @@ def _ruled_out(plans: Sequence[Plan]) -> Iterator[Fact]:
 
 def _choice(plans: Sequence[Plan]) -> Iterator[Fact]:
     best = plans[0]
-    summary = (inspect.getdoc(inspect.getmodule(best.algorithm.function)) or "").partition("\n\n")[0]
+    summary = (inspect.getdoc(inspect.getmodule(best.main.function)) or "").partition("\n\n")[0]
     yield "kernel", f"{best.kernel}. {' '.join(summary.split())}"
     yield "tiling", _settings(best.config)
     yield "why", _why(plans)

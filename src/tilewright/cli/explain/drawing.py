@@ -13,8 +13,10 @@ from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from tilewright.cli import outputs
 from tilewright.cli.roofline import PEAK_BYTES_PER_US, Floor
-from tilewright.kernels.algorithm import BoxWork, HopperWork, PortableWork
-from tilewright.planning.plan import Plan
+from tilewright.kernels.core.plan import Plan
+from tilewright.kernels.direct.cost import BoxWork
+from tilewright.kernels.portable.cost import PortableWork
+from tilewright.kernels.sm90.cost import HopperWork
 from tilewright.targets.nvidia import mma, wgmma
 from tilewright.targets.warp_instruction import Map
 
@@ -58,7 +60,7 @@ def _hopper(tile: Axes, lanes: Axes, work: HopperWork) -> None:
 
 
 def _portable(tile: Axes, lanes: Axes, work: PortableWork, plan: Plan) -> None:
-    config, instruction = plan.settings, work.instruction
+    config, instruction = plan.main.settings, work.instruction
     shares = _grid(config.pixels, config.filters, config.warp_pixels, config.warp_filters)
     _draw_shares(tile, shares, "a tile, by warp", "pixels", "filters")
     places = _lanes(plan.chip.lanes, instruction.registers, instruction.lane_origin, instruction.register_offset)
@@ -98,7 +100,7 @@ def _roofline(axes: Axes, floor: Floor, time_us: float) -> None:
 def draw(path: Path, name: str, plan: Plan, floor: Floor, time_us: float) -> None:
     with outputs.picture(path, 15, 5.4) as figure:
         tile, lanes, roofline = figure.subplots(1, 3)
-        match plan.work:
+        match plan.main.work:
             case HopperWork() as work:
                 _hopper(tile, lanes, work)
             case PortableWork() as work:

@@ -10,6 +10,7 @@ from typing import Any
 from tilewright.cli.problems import settings
 from tilewright.cli.problems.settings import Given, OpName
 from tilewright.cli.problems.values import TYPES
+from tilewright.kernels.core.plan import Plan
 from tilewright.ops.describe import OPERATIONS, checks, operation_for
 from tilewright.ops.describe.window import OPTIONS, resolve, untransposed
 from tilewright.ops.execute import call
@@ -17,8 +18,7 @@ from tilewright.ops.operation import Described, Operation, OpKind
 from tilewright.ops.request import DEFAULTS, request
 from tilewright.planning import preferences
 from tilewright.planning.candidates import candidates
-from tilewright.planning.plan import Plan
-from tilewright.problem import Ints, Problem, Tensor, channels_last, row_major, sum_dtype
+from tilewright.problem import AnyProblem, Ints, Problem, Tensor, channels_last, row_major, sum_dtype
 from tilewright.targets import Chip
 
 MOST_ARRAY_BYTES = 2**40
@@ -62,7 +62,7 @@ class Case:
         return self._described[1]
 
     @cached_property
-    def pieces(self) -> list[Problem]:
+    def pieces(self) -> list[AnyProblem]:
         """What kernels take, in order."""
         return list(self.operation.pieces(self.problem))
 

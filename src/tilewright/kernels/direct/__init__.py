@@ -2,5 +2,4 @@
 
 from tilewright.kernels.direct import banded, depthwise, narrow, paired
 
-DEPTHWISE_ALGORITHMS = depthwise.depthwise, banded.banded, paired.paired
-ALGORITHMS = narrow.narrow, *DEPTHWISE_ALGORITHMS
+ALGORITHMS = narrow.narrow, depthwise.depthwise, banded.banded, paired.paired

@@ -26,8 +26,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 
-from tilewright.kernels.algorithm import BoxWork, Unsuitable, algorithm, always
+from tilewright.kernels.core.algorithm import Unsuitable, algorithm
 from tilewright.kernels.direct import common
+from tilewright.kernels.direct.cost import BoxWork
+from tilewright.kernels.proposers.fprop import Fprop, always
 from tilewright.lang import (
     Int,
     Registers,
@@ -106,7 +108,7 @@ class Geometry:
         self.held_words = words if config.samples > 1 and words <= MOST_HELD_WORDS else 0
         self.registers = max(config.rows * config.columns // chip.lanes + 72 + self.held_words, 96)
         shared_bytes = buffers_bytes(config.samples, self.buffer_bytes) + self.table.bytes
-        self.resident = chip.resident_blocks(self.threads, self.registers, shared_bytes)
+        self.blocks_per_sm = chip.blocks_per_sm(self.threads, self.registers, shared_bytes)
 
 
 def _patch_columns(problem: Problem, spec: KernelSpec, columns: int) -> tuple[int, int]:
@@ -181,7 +183,7 @@ def has_nonfinite_entry(sums: Mapping[tuple[int, int], Registers], instruction: 
     )
 
 
-@algorithm(configs, work, common.no_packing, adds_zero_terms=always)
+@algorithm(configs, work, Fprop(adds_zero_terms=always), specialist=True)
 def banded(spec: KernelSpec, config: Config, chip: Chip) -> None:
     geometry, instruction = Geometry(spec, config, chip), warp_instruction(chip, spec.product_types)
     patch, table, threads = geometry.patch, geometry.table, geometry.threads

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
-from tilewright.kernels.algorithm import BoxWork, Unsuitable
+from tilewright.kernels.core.algorithm import Unsuitable
+from tilewright.kernels.direct.cost import RATES, BoxWork
 from tilewright.lang import grid
 from tilewright.problem import VECTOR_BYTES, Problem, Tensor, ceil_div
 from tilewright.targets import Chip
@@ -34,8 +35,7 @@ class Geometry(Protocol):
 
     patch: SharedBox
     spread: ThreadMap
-    # How many blocks fit on an SM.
-    resident: int
+    blocks_per_sm: int
 
 
 class Traffic(NamedTuple):
@@ -86,11 +86,11 @@ def extents(problem: Problem) -> list[int]:
 
 
 def fits(problem: Problem, tiling: BoxTiling, geometry: Geometry) -> bool:
-    return geometry.resident > 0 and geometry.spread.runs <= MAX_COPIES and block_count(problem, tiling) < NARROW_LIMIT
-
-
-def no_packing(problem: Problem, config: Any, chip: Chip) -> None:
-    return None
+    return (
+        geometry.blocks_per_sm > 0
+        and geometry.spread.runs <= MAX_COPIES
+        and block_count(problem, tiling) < NARROW_LIMIT
+    )
 
 
 def least_wasteful(sizes: Iterable[int], extent: int, slack: float = 1.15) -> list[int]:
@@ -110,7 +110,11 @@ def block_count(problem: Problem, tiling: BoxTiling, samples: int = 1) -> int:
 
 
 def launch(tiling: BoxTiling, geometry: Geometry, samples: int) -> None:
-    grid(lambda problem: block_count(problem, tiling, samples), geometry.spread.threads, resident=geometry.resident)
+    grid(
+        lambda problem: block_count(problem, tiling, samples),
+        geometry.spread.threads,
+        blocks_per_sm=geometry.blocks_per_sm,
+    )
 
 
 def _stretches(box: Sequence[int], along: int, extents: Sequence[int]) -> float:
@@ -150,10 +154,11 @@ def work(
     patch, sizes = traffic(geometry.patch, geometry.spread, problem.input, problem.filters, chip), tiling.sizes(spec)
     outputs, along = math.prod(sizes) / threads, COLUMNS if spec.output.along == "rows" else CHANNELS
     return BoxWork(
+        RATES,
         tiles=block_count(problem, tiling, samples),
         boxes_per_block=min(samples, problem.samples),
         warps=threads // chip.lanes,
-        resident=geometry.resident,
+        blocks_per_sm=geometry.blocks_per_sm,
         arithmetic=arithmetic + outputs,
         shared_accesses=shared_accesses + (0 if direct_stores else outputs),
         copies=patch.copies,

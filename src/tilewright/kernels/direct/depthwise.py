@@ -14,9 +14,10 @@ import math
 from collections.abc import Iterable
 from functools import cache
 
-from tilewright.kernels.algorithm import algorithm
+from tilewright.kernels.core.algorithm import algorithm
 from tilewright.kernels.direct import common
 from tilewright.kernels.direct.depthwise_configs import Config, Geometry, configs, work
+from tilewright.kernels.proposers.fprop import Fprop
 from tilewright.lang import Int, Value, Variable, loop, minimum, shared, thread_index
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel
@@ -92,7 +93,7 @@ def _multiply(spec: KernelSpec, geometry: Geometry, config: Config, inputs_at: V
     return runs
 
 
-@algorithm(configs, work, common.no_packing)
+@algorithm(configs, work, Fprop(), specialist=True)
 def depthwise(spec: KernelSpec, config: Config, chip: Chip) -> None:
     geometry = Geometry(spec, config, chip)
     patch, table, threads, along = geometry.patch, geometry.table, geometry.threads, geometry.along

@@ -7,8 +7,9 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tilewright.kernels.algorithm import BoxWork, Unsuitable
+from tilewright.kernels.core.algorithm import Unsuitable
 from tilewright.kernels.direct import common
+from tilewright.kernels.direct.cost import BoxWork
 from tilewright.lang import f16, f32
 from tilewright.problem import VECTOR_BYTES, Ints, Problem, ceil_div, round_up
 from tilewright.targets import Chip
@@ -81,7 +82,7 @@ class Geometry:
         held = math.prod(self.tile) + config.thread_filters * (live_rows * across.taps + self.input_columns)
         self.registers = max(held + 36, 80 if config.staged else 64) + 16 * (spec.residual is not None)
         shared_bytes = buffers_bytes(config.samples, self.buffer_bytes) + self.table.bytes
-        self.resident = chip.resident_blocks(self.threads, self.registers + 8 * (config.samples > 1), shared_bytes)
+        self.blocks_per_sm = chip.blocks_per_sm(self.threads, self.registers + 8 * (config.samples > 1), shared_bytes)
 
     @property
     def products(self) -> int:

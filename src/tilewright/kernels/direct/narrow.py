@@ -15,9 +15,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tilewright.kernels.algorithm import BoxWork, Unsuitable, algorithm
+from tilewright.kernels.core.algorithm import Unsuitable, algorithm
 from tilewright.kernels.direct import common
+from tilewright.kernels.direct.cost import BoxWork
 from tilewright.kernels.passes.repack import Packing, block_diagonal
+from tilewright.kernels.proposers.fprop import Fprop
 from tilewright.lang import (
     Registers,
     Value,
@@ -86,7 +88,7 @@ class Geometry:
         self.registers = (
             self.filter_registers + config.rows * SIDE * SIDE // chip.lanes + 56 + 24 * (across.spacing > 1)
         )
-        self.resident = chip.resident_blocks(
+        self.blocks_per_sm = chip.blocks_per_sm(
             self.threads, self.registers + 8 * (config.samples > 1), buffers_bytes(config.samples, self.buffer_bytes)
         )
 
@@ -204,7 +206,7 @@ def adds_zero_terms(problem: Problem, config: Config) -> bool:
     return config.merged > 1 or problem.channels % SIDE != 0
 
 
-@algorithm(configs, work, packing, adds_zero_terms=adds_zero_terms)
+@algorithm(configs, work, Fprop(packing, adds_zero_terms=adds_zero_terms))
 def narrow(spec: KernelSpec, config: Config, chip: Chip) -> None:
     geometry, first = Geometry(spec, config, chip), own_box(spec, config)
     patch, threads = geometry.patch, geometry.threads

@@ -25,8 +25,10 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from tilewright.kernels.algorithm import BoxWork, Unsuitable, algorithm, always
+from tilewright.kernels.core.algorithm import Unsuitable, algorithm
 from tilewright.kernels.direct import common
+from tilewright.kernels.direct.cost import BoxWork
+from tilewright.kernels.proposers.fprop import Fprop, always
 from tilewright.lang import (
     Registers,
     Value,
@@ -87,7 +89,7 @@ class Geometry:
         held = PAIRS * (4 * config.thread_rows + (live_rows + 3) * self.input_quads)
         registers = max(held + 56, 80 * self.input_quads - 24) + 8 * (config.samples > 1)
         shared_bytes = buffers_bytes(config.samples, self.buffer_bytes) + self.table.bytes
-        self.resident = chip.resident_blocks(self.threads, registers, shared_bytes)
+        self.blocks_per_sm = chip.blocks_per_sm(self.threads, registers, shared_bytes)
 
 
 def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
@@ -168,7 +170,7 @@ def _multiply(
     }
 
 
-@algorithm(configs, work, common.no_packing, adds_zero_terms=always)
+@algorithm(configs, work, Fprop(adds_zero_terms=always), specialist=True)
 def paired(spec: KernelSpec, config: Config, chip: Chip) -> None:
     geometry, (across, down) = Geometry(spec, config, chip), sweeps(spec)
     patch, table, threads = geometry.patch, geometry.table, geometry.threads

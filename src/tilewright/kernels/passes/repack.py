@@ -10,6 +10,8 @@ import math
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
+from tilewright.kernels.core.plan import Pass, traced
+from tilewright.kernels.passes.cost import pass_us
 from tilewright.lang import (
     block_index,
     element_type,
@@ -26,7 +28,7 @@ from tilewright.problem import VECTOR_BYTES, Interleaving, Ints, Problem, Tensor
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel
 from tilewright.tiles.core.divide import Divisor
-from tilewright.tiles.core.spec import Access
+from tilewright.tiles.core.spec import Access, spec_of
 from tilewright.tiles.core.strided import Strided, nested_row_bytes, stored_tap
 
 PACKED = "packed_filters"
@@ -128,3 +130,9 @@ def repack(
             copies.append((destination + tap.to(i64) * slots.value * type.bytes, value, wanted))
         for address, value, wanted in copies:
             store(address, value.to(type), wanted)
+
+
+def step(problem: Problem, packing: Packing, chip: Chip) -> Pass:
+    structure = spec_of(problem).weight, problem.weight.shape[2:], problem.flipped, problem.interleaving, packing, chip
+    copy = packed(problem, packing).weight
+    return Pass(pass_us(copy.bytes), lambda _: traced(repack, *structure).bind(problem), copy)

@@ -5,13 +5,18 @@ A block's threads share out the parts of a run of weights. Each adds its own in 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
+from tilewright.kernels.core.plan import Pass, traced
+from tilewright.kernels.passes.cost import pass_us
 from tilewright.lang import (
+    Launch,
     Type,
     Value,
     Variable,
     block_index,
+    element_type,
     f32,
     grid,
     i64,
@@ -98,3 +103,15 @@ def sum_many_parts(type: Type, sharers: int, fallback: FallbackSpec | None, chip
             weight = parameter("first_weight", lambda summing: summing.output.offset) + index
             result = exact_total(fallback, WeightGradientTerms, result, lambda terms: terms.of(weight, inside))
         store(output + index.to(i64) * type.bytes, result.to(type), inside)
+
+
+def step(parts: Tensor, summing_of: Callable[[int], Summing], fallback: Fallback | None, chip: Chip) -> Pass:
+    """`summing_of` takes the number of a chunk. Only sums that are complete need the fallback."""
+
+    def launch(chunk: int) -> Launch:
+        summing = summing_of(chunk)
+        own = None if summing.output.name == PARTS else fallback
+        structure = element_type(summing.output.dtype), summing.sharers(chip), own and FallbackSpec.of(own), chip
+        return traced(sum_many_parts, *structure).bind(replace(summing, fallback=own))
+
+    return Pass(pass_us(parts.bytes), launch, parts)

@@ -5,14 +5,18 @@ The parts are dense, so a thread takes the same offset in all of them.
 
 from __future__ import annotations
 
-from tilewright.lang import Value, block_index, grid, i64, load, parameter, pointer, store, thread_index
-from tilewright.problem import Ints, ceil_div
-from tilewright.problem.rewrites import PARTS
+from dataclasses import replace
+
+from tilewright.kernels.core.plan import Pass, traced
+from tilewright.kernels.passes.cost import pass_us
+from tilewright.lang import Launch, Value, block_index, grid, i64, load, parameter, pointer, store, thread_index
+from tilewright.problem import Fallback, Ints, Problem, ceil_div
+from tilewright.problem.rewrites import PARTS, parts_order, split_k
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel
 from tilewright.tiles.core.divide import Divisor, unravel
 from tilewright.tiles.core.pixels import Pixel
-from tilewright.tiles.core.spec import KernelSpec
+from tilewright.tiles.core.spec import KernelSpec, spec_of
 from tilewright.tiles.core.strided import Strided
 from tilewright.tiles.epilogue.epilogue import Epilogue
 from tilewright.tiles.epilogue.fallback import exact_total
@@ -49,3 +53,12 @@ def sum_parts(spec: KernelSpec, splits: int, order: Ints, chip: Chip) -> None:
         pixel = Pixel(rest[: spec.rank][::-1], sample, inside)
         total = exact_total(spec.fallback, OutputTerms, total, lambda own: own.of(rest[spec.rank :], pixel, filter))
     store(output, epilogue.apply(total, terms, residual).to(spec.output.type), inside)
+
+
+def step(problem: Problem, splits: int, fallback: Fallback | None, chip: Chip) -> Pass:
+    def launch(_: int) -> Launch:
+        whole = replace(problem, fallback=fallback)
+        return traced(sum_parts, spec_of(whole), splits, parts_order(problem.output), chip).bind(whole)
+
+    parts = split_k(problem, splits).output
+    return Pass(pass_us(parts.bytes), launch, parts)

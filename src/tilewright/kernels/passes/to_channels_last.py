@@ -8,9 +8,13 @@ Barriers: one, between the loads and the stores.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from tilewright.kernels.core.plan import Pass, traced
+from tilewright.kernels.passes.cost import pass_us
 from tilewright.lang import (
+    Launch,
     Value,
     block_index,
     grid,
@@ -88,3 +92,15 @@ def to_channels_last(access: Access, rank: int, channels: int, chip: Chip) -> No
         values = load(u32x4, tile + box.offset((channel, pixel)))
         inside = (row < box_pixels) & (column < box_channels.value)
         store(destination + (row * box_channels.value + column).to(i64) * type.bytes, values, inside)
+
+
+def step(scratch: Tensor, copy_of: Callable[[int], Copy], chip: Chip) -> Pass:
+    """`copy_of` takes the number of a chunk."""
+
+    def launch(chunk: int) -> Launch:
+        copy = copy_of(chunk)
+        structure = Access.of(copy.input), len(scratch.shape) - 2, copy.tile_channels, chip
+        return traced(to_channels_last, *structure).bind(copy)
+
+    # It reads from device memory, where the other passes mostly find their bytes in L2.
+    return Pass(pass_us(scratch.bytes * 3 // 2), launch, scratch)

@@ -7,8 +7,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tilewright.kernels.algorithm import PortableWork
 from tilewright.kernels.passes.repack import MAX_GROWTH_BYTES, Packing, packed
+from tilewright.kernels.portable.cost import PortableWork
 from tilewright.lang import f32, u32, u32x4
 from tilewright.problem import VECTOR_BYTES, Problem, ceil_div, channels_last, merged
 from tilewright.targets import Chip
@@ -170,5 +170,5 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
 def work(problem: Problem, config: Config, chip: Chip) -> PortableWork:
     spec, steps = spec_of(problem), ceil_div(step_count(problem, config, chip), problem.splits)
     tiles = tile_count(problem, config, ceil_div(problem.pixels, config.pixels))
-    resident = chip.registers // (config.warps * chip.lanes * (_sum_registers(spec, config, chip) + 110))
-    return PortableWork(config, tiles, steps, config.instruction_for(spec, chip), config.warps, max(resident, 1))
+    blocks = chip.registers // (config.warps * chip.lanes * (_sum_registers(spec, config, chip) + 110))
+    return PortableWork(config, tiles, steps, config.instruction_for(spec, chip), config.warps, max(blocks, 1))

@@ -14,7 +14,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from tilewright.kernels.algorithm import Unsuitable, algorithm
+from tilewright.kernels.core.algorithm import Unsuitable, algorithm
 from tilewright.kernels.portable.configs import (
     Config,
     configs,
@@ -24,8 +24,10 @@ from tilewright.kernels.portable.configs import (
     step_count,
     work,
 )
+from tilewright.kernels.proposers.fprop import Fprop
+from tilewright.kernels.proposers.wgrad import Wgrad
 from tilewright.lang import Int, Value, loop, otherwise, shared, sync_block, thread_index, warp_index, when
-from tilewright.problem import Problem
+from tilewright.problem import Problem, as_gemm
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel
 from tilewright.tiles.core.pixels import LinearPixels
@@ -86,7 +88,7 @@ class Block:
         return gemm, WarpWriter(staging, self.runs, self._buffers + warp * staging.bytes, self._lane, self._chip.lanes)
 
 
-@algorithm(configs, work, packing)
+@algorithm(configs, work, Fprop(packing), Wgrad(as_gemm))
 def portable(spec: KernelSpec, config: Config, chip: Chip) -> None:
     block = Block(spec, config, chip, config.warps)
     filters, pixels = block.loaders()
@@ -120,7 +122,7 @@ def _specialised_configs(problem: Problem, chip: Chip) -> Iterator[Config]:
     return configs(problem, chip)
 
 
-@algorithm(_specialised_configs, work, packing)
+@algorithm(_specialised_configs, work, Fprop(packing), Wgrad(as_gemm))
 def specialised(spec: KernelSpec, config: Config, chip: Chip) -> None:
     block = Block(spec, config, chip, 2 * config.warps)
     with when(block.warp < config.warps):

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any, Literal
 
-from tilewright.kernels.algorithm import Unsuitable
+from tilewright.kernels.core.algorithm import Unsuitable
 from tilewright.kernels.passes.repack import Packing
 from tilewright.lang import i32, shared
 from tilewright.problem import VECTOR_BYTES, Problem, Tensor, ceil_div, round_up
@@ -139,13 +139,14 @@ def tilings(
     problem: Problem,
     spec: KernelSpec,
     depth: int,
+    chip: Chip,
     multicasts: tuple[Multicast, ...],
     offered: Callable[[int], Iterable[Shape]] = shapes,
 ) -> Iterator[HopperTiling]:
     """Every tiling that fits the registers and is not far larger than the problem, with threads to store it."""
     transposed_filters = not can_describe(problem.weight) and tma_reads(problem.weight, problem.filter_dtype)
     # Neighbouring tiles of filters may belong to different groups, and so have no pixels in common.
-    multicasts = tuple(each for each in multicasts if each != "pixels" or not spec.group)
+    multicasts = tuple(each for each in multicasts if each != "pixels" or not spec.group) if chip.sms > 1 else ("none",)
     offered = wide_shapes if spec.is_fp8 else offered
     for (filters, pixels, on_rows, pingpong), multicast in itertools.product(
         offered(problem.group_filters), multicasts

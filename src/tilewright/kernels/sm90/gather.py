@@ -11,7 +11,8 @@ from __future__ import annotations
 
 import math
 
-from tilewright.kernels.algorithm import algorithm
+from tilewright.kernels.core.algorithm import algorithm
+from tilewright.kernels.proposers.fprop import Fprop
 from tilewright.kernels.sm90 import common
 from tilewright.kernels.sm90.gather_configs import (
     GATHERING_WARPS,
@@ -25,6 +26,7 @@ from tilewright.kernels.sm90.gather_configs import (
     work,
 )
 from tilewright.lang import Int, when
+from tilewright.problem import Problem
 from tilewright.targets import Chip
 from tilewright.tiles.core.schedule import Schedule, Tile
 from tilewright.tiles.core.smem_layouts import KMajor
@@ -35,12 +37,16 @@ from tilewright.tiles.sm90.bands import Bands
 from tilewright.tiles.sm90.gatherer import Gatherer
 from tilewright.tiles.sm90.pipeline import Pipeline, ResidentPipeline
 from tilewright.tiles.sm90.roles import roles_for
-from tilewright.tiles.sm90.taps import LiveTaps, TapRanges
+from tilewright.tiles.sm90.taps import LiveTaps, TapRanges, skips_terms
 from tilewright.tiles.sm90.tma_loaders import filter_loader
 from tilewright.tiles.sm90.warpgroup_gemm import WarpgroupGemm
 
 
-@algorithm(configs, work, packing, adds_zero_terms=rounds_taps_up, skips_padding=skips_rows)
+def _skips_terms(problem: Problem, config: Config) -> bool:
+    return skips_rows(problem, config) and skips_terms(problem)
+
+
+@algorithm(configs, work, Fprop(packing, adds_zero_terms=rounds_taps_up, skips_terms=_skips_terms))
 def gather(spec: KernelSpec, config: Config, chip: Chip) -> None:
     budget = register_budget(spec, config)
     roles = roles_for(config, budget)

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from tilewright.kernels.algorithm import Gathering, HopperWork, Unsuitable
+from tilewright.kernels.core.algorithm import Unsuitable
 from tilewright.kernels.passes import repack
 from tilewright.kernels.sm90 import common
+from tilewright.kernels.sm90.cost import Gathering, HopperWork
 from tilewright.problem import Ints, Problem, ceil_div, round_up
 from tilewright.targets import Chip
 from tilewright.targets.nvidia.swizzle import SPANS_BYTES
@@ -141,7 +142,7 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
         spec = spec_of(folded)
         if math.prod(folded.taps) * depth > PROMOTION_TERMS or ceil_div(folded.weight.shape[1], depth) < problem.splits:
             continue
-        for tiling in common.tilings(folded, spec, depth, ("none", "filters"), common.wide_shapes):
+        for tiling in common.tilings(folded, spec, depth, chip, ("none", "filters"), common.wide_shapes):
             if (
                 tiling.group_shape[1] <= MAX_COLUMNS
                 and common.consumer_registers(spec, tiling) <= MOST_CONSUMER_REGISTERS
@@ -161,6 +162,7 @@ def work(problem: Problem, config: Config, chip: Chip) -> HopperWork:
         received_bytes=filter_bytes,
         requested_bytes=filter_bytes / config.cluster,
         gathering=Gathering(
+            warps=GATHERING_WARPS,
             patches_per_step=math.prod(geometry.periods) / taps,
             patch_runs=(config.pixels + geometry.halo) / config.run,
             share_runs=runs_of(spec, config, config.run) * LANES,

@@ -14,8 +14,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tilewright.kernels.algorithm import HopperWork, Unsuitable, algorithm
+from tilewright.kernels.core.algorithm import Unsuitable, algorithm
+from tilewright.kernels.proposers.fprop import Fprop
 from tilewright.kernels.sm90 import common
+from tilewright.kernels.sm90.cost import HopperWork
 from tilewright.lang import loop
 from tilewright.problem import Problem, ceil_div
 from tilewright.targets import Chip
@@ -70,7 +72,7 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
     for depth in common.step_depths(problem, most=spec.input.block):
         patch_terms = math.prod(problem.taps[-2:]) * depth
         if patch_terms <= PROMOTION_TERMS and ceil_div(problem.channels, depth) >= problem.splits:
-            for tiling in common.tilings(problem, spec, depth, ("none", "filters")):
+            for tiling in common.tilings(problem, spec, depth, chip, ("none", "filters")):
                 yield from _fittings(problem, spec, tiling, chip)
 
 
@@ -88,7 +90,7 @@ def work(problem: Problem, config: Config, chip: Chip) -> HopperWork:
     )
 
 
-@algorithm(configs, work, common.packing, adds_zero_terms=common.reads_next_group)
+@algorithm(configs, work, Fprop(common.packing, adds_zero_terms=common.reads_next_group))
 def halo(spec: KernelSpec, config: Config, chip: Chip) -> None:
     roles = roles_for(config, common.TMA_BUDGET)
     strips = Strips(spec, config.pixels)

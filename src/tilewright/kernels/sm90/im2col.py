@@ -16,9 +16,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-from tilewright.kernels.algorithm import HopperWork, Unsuitable, algorithm, always
+from tilewright.kernels.core.algorithm import Unsuitable, algorithm
+from tilewright.kernels.proposers.fprop import Fprop
+from tilewright.kernels.proposers.wgrad import Wgrad, WgradBySample, WgradInChunks
 from tilewright.kernels.sm90 import common
-from tilewright.problem import Problem, ceil_div, layer_of, rewrites
+from tilewright.kernels.sm90.cost import HopperWork
+from tilewright.problem import Problem, WgradGemm, as_gemm, ceil_div, rewrites
 from tilewright.targets import Chip
 from tilewright.targets.nvidia import wgmma
 from tilewright.targets.nvidia.swizzle import SPANS_BYTES
@@ -32,7 +35,7 @@ from tilewright.tiles.core.window import Window
 from tilewright.tiles.epilogue.fallback import exact_fragment
 from tilewright.tiles.sm90.pipeline import Pipeline
 from tilewright.tiles.sm90.roles import roles_for
-from tilewright.tiles.sm90.taps import LiveTaps
+from tilewright.tiles.sm90.taps import LiveTaps, skips_terms
 from tilewright.tiles.sm90.tma_loaders import filter_loader, im2col_corners, run_loader
 from tilewright.tiles.sm90.warpgroup_gemm import WarpgroupGemm
 
@@ -64,8 +67,9 @@ def _check_gradient(layer: Problem, panel_rows: int) -> None:
 
 
 def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
-    if panel_rows := common.check_supported(problem, chip).panel_rows:
-        _check_gradient(layer_of(problem), panel_rows)
+    panel_rows = common.check_supported(problem, chip).panel_rows
+    if isinstance(problem, WgradGemm) and panel_rows:
+        _check_gradient(problem.layer, panel_rows)
     problem = rewrites.pointwise_as_batch(problem)
     common.check_tma_reads_input(problem)
     if problem.rank:
@@ -86,7 +90,7 @@ def _stages_in(spec: KernelSpec, tiling: HopperTiling, room_bytes: int) -> int:
 def _fittings(problem: Problem, spec: KernelSpec, depth: int, chip: Chip) -> Iterator[Config]:
     offered = common.wide_shapes if spec.layer or not spec.input.suits_tma else common.shapes
     panel = wgmma.ROWS // 2 if spec.layer else wgmma.ROWS
-    for tiling in common.tilings(problem, spec, depth, ("none", "filters", "pixels"), offered):
+    for tiling in common.tilings(problem, spec, depth, chip, ("none", "filters", "pixels"), offered):
         if not spec.input.suits_tma and tiling.pixels % panel:
             continue
         for stored, stages in common.store_variants(spec, tiling, chip, partial(_stages_in, spec, tiling)):
@@ -113,14 +117,10 @@ def work(problem: Problem, config: Config, chip: Chip) -> HopperWork:
     )
 
 
-@algorithm(
-    configs,
-    work,
-    common.packing,
-    view=rewrites.pointwise_as_batch,
-    adds_zero_terms=common.reads_next_group,
-    skips_padding=always,
-)
+FPROP = Fprop(common.packing, rewrites.pointwise_as_batch, common.reads_next_group, lambda main, _: skips_terms(main))
+
+
+@algorithm(configs, work, FPROP, Wgrad(as_gemm), WgradBySample(FPROP), WgradInChunks(Wgrad(as_gemm)))
 def im2col(spec: KernelSpec, config: Config, chip: Chip) -> None:
     roles = roles_for(config, common.TMA_BUDGET)
     runs, window = LinearPixels(spec, config.pixels), Window(spec)

@@ -17,9 +17,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
-from tilewright.kernels.algorithm import BoxWork, Unsuitable, algorithm, always
+from tilewright.kernels.core.algorithm import Unsuitable, algorithm
 from tilewright.kernels.direct import common as direct
 from tilewright.kernels.direct.banded import LEAST_TAPS, MOST_SIDE_TAPS, has_nonfinite_entry
+from tilewright.kernels.direct.cost import BoxWork
 from tilewright.kernels.wgrad import common
 from tilewright.lang import (
     Int,
@@ -34,15 +35,15 @@ from tilewright.lang import (
     thread_index,
     warp_index,
 )
-from tilewright.problem import Problem, layer_of, round_up
+from tilewright.problem import Problem, WeightGradient, round_up
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel, warp_instruction
 from tilewright.targets.nvidia.mma import SIDE, SQUARE
 from tilewright.tiles.core.promotion import clear
-from tilewright.tiles.core.spec import KernelSpec, spec_of
+from tilewright.tiles.core.spec import PROMOTION_TERMS, KernelSpec, spec_of
 from tilewright.tiles.direct.box_loaders import column_run
 from tilewright.tiles.direct.box_memory import COLUMNS, ROWS
-from tilewright.tiles.direct.box_sums import BoxSums, Factor, gradient_spec
+from tilewright.tiles.direct.box_sums import BoxSums, Factor, WgradSpec, gradient_spec
 from tilewright.tiles.direct.boxes import BoxTiling
 
 
@@ -52,14 +53,14 @@ class Config(BoxTiling):
     lead: int
 
 
-def _inputs(problem: Problem) -> Problem:
-    layer = layer_of(problem)
+def _inputs(problem: WeightGradient) -> Problem:
+    layer = problem.layer
     output = replace(layer.output, shape=(*layer.output.shape[:3], layer.input_size[1]))
     return replace(layer, output=output, padding=(layer.padding[0], (0, 0)))
 
 
-def _gradients(problem: Problem) -> Problem:
-    layer = layer_of(problem)
+def _gradients(problem: WeightGradient) -> Problem:
+    layer = problem.layer
     return replace(layer, input=layer.output, padding=((0, 0), (layer.reach[1] - layer.padding_before[1], 0)))
 
 
@@ -75,10 +76,10 @@ class Geometry:
         ]
         self.rows, self.columns = range(0, tap_rows, SIDE), range(0, taps, SIDE)
         self.sums = len(self.rows) * len(self.columns) * SIDE * SIDE // chip.lanes
-        self.resident = common.resident_blocks(self.factors, self.sums + 80, chip)
+        self.blocks_per_sm = common.blocks_per_sm(self.factors, self.sums + 80, chip)
 
 
-def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
+def configs(problem: WeightGradient, chip: Chip) -> Iterator[Config]:
     layer, spec = common.check_supported(problem)
     direct.check_product_types(spec, chip)
     if layer.channels != 1 or layer.stride != (1, 1) or layer.dilation != (1, 1) or layer.padding_mode != "zeros":
@@ -91,16 +92,16 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
         direct.least_wasteful((16, 32, 48, 64), layer.input_size[1]),
         direct.least_wasteful((7, 14, 16, 28, 32), layer.output_size[0]),
     )
-    possible = common.can_promote(problem, common.tensor_core_period(spec_of(problem)))
+    possible = common.can_promote(problem, PROMOTION_TERMS)
     for filters, columns, rows in itertools.product((4, 8, 16), *sides) if possible else ():
         before, run = _gradients(problem).padding_before[1], column_run(gradient_spec(spec), columns)
         config = Config(filters, columns, rows, round_up(before + -layer.taps[1] % SIDE, run) - before)
-        if Geometry(spec, config, chip).resident:
+        if Geometry(spec, config, chip).blocks_per_sm:
             yield config
 
 
-def work(problem: Problem, config: Config, chip: Chip) -> BoxWork:
-    geometry = Geometry(spec_of(layer_of(problem)), config, chip)
+def work(problem: WeightGradient, config: Config, chip: Chip) -> BoxWork:
+    geometry = Geometry(spec_of(problem.layer), config, chip)
     fetches, squares = len(geometry.rows) * config.columns // SIDE, (config.columns + geometry.columns.stop) // SQUARE
     return common.work(
         problem,
@@ -108,7 +109,7 @@ def work(problem: Problem, config: Config, chip: Chip) -> BoxWork:
         geometry.factors,
         chip,
         weight_tiles=common.filter_tiles(problem, config),
-        resident=geometry.resident,
+        blocks_per_sm=geometry.blocks_per_sm,
         sums=geometry.sums,
         arithmetic=config.rows * (squares + 6),
         shared_accesses=config.rows * (4 * fetches + 2 * squares),
@@ -116,13 +117,12 @@ def work(problem: Problem, config: Config, chip: Chip) -> BoxWork:
     )
 
 
-@algorithm(configs, work, direct.no_packing, adds_zero_terms=always)
-def banded_gradient(spec: KernelSpec, config: Config, chip: Chip) -> None:
-    assert spec.layer is not None
-    geometry, instruction = Geometry(spec.layer, config, chip), warp_instruction(chip, spec.product_types)
+@algorithm(configs, work, common.WGRAD, spec=WgradSpec.of)
+def banded_gradient(spec: WgradSpec, config: Config, chip: Chip) -> None:
+    geometry, instruction = Geometry(spec.layer, config, chip), warp_instruction(chip, spec.layer.product_types)
     (tap_rows, taps), (patch, table) = spec.layer.taps, (factor.patch for factor in geometry.factors)
-    split, tile = common.launch_by_filters(config, geometry.threads, geometry.resident)
-    summing = BoxSums(spec, config, geometry.factors, split, common.tensor_core_period(spec), chip)
+    split, tile = common.launch_by_filters(config, geometry.threads, geometry.blocks_per_sm)
+    summing = BoxSums(spec, config, geometry.factors, split, chip)
 
     filter, lane = warp_index().named("filter"), thread_index() % chip.lanes
     (lane_row, lane_column), (source_row, source_chunk) = instruction.lane_origin(lane), instruction.a_source(lane)

@@ -13,18 +13,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from tilewright.kernels.algorithm import BoxWork, Unsuitable, algorithm, always
+from tilewright.kernels.core.algorithm import Unsuitable, algorithm
 from tilewright.kernels.direct import common as direct
+from tilewright.kernels.direct.cost import BoxWork
 from tilewright.kernels.wgrad import common
 from tilewright.lang import Int, Value, Variable, f32, load, loop, minimum, multiply_add, thread_index
-from tilewright.problem import Problem, layer_of, round_up
+from tilewright.problem import WeightGradient, layer_of, round_up
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel
 from tilewright.tiles.core.spec import IEEE_PROMOTION_TERMS, KernelSpec, spec_of
 from tilewright.tiles.core.thread_map import digits
 from tilewright.tiles.direct.box_loaders import input_lead
 from tilewright.tiles.direct.box_memory import CHANNELS, COLUMNS, SharedBox
-from tilewright.tiles.direct.box_sums import BoxSums, Factor, gradient_spec, gradient_view
+from tilewright.tiles.direct.box_sums import BoxSums, Factor, WgradSpec, gradient_spec, gradient_view
 from tilewright.tiles.direct.boxes import BoxTiling, sweeps
 
 # The outputs that a thread holds at once.
@@ -48,14 +49,10 @@ class Geometry:
             factor(layer, layer_of, lead=config.lead, repeats=layer.multiplier),
             factor(gradient_spec(layer), gradient_view),
         ]
-        self.resident = common.resident_blocks(self.factors, self.across.taps + self.across.span(RUN) + 80, chip)
+        self.blocks_per_sm = common.blocks_per_sm(self.factors, self.across.taps + self.across.span(RUN) + 80, chip)
 
 
-def _period(spec: KernelSpec) -> int | None:
-    return IEEE_PROMOTION_TERMS if spec.long_ieee_sum else None
-
-
-def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
+def configs(problem: WeightGradient, chip: Chip) -> Iterator[Config]:
     layer, spec = common.check_supported(problem)
     if layer.channels != 1 or not spec.group:
         raise Unsuitable("it takes only depthwise layers")
@@ -66,15 +63,15 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
         direct.least_wasteful((1, 4, 7, 8), height),
     )
     for filters, columns, rows in (
-        itertools.product(*sides) if common.can_promote(problem, _period(spec_of(problem))) else ()
+        itertools.product(*sides) if common.can_promote(problem, IEEE_PROMOTION_TERMS) else ()
     ):
         config = Config(filters, columns, rows, input_lead(layer, columns))
-        if filters * math.prod(layer.taps[:-1]) <= MOST_THREADS and Geometry(spec, config, chip).resident:
+        if filters * math.prod(layer.taps[:-1]) <= MOST_THREADS and Geometry(spec, config, chip).blocks_per_sm:
             yield config
 
 
-def work(problem: Problem, config: Config, chip: Chip) -> BoxWork:
-    geometry, outputs = Geometry(spec_of(layer_of(problem)), config, chip), config.columns * config.rows
+def work(problem: WeightGradient, config: Config, chip: Chip) -> BoxWork:
+    geometry, outputs = Geometry(spec_of(problem.layer), config, chip), config.columns * config.rows
     reads = outputs * (1 + geometry.across.span(RUN) / RUN)
     return common.work(
         problem,
@@ -82,7 +79,7 @@ def work(problem: Problem, config: Config, chip: Chip) -> BoxWork:
         geometry.factors,
         chip,
         weight_tiles=common.filter_tiles(problem, config),
-        resident=geometry.resident,
+        blocks_per_sm=geometry.blocks_per_sm,
         sums=geometry.across.taps,
         arithmetic=outputs * geometry.across.taps + reads,
         shared_accesses=reads,
@@ -93,13 +90,12 @@ def _read(patch: SharedBox, first: Value, count: int) -> list[Value]:
     return [load(patch.type, first + patch.offset((0, column))).to(f32) for column in range(count)]
 
 
-@algorithm(configs, work, direct.no_packing, adds_zero_terms=always)
-def depthwise_gradient(spec: KernelSpec, config: Config, chip: Chip) -> None:
-    assert spec.layer is not None
+@algorithm(configs, work, common.WGRAD, spec=partial(WgradSpec.of, period=IEEE_PROMOTION_TERMS))
+def depthwise_gradient(spec: WgradSpec, config: Config, chip: Chip) -> None:
     geometry = Geometry(spec.layer, config, chip)
     across, (patch, box) = geometry.across, (factor.patch for factor in geometry.factors)
-    split, tile = common.launch_by_filters(config, geometry.threads, geometry.resident)
-    summing = BoxSums(spec, config, geometry.factors, split, _period(spec), chip)
+    split, tile = common.launch_by_filters(config, geometry.threads, geometry.blocks_per_sm)
+    summing = BoxSums(spec, config, geometry.factors, split, chip)
 
     # The threads that round the last warp off repeat the work of the last one before them.
     workers, thread = math.prod(geometry.workers), thread_index()

@@ -15,8 +15,8 @@ import itertools
 import math
 from functools import cache
 
-from tilewright.kernels.algorithm import algorithm, always
-from tilewright.kernels.direct import common as direct
+from tilewright.kernels.core.algorithm import algorithm
+from tilewright.kernels.proposers.wgrad import WgradInChunks
 from tilewright.kernels.wgrad import common
 from tilewright.kernels.wgrad.patch_configs import DEPTH, Config, Geometry, cell_of, configs, weight_tiles, work
 from tilewright.lang import (
@@ -45,7 +45,7 @@ from tilewright.tiles.core.promotion import clear
 from tilewright.tiles.core.spec import KernelSpec
 from tilewright.tiles.core.thread_map import digits
 from tilewright.tiles.direct.box_memory import CHANNELS
-from tilewright.tiles.direct.box_sums import BoxSums
+from tilewright.tiles.direct.box_sums import BoxSums, WgradSpec
 from tilewright.tiles.direct.boxes import sweeps, three_sweeps
 
 
@@ -111,13 +111,14 @@ class WarpSums:
         summing.store({place: sums[index] for place, (sums, index) in sorted(registers.items())}, locate)
 
 
-@algorithm(configs, work, direct.no_packing, adds_zero_terms=always)
-def patch_gradient(spec: KernelSpec, config: Config, chip: Chip) -> None:
-    assert spec.layer is not None
+@algorithm(configs, work, common.WGRAD, WgradInChunks(common.WGRAD), spec=WgradSpec.of)
+def patch_gradient(spec: WgradSpec, config: Config, chip: Chip) -> None:
     geometry, across = Geometry(spec.layer, config, chip), sweeps(spec.layer)[0]
     patch, box = (factor.patch for factor in geometry.factors)
     grid(
-        lambda p: math.prod(weight_tiles(layer_of(p), config)) * p.splits, geometry.threads, resident=geometry.resident
+        lambda p: math.prod(weight_tiles(p.layer, config)) * p.splits,
+        geometry.threads,
+        blocks_per_sm=geometry.blocks_per_sm,
     )
 
     def tile_count(axis: int) -> Divisor:
@@ -134,7 +135,7 @@ def patch_gradient(spec: KernelSpec, config: Config, chip: Chip) -> None:
     along_channels, along_filters, cell = digits(warp_index().named("warp"), geometry.warps)
     channel = cell * config.channels + along_channels * config.warp_channels
     filter = cell * config.filters + along_filters * config.warp_filters
-    summing = BoxSums(spec, config, geometry.factors, split, common.tensor_core_period(spec), chip)
+    summing = BoxSums(spec, config, geometry.factors, split, chip)
     filter_stop = minimum((first_cell + cell + 1) * cell_filters, summing.filters)
     follow_previous_kernel(chip)
 

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from tilewright.kernels.algorithm import BoxWork
 from tilewright.kernels.direct import common as direct
+from tilewright.kernels.direct.cost import BoxWork
 from tilewright.kernels.wgrad import common
-from tilewright.problem import Problem, ceil_div, layer_of, round_up
+from tilewright.problem import Problem, WeightGradient, ceil_div, layer_of, round_up
 from tilewright.targets import Chip
 from tilewright.targets.nvidia.mma import SQUARE
-from tilewright.tiles.core.spec import KernelSpec, spec_of
+from tilewright.tiles.core.spec import PROMOTION_TERMS, KernelSpec, spec_of
 from tilewright.tiles.direct.box_loaders import input_lead
 from tilewright.tiles.direct.box_memory import CHANNELS, COLUMNS
 from tilewright.tiles.direct.box_sums import Factor, gradient_spec, gradient_view
@@ -79,7 +79,7 @@ class Geometry:
         self.sums = _sums(layer, config.warp_channels, config.warp_filters)
         live_rows = min(round_up(layer.taps[-2] + 1, 2), self.rows) if layer.rank > 1 else 1
         held = self.sums + live_rows * config.warp_filters // 4
-        self.resident = common.resident_blocks(self.factors, max(held, self.sums + 24) + 56, chip)
+        self.blocks_per_sm = common.blocks_per_sm(self.factors, max(held, self.sums + 24) + 56, chip)
 
 
 def _block_tiles(layer: Problem, spec: KernelSpec) -> Iterator[tuple[int, ...]]:
@@ -115,19 +115,19 @@ def _boxes(layer: Problem) -> Iterator[tuple[int, int]]:
         yield from ((columns, each) for each in direct.least_wasteful(rows, height)[-2:])
 
 
-def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
+def configs(problem: WeightGradient, chip: Chip) -> Iterator[Config]:
     layer, spec = common.check_supported(problem)
     direct.check_product_types(spec, chip)
-    possible = common.can_promote(problem, common.tensor_core_period(spec_of(problem)))
+    possible = common.can_promote(problem, PROMOTION_TERMS)
     tiles = _block_tiles(layer, spec) if possible else ()
     for (channels, filters, *rest), (columns, rows) in itertools.product(tiles, _boxes(layer)):
         config = Config(filters, columns, rows, channels, rest[0], rest[1], rest[2], input_lead(layer, columns))
-        if Geometry(spec, config, chip).resident:
+        if Geometry(spec, config, chip).blocks_per_sm:
             yield config
 
 
-def work(problem: Problem, config: Config, chip: Chip) -> BoxWork:
-    spec = spec_of(layer := layer_of(problem))
+def work(problem: WeightGradient, config: Config, chip: Chip) -> BoxWork:
+    spec = spec_of(layer := problem.layer)
     geometry, strips = Geometry(spec, config, chip), ceil_div(config.columns, DEPTH)
     tap_rows, input_rows = (spec.taps[-2], sweeps(spec)[1].span(geometry.rows)) if spec.rank > 1 else (1, 1)
     octets = config.warp_filters // SQUARE
@@ -138,7 +138,7 @@ def work(problem: Problem, config: Config, chip: Chip) -> BoxWork:
         geometry.factors,
         chip,
         weight_tiles=math.prod(weight_tiles(layer, config)),
-        resident=geometry.resident,
+        blocks_per_sm=geometry.blocks_per_sm,
         sums=geometry.sums,
         arithmetic=0,
         shared_accesses=4 * strips * fetches,

@@ -8,7 +8,7 @@ from typing import Any
 from tilewright.ops.describe import checks, epilogue, images, window
 from tilewright.ops.describe.conv_transpose import by_filter
 from tilewright.ops.operation import RANKS, Described, Operation, OpKind
-from tilewright.problem import Ints, Problem, Tensor, WeightGradient, channels_last, row_major
+from tilewright.problem import AnyProblem, Ints, Problem, Tensor, WeightGradient, channels_last, row_major
 from tilewright.problem.phases import phases
 
 
@@ -48,7 +48,7 @@ def _describe_weight(rank: int, tensors: epilogue.Tensors, _: None, size: Any, *
     return Problem(input, result, gradient, padding_mode=options[-2], **fields), result
 
 
-def _as_products(layer: Problem) -> list[Problem]:
+def _as_products(layer: Problem) -> list[AnyProblem]:
     return [WeightGradient.of(layer)]
 
 

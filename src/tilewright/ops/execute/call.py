@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from tilewright.kernels.core.plan import Plan
 from tilewright.ops.execute import amd_selftest, host, overlap
 from tilewright.ops.execute.kernel_call import KernelCall
 from tilewright.ops.execute.precompile import deferral
@@ -14,9 +15,8 @@ from tilewright.ops.operation import Described, Operation
 from tilewright.ops.request import Structure
 from tilewright.planning import preferences
 from tilewright.planning.candidates import candidates
-from tilewright.planning.plan import Plan
 from tilewright.planning.preferences import Preferences
-from tilewright.problem import Problem, Tensor, rewrites
+from tilewright.problem import AnyProblem, Tensor, rewrites
 from tilewright.runtime import dlpack, emulation
 from tilewright.runtime.arrays import ArrayKind, Signature, kind_of
 from tilewright.runtime.engines import GpuEngine, engine_for
@@ -74,7 +74,7 @@ def describe(structure: Structure, signatures: Sequence[Signature], precision: s
     return describe_tensors(structure, _tensors(structure[1], signatures), precision)
 
 
-def _in_turn(pieces: Sequence[Problem], computes: Sequence[Compute]) -> Compute:
+def _in_turn(pieces: Sequence[AnyProblem], computes: Sequence[Compute]) -> Compute:
     """Each piece gets the addresses of its own slices."""
     offsets = [[tensor.offset * tensor.itemsize for tensor in piece.operands] for piece in pieces]
     if len(pieces) == 1 and not any(offsets[0]):

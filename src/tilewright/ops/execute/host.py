@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.lang.types import converted, element_type
-from tilewright.problem import Interleaving, Ints, Problem, Tensor, WeightGradient, ceil_div
+from tilewright.problem import AnyProblem, Interleaving, Ints, Problem, Tensor, WeightGradient, ceil_div
 from tilewright.tiles.core.spec import IEEE_PROMOTION_TERMS
 
 TILE_ELEMENTS = 1 << 20
@@ -174,7 +174,7 @@ def _weight_gradient(layer: Problem, addresses: Sequence[int]) -> None:
             weight[:, *tap, 0] = sums.reshape(layer.filters, layer.channels)
 
 
-def compute(problem: Problem, operands: Sequence[Any]) -> None:
+def compute(problem: AnyProblem, operands: Sequence[Any]) -> None:
     """Takes the values of the problem's numbers, and the addresses of its arrays."""
     if isinstance(problem, WeightGradient):
         _weight_gradient(problem.layer, operands)

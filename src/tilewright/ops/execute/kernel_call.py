@@ -6,11 +6,11 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tilewright.kernels.core.plan import Plan
 from tilewright.planning import autotune, reuse, store
 from tilewright.planning.candidates import candidates
-from tilewright.planning.plan import Plan
 from tilewright.planning.preferences import Preferences
-from tilewright.problem import Problem, Tensor
+from tilewright.problem import AnyProblem, Tensor
 from tilewright.runtime.arrays import ArrayKind
 from tilewright.runtime.engines import CudaEngine, Engine, GpuEngine, Start
 
@@ -18,7 +18,7 @@ from tilewright.runtime.engines import CudaEngine, Engine, GpuEngine, Start
 class KernelCall:
     """Tuning needs real operands, so the plan is settled at the first call."""
 
-    def __init__(self, problem: Problem, kind: ArrayKind, device: Any, engine: Engine, prefs: Preferences) -> None:
+    def __init__(self, problem: AnyProblem, kind: ArrayKind, device: Any, engine: Engine, prefs: Preferences) -> None:
         self._kind, self._device, self.engine, self._preferences = kind, device, engine, prefs
         self.plans = candidates(problem, engine.chip, prefs.forced_for(problem), prefs.uses_store)
         if isinstance(engine, GpuEngine) and not prefs.tuning and prefs.forced is None:
@@ -60,7 +60,7 @@ class KernelCall:
         return self._start
 
     def _starter(self, plan: Plan) -> Start:
-        start = plan.starter(self.engine)
+        start = self.engine.starter(plan.launches, *plan.arrays)
         if not plan.workspace:
             return start
         allocators: list[Callable[[], Any]] = [self._kind.allocator(each, self._device) for each in plan.workspace]

@@ -74,7 +74,7 @@ class Cuda(Dialect):
             f"\n        const {'' if type in SCALARS else '__grid_constant__ '}{type} {name}"
             for type, name in zip(types, names, strict=True)
         )
-        bounds = f"__launch_bounds__({grid.threads}, {grid.resident})"
+        bounds = f"__launch_bounds__({grid.threads}, {grid.blocks_per_sm})"
         return f'extern "C" __global__ {bounds}{cluster} void {kernel.name}({parameters})'
 
     def spell(self, operation: Operation, operands: tuple[Type, ...]) -> Spelling:

@@ -16,9 +16,8 @@ from tilewright.problem import (
     Ints,
     Problem,
     Tensor,
-    WeightGradient,
+    WgradGemm,
     hashed_once,
-    layer_of,
 )
 from tilewright.problem.activations import Activation
 from tilewright.targets.nvidia import wgmma
@@ -197,7 +196,7 @@ def spec_of(problem: Problem) -> KernelSpec:
     group = (problem.channels, problem.group_filters) if problem.groups > 1 else None
     channels, filters = group or (0, 0)
     largest = max(problem.pixels, problem.filters, problem.input.shape[1], problem.terms, *padded)
-    layer = spec_of(problem.layer) if isinstance(problem, WeightGradient) else None
+    layer = problem.layer if isinstance(problem, WgradGemm) else None
     return KernelSpec(
         input=Access.of(problem.input, channels),
         weight=Access.of(problem.weight),
@@ -219,11 +218,11 @@ def spec_of(problem: Problem) -> KernelSpec:
         batch_axes=len(problem.input.batch),
         split=problem.splits > 1,
         thin_channels=problem.channels if problem.channels <= THIN_CHANNELS and not group else None,
-        index_type=i64 if largest >= NARROW_LIMIT or (layer and layer.index_type == i64) else i32,
+        index_type=i64 if largest >= NARROW_LIMIT or (layer and spec_of(layer).index_type == i64) else i32,
         long_sum=terms > PROMOTION_TERMS and problem.input.itemsize > 1,
         long_ieee_sum=terms > IEEE_PROMOTION_TERMS,
         flipped=problem.flipped,
-        layer=layer,
-        panel_rows=_panel_rows(layer_of(problem)) if layer else None,
+        layer=spec_of(layer) if layer else None,
+        panel_rows=_panel_rows(layer) if layer else None,
         fallback=FallbackSpec.of(problem.fallback) if problem.fallback else None,
     )

@@ -28,10 +28,10 @@ from tilewright.lang import (
     store,
     sync_block,
 )
-from tilewright.problem import Ints, Problem, layer_of, round_up
+from tilewright.problem import Ints, Problem, WeightGradient, layer_of, round_up
 from tilewright.targets import Chip
 from tilewright.tiles.core.divide import Divisor
-from tilewright.tiles.core.spec import KernelSpec
+from tilewright.tiles.core.spec import PROMOTION_TERMS, Access, FallbackSpec, KernelSpec, spec_of
 from tilewright.tiles.core.strided import Strided
 from tilewright.tiles.core.thread_map import ThreadMap
 from tilewright.tiles.direct.box_copy import finish_copies
@@ -41,9 +41,30 @@ from tilewright.tiles.direct.boxes import BoxTiling, box_grid, box_in_loop, swee
 from tilewright.tiles.epilogue.fallback import Sums, exact_weights
 
 # From a weight gradient, to a convolution whose input is one of the gradient's two factors.
-View = Callable[[Problem], Problem]
+View = Callable[[WeightGradient], Problem]
 
 _LOADS_IN_FLIGHT = 12
+
+
+@dataclass(frozen=True)
+class WgradSpec:
+    """What a direct kernel for a weight gradient is compiled for.
+
+    With a `period`, a block adds its sums to its part in global memory after so many terms, and starts them again.
+    """
+
+    layer: KernelSpec
+    output: Access
+    # One for the groups, and one for the parts of a split sum, if there are any.
+    batch_axes: int
+    period: int | None
+    fallback: FallbackSpec | None
+
+    @classmethod
+    def of(cls, problem: WeightGradient, period: int = PROMOTION_TERMS) -> WgradSpec:
+        output, is_long = problem.output, problem.terms > period * problem.splits
+        fallback = FallbackSpec.of(problem.fallback) if problem.fallback else None
+        return cls(spec_of(problem.layer), Access.of(output), len(output.batch), period if is_long else None, fallback)
 
 
 @dataclass(frozen=True)
@@ -69,8 +90,8 @@ class Factor:
         return cls(spec, view, patch, patch_spread(spec, patch, run, repeats, threads), lead, repeats)
 
 
-def gradient_view(problem: Problem) -> Problem:
-    layer = layer_of(problem)
+def gradient_view(problem: WeightGradient) -> Problem:
+    layer = problem.layer
     return replace(layer, input=layer.output, padding=((0, 0),) * layer.rank)
 
 
@@ -85,27 +106,16 @@ def box_count(problem: Problem, tiling: BoxTiling) -> int:
 
 
 class BoxSums:
-    """The boxes are those of the first factor's view. `addresses` has where each factor's patch lies.
+    """The boxes are those of the first factor's view. `addresses` has where each factor's patch lies."""
 
-    With a `period`, a block adds its sums to its part in global memory after so many terms, and starts them again.
-    """
-
-    def __init__(
-        self,
-        spec: KernelSpec,
-        tiling: BoxTiling,
-        factors: Sequence[Factor],
-        split: Value,
-        period: int | None,
-        chip: Chip,
-    ) -> None:
-        assert spec.layer is not None
-        self._tiling, self._factors, self._split, self._period, self._chip = tiling, factors, split, period, chip
+    def __init__(self, spec: WgradSpec, tiling: BoxTiling, factors: Sequence[Factor], split: Value, chip: Chip) -> None:
+        self._tiling, self._factors, self._split, self._period, self._chip = tiling, factors, split, spec.period, chip
         self._spec, self._layer, self._type, self._taps = spec, spec.layer, spec.output.type, math.prod(spec.layer.taps)
         self.addresses = [shared("patch", factor.patch.bytes) for factor in factors]
         self._count = parameter("boxes", lambda problem: box_count(factors[0].view(problem), tiling))
         self._splits = parameter("splits", lambda problem: problem.splits)
-        self._start = Strided.output(spec).start([*[constant(0, i32)] * spec.batch_axes, split])
+        first_group = [constant(0, i32)] if spec.layer.group else []
+        self._start = Strided("output", spec.output, 0, spec.batch_axes).start([*first_group, split])
         with about(layer_of):
             self.channels = parameter("channels", lambda problem: problem.channels)
             self.filters = parameter("filters", lambda problem: problem.filters)
@@ -146,7 +156,7 @@ class BoxSums:
 
     def store(self, sums: Sums, locate: Callable[..., tuple[Value, Value]]) -> None:
         """`locate(*offsets)` gives the index of a sum's weight, and whether there is one."""
-        exact = exact_weights(self._spec, sums, locate)
+        exact = exact_weights(self._spec.fallback, sums, locate)
         # Unless they seem to depend on the round, the compiler works out every address beforehand, and spills them.
         start = self._start + (self._first >> 31).to(i64)
         pending = ((*locate(*offsets), total) for offsets, total in exact.items())

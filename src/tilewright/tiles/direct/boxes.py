@@ -26,10 +26,6 @@ class BoxTiling:
     columns: int
     rows: SameBits[int]
 
-    @property
-    def cluster(self) -> int:
-        return 1
-
     def sizes(self, spec: KernelSpec) -> Ints:
         return (self.filters, self.columns, self.rows, 1)[: spec.rank + 1]
 

@@ -143,11 +143,11 @@ def exact_fragment(spec: KernelSpec, fragment: Fragment, pixels: Pixels, tile: T
         array[index] = value
 
 
-def exact_weights(spec: KernelSpec, sums: Sums, locate: Callable[..., tuple[Value, Value]]) -> Sums:
+def exact_weights(fallback: FallbackSpec | None, sums: Sums, locate: Callable[..., tuple[Value, Value]]) -> Sums:
     """A weight gradient's sums, with those that are NaN recomputed. `locate(*offsets)` gives an index and a mask."""
-    if not spec.fallback:
+    if not fallback:
         return sums
-    return recomputed(spec.fallback, WeightGradientTerms, sums, lambda terms, at: terms.of(*locate(*at)), Reach())
+    return recomputed(fallback, WeightGradientTerms, sums, lambda terms, at: terms.of(*locate(*at)), Reach())
 
 
 def exact_total(fallback: FallbackSpec, kind: type[Terms], total: Value, sum_of: Callable[[Terms], Sum]) -> Value:

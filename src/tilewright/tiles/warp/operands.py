@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from tilewright.lang import Int, Type, Value, Variable, constant, i32, i64, parameter, select, u32
-from tilewright.problem import Ints, Problem, WeightGradient, ceil_div
+from tilewright.problem import Ints, Problem, WgradGemm, ceil_div
 from tilewright.tiles.core.divide import Divisor, unravel
 from tilewright.tiles.core.pixels import Pixels
 from tilewright.tiles.core.schedule import Tile
@@ -26,7 +26,7 @@ def sum_sizes(problem: Problem, type: Type) -> Ints:
 
     A weight gradient has the chunk of a row of pixels, the rest of their position, and then the sample.
     """
-    if isinstance(problem, WeightGradient):
+    if isinstance(problem, WgradGemm):
         *outer, width = problem.layer.output_size
         return ceil_div(width, chunk_channels(type)), *outer[::-1], problem.layer.samples
     return ceil_div(problem.weight.shape[1], chunk_channels(type)), *problem.taps[::-1]

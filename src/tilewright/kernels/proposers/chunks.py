@@ -7,17 +7,15 @@ transpose it again for every block. So it is transposed once, and the kernel rea
 from __future__ import annotations
 
 import bisect
-import itertools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from tilewright.kernels.algorithm import Unsuitable
+from tilewright.kernels.core.algorithm import Unsuitable
 from tilewright.kernels.passes.sum_many_parts import Summing
 from tilewright.kernels.passes.to_channels_last import Copy
 from tilewright.lang import i32
-from tilewright.problem import Problem, Tensor, WeightGradient, ceil_div, channels_last, round_up
+from tilewright.problem import Ints, Problem, Tensor, WeightGradient, ceil_div, channels_last, round_up
 from tilewright.problem.rewrites import PARTS
 from tilewright.tiles.core.spec import spec_of
 
@@ -93,36 +91,38 @@ class Chunks:
     def copied_bytes(self) -> int:
         return self.problem.layer.input.bytes + self.problem.layer.output.bytes
 
-    @property
-    def first_filters(self) -> range:
-        return range(0, self.layer.filters, self.filters)
+    @cached_property
+    def _counts(self) -> Ints:
+        """Of the chunks along the filters, the samples and the positions. Chunks are numbered in that order."""
+        extents = self.layer.filters, self.layer.samples, self.layer.output_size[self.axis]
+        return tuple(map(ceil_div, extents, (self.filters, self.samples, self.positions)))
 
     @property
-    def first_pixels(self) -> tuple[range, range]:
-        """The samples, and the positions."""
-        return range(0, self.layer.samples, self.samples), range(0, self.layer.output_size[self.axis], self.positions)
+    def count(self) -> int:
+        return math.prod(self._counts)
 
     @property
     def turns(self) -> int:
         """How many chunks add to each weight."""
-        return math.prod(map(len, self.first_pixels))
+        return math.prod(self._counts[1:])
 
-    def copies(self, first_filter: int) -> Iterator[tuple[Copy, Copy]]:
-        """Of the input and of the output's gradient, for each turn."""
-        layer, copied, axis = self.layer, self.problem.layer, self.axis
+    def _origin(self, chunk: int, channel: int, stride: int = 1, padding: int = 0) -> Ints:
+        """Where a chunk starts in a factor, whose positions are the output's times `stride`, less `padding`."""
+        sample, position = divmod(chunk % self.turns, self._counts[2])
+        start = position * self.positions * stride - padding if self._is_cut else 0
+        return sample * self.samples, channel, *(start if each == self.axis else 0 for each in range(self.layer.rank))
 
-        def at(position: int) -> list[int]:
-            return [position if each == axis and self._is_cut else 0 for each in range(layer.rank)]
+    def input_copy(self, chunk: int) -> Copy:
+        origin = self._origin(chunk, 0, self.layer.stride[self.axis], self.layer.padding_before[self.axis])
+        return Copy(self.layer.input, self.problem.layer.input, origin)
 
-        for sample, position in itertools.product(*self.first_pixels):
-            seen = position * layer.stride[axis] - layer.padding_before[axis]
-            yield (
-                Copy(layer.input, copied.input, (sample, 0, *at(seen))),
-                Copy(layer.output, copied.output, (sample, first_filter, *at(position))),
-            )
+    def gradient_copy(self, chunk: int) -> Copy:
+        origin = self._origin(chunk, chunk // self.turns * self.filters)
+        return Copy(self.layer.output, self.problem.layer.output, origin)
 
-    def summing(self, first_filter: int, turn: int, splits: int) -> Summing:
+    def summing(self, splits: int, chunk: int) -> Summing:
         """The total so far is one more part, after a chunk's own. The last turn gives the weights, in their order."""
+        first_filter, turn = chunk // self.turns * self.filters, chunk % self.turns
         layer, part, count = self.layer, self.problem.output, splits + (turn > 0)
         if turn < self.turns - 1:
             return Summing.of(count, replace(part, offset=splits * part.size))

@@ -1,0 +1,1 @@
+"""What every kernel family implements and gives to planning: an `Algorithm`, which proposes `Plan`s of steps."""

@@ -1,0 +1,123 @@
+"""One way to compute a problem: a list of steps, each of which is one launch, and the scratch that they share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+from tilewright.kernels.core.cost import Work
+from tilewright.lang import Launch, trace
+from tilewright.problem import AnyProblem, Fallback, Tensor
+from tilewright.targets import Chip
+from tilewright.targets.toolchains import source_of
+from tilewright.tiles.core.settings import VARIANT, marked
+
+traced = lru_cache(maxsize=256)(trace)
+
+
+class Pass(NamedTuple):
+    """A small kernel's step. `scratch` is the piece of the workspace that it fills or sums."""
+
+    predicted_us: float
+    # Takes the number of a chunk. Planning compares thousands of steps, so only this traces and binds.
+    launch: Callable[[int], Launch]
+    scratch: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class MainStep:
+    """The step that multiplies: an algorithm's kernel in one config, on the problem as that kernel sees it."""
+
+    function: Callable[[Any, Any, Chip], None]
+    spec: Callable[[Any], Hashable]
+    settings: Any
+    problem: Any
+    chip: Chip
+    work: Work
+    fallback: Fallback | None
+
+    @property
+    def predicted_us(self) -> float:
+        return self.work.predicted_us(self.problem, self.chip)
+
+    @cached_property
+    def _launched(self) -> Any:
+        return replace(self.problem, fallback=self.fallback) if self.fallback else self.problem
+
+    @property
+    def structure(self) -> tuple[Any, ...]:
+        """All that the kernel is traced from. Steps that agree in it share one binary."""
+        return self.function, self.spec(self._launched), self.settings, self.chip
+
+    def launch(self, chunk: int = 0) -> Launch:
+        return traced(*self.structure).bind(self._launched)
+
+
+Step = Pass | MainStep
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """The `steps`, among which is `main`, run in order, once for each of the problem's `chunks`.
+
+    `choices` has the settings that the proposer chose, such as `splits`. They follow the kernel's own in `config`.
+    """
+
+    problem: AnyProblem
+    main: MainStep
+    steps: Sequence[Step]
+    choices: dict[str, int]
+    chunks: int = 1
+    measured_us: float | None = None
+
+    @property
+    def kernel(self) -> str:
+        return self.main.function.__name__
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return vars(self.main.settings) | self.choices
+
+    @property
+    def chip(self) -> Chip:
+        return self.main.chip
+
+    @property
+    def variant(self) -> tuple[Any, ...]:
+        """The code paths that the plan takes. The cost model compares plans best where these agree."""
+        config = self.config | {"splits": self.choices["splits"] > 1}
+        return self.kernel, *(config[name] for name in (*self.choices, *marked(self.main.settings, VARIANT)))
+
+    @cached_property
+    def predicted_us(self) -> float:
+        return self.chunks * sum(step.predicted_us for step in self.steps)
+
+    @property
+    def time_us(self) -> float:
+        return self.predicted_us if self.measured_us is None else self.measured_us
+
+    @cached_property
+    def workspace(self) -> list[Tensor]:
+        scratch = (step.scratch for step in self.steps if isinstance(step, Pass))
+        return [Tensor(each.name, "uint8", (each.bytes,), (1,)) for each in scratch if each]
+
+    @property
+    def arrays(self) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        """The operands that the launches only read, and the output and workspace that they write."""
+        *inputs, output = self.problem.operands
+        return inputs, [output, *self.workspace]
+
+    @cached_property
+    def launches(self) -> list[Launch]:
+        return [step.launch(chunk) for chunk in range(self.chunks) for step in self.steps]
+
+    @property
+    def source(self) -> str:
+        return source_of(traced(*self.main.structure), self.chip.target)
+
+    def __repr__(self) -> str:
+        config = ", ".join(f"{name}={value!r}" for name, value in self.config.items())
+        measured = "" if self.measured_us is None else f", measured {self.measured_us:.1f} us"
+        return f"<{self.kernel}({config}): predicted {self.predicted_us:.1f} us{measured}>"

@@ -1,0 +1,117 @@
+"""Plans for a convolution or a product: repack the filters if need be, run the kernel, and reduce any split-K."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any
+
+from tilewright.kernels.core.algorithm import Algorithm, Unsuitable, in_any_way
+from tilewright.kernels.core.plan import Plan, Step
+from tilewright.kernels.passes import repack, skipped_rows, sum_parts
+from tilewright.kernels.passes.repack import MAX_GROWTH_BYTES, Packing, first_packing, packed
+from tilewright.problem import Fallback, Problem
+from tilewright.problem.rewrites import split_k
+from tilewright.targets import Chip
+
+SPLITS = (2, 4, 8, 16, 64)
+MAX_PARTS_BYTES = 32 << 20
+
+# Each part of a split sum must be worth a launch's fixed costs.
+MIN_SPLIT_TERMS = 256
+
+# Narrow groups are packed side by side, into block-diagonal ones of up to so many channels.
+PACKED_WIDTHS = (16, 32, 64)
+
+
+def always(*_: Any) -> bool:
+    return True
+
+
+def never(*_: Any) -> bool:
+    return False
+
+
+def _packed_group_counts(problem: Problem) -> list[int]:
+    width = max(problem.channels, problem.group_filters, 1)
+    fitting = (range(1, max(most // width, 1) + 1) for most in PACKED_WIDTHS)
+    return sorted({1, *(max(count for count in counts if problem.groups % count == 0) for counts in fitting)})
+
+
+@lru_cache(maxsize=64)
+def _main_problem(
+    view: Callable[[Problem], Problem], problem: Problem, splits: int, packing: Packing | None
+) -> Problem:
+    return view(packed(split_k(problem, splits), packing))
+
+
+@dataclass(frozen=True)
+class Fprop:
+    """`packing` says how a config needs the filters repacked, if at all, and `view` how the kernel sees the problem.
+
+    The other two say what an Inf or NaN needs. A config `adds_zero_terms` if it multiplies real values by zeros that
+    are no terms of the sum (tiles/epilogue/fallback.py); that is asked of the problem before repacking. It
+    `skips_terms` if it leaves out terms that are zeros (kernels/passes/skipped_rows.py).
+    """
+
+    packing: Callable[[Problem, Any, Chip], Packing | None] = lambda problem, config, chip: None
+    view: Callable[[Problem], Problem] = lambda problem: problem
+    adds_zero_terms: Callable[[Problem, Any], bool] = never
+    skips_terms: Callable[[Problem, Any], bool] = never
+
+    takes = Problem
+
+    def plans(self, algorithm: Algorithm, problem: Problem, chip: Chip) -> list[Plan]:
+        counts, most_bytes = _packed_group_counts(problem), problem.weight.bytes + MAX_GROWTH_BYTES
+        plans = in_any_way([partial(self._whole_and_split, algorithm, problem, count, chip) for count in counts])
+        return [plan for plan in plans if plan.main.problem.weight.bytes <= most_bytes]
+
+    def _whole_and_split(self, algorithm: Algorithm, problem: Problem, groups: int, chip: Chip) -> Iterator[Plan]:
+        """So many `groups` are first packed into one."""
+        first = first_packing(problem, groups)
+        wide = packed(problem, first)
+
+        def plans(splits: int) -> Iterator[Plan]:
+            choices = {"splits": splits, "packed_groups": groups} if problem.groups > 1 else {"splits": splits}
+            for config in algorithm.configs(split_k(wide, splits), chip):
+                packing = self.packing(wide, config, chip)
+                # The filters are repacked only once.
+                if not (first and packing):
+                    yield self._plan(algorithm, config, problem, first or packing, choices, chip)
+
+        yield from plans(1)
+        for splits in SPLITS:
+            parts = split_k(wide, splits).output
+            # With more outputs than this, the largest tiles would already fill the chip.
+            crowded = parts.size > chip.sms * 128 * 256
+            if crowded or parts.bytes > MAX_PARTS_BYTES or wide.terms < splits * MIN_SPLIT_TERMS:
+                return
+            with suppress(Unsuitable):
+                yield from (plan for plan in plans(splits) if plan.main.work.tiles <= max(2 * chip.sms, splits))
+
+    def _fallback(self, problem: Problem, config: Any, packing: Packing | None) -> Fallback | None:
+        """None unless the sums take in zeros that are no terms. Integers are never NaN."""
+        zeros = bool(problem.interleaving or (packing and packing.groups > 1)) or self.adds_zero_terms(problem, config)
+        needed = (zeros or problem.structural_padding) and problem.terms and problem.input.dtype != "int8"
+        return Fallback(problem, zeros) if needed else None
+
+    def _plan(
+        self,
+        algorithm: Algorithm,
+        config: Any,
+        problem: Problem,
+        packing: Packing | None,
+        choices: dict[str, int],
+        chip: Chip,
+    ) -> Plan:
+        splits, fallback = choices["splits"], self._fallback(problem, config, packing)
+        seen = _main_problem(self.view, problem, splits, packing)
+        main = algorithm.step(config, seen, chip, fallback if splits == 1 else None)
+        steps: list[Step] = [repack.step(problem, packing, chip), main] if packing else [main]
+        if splits > 1:
+            steps.append(sum_parts.step(problem, splits, fallback, chip))
+        if self.skips_terms(seen, config):
+            steps.append(skipped_rows.step(problem, chip))
+        return Plan(problem, main, steps, choices)

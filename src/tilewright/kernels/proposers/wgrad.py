@@ -1,0 +1,103 @@
+"""Plans for a weight gradient. It has few tiles and long sums, so it is split into as many parts as fill the chip."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from tilewright.kernels.core.algorithm import Algorithm, Unsuitable
+from tilewright.kernels.core.plan import MainStep, Plan
+from tilewright.kernels.passes import sum_many_parts, to_channels_last
+from tilewright.kernels.passes.sum_many_parts import Summing
+from tilewright.kernels.proposers.chunks import PARTS_BYTES, WORKSPACE_BYTES, Chunks
+from tilewright.kernels.proposers.fprop import MIN_SPLIT_TERMS, Fprop
+from tilewright.problem import Fallback, WeightGradient, ceil_div, rewrites
+from tilewright.problem.rewrites import PARTS, split_wgrad
+from tilewright.targets import Chip
+from tilewright.tiles.core.spec import IEEE_PROMOTION_TERMS, PROMOTION_TERMS
+
+
+def _plan(problem: WeightGradient, main: MainStep, splits: int, fallback: Fallback | None = None) -> Plan:
+    """The main step, and then the sum of any parts that it leaves."""
+    parts, choices = main.problem.output, {"splits": splits, "chunks": 0}
+    if parts.name != PARTS:
+        return Plan(problem, main := replace(main, fallback=fallback), [main], choices)
+    summing = partial(Summing.of, parts.size // problem.output.size, problem.output)
+    return Plan(problem, main, [main, sum_many_parts.step(parts, lambda _: summing(), fallback, main.chip)], choices)
+
+
+@dataclass(frozen=True)
+class Wgrad:
+    """The kernel reads the two factors as they lie. `view` and `adds_zero_terms` are as in `Fprop`."""
+
+    view: Callable[[WeightGradient], Any] = lambda problem: problem
+    adds_zero_terms: bool = False
+
+    takes = WeightGradient
+
+    def plans(self, algorithm: Algorithm, problem: WeightGradient, chip: Chip) -> Iterator[Plan]:
+        fallback = Fallback(problem.layer, True) if self.adds_zero_terms and problem.terms else None
+        for main in self.main_steps(algorithm, problem, chip, WORKSPACE_BYTES):
+            yield _plan(problem, main, main.problem.splits, fallback)
+
+    def main_steps(self, algorithm: Algorithm, problem: WeightGradient, chip: Chip, room: int) -> Iterable[MainStep]:
+        """Each config unsplit, and with the splits that just fill some waves, if their parts fit in `room` bytes.
+
+        A config that suits some count of parts suits any more. Parts that need no promotion leave registers for more
+        configs.
+        """
+        most = min(room // (4 * problem.output.size), problem.terms // MIN_SPLIT_TERMS)
+        found = dict.fromkeys((config, 1) for config in algorithm.configs(self.view(problem), chip))
+        longest = problem.terms or 1, PROMOTION_TERMS, IEEE_PROMOTION_TERMS
+        for least in sorted({max(ceil_div(problem.terms, terms), 2) for terms in longest}):
+            parts = self.view(split_wgrad(problem, least))
+            for config in algorithm.configs(parts, chip) if least <= most else ():
+                work = algorithm.work(parts, config, chip)
+                tiles, slots = work.tiles // least, chip.sms * work.blocks_per_sm
+                fewest = ceil_div(least * tiles, slots)
+                found |= dict.fromkeys((config, min(waves * slots // tiles, most)) for waves in (fewest, fewest + 1))
+        return (algorithm.step(config, self.view(split_wgrad(problem, splits)), chip, None) for config, splits in found)
+
+
+@dataclass(frozen=True)
+class WgradBySample:
+    """For a channels-first 1x1 layer: one matrix product for each sample, which `product` plans, and their sum."""
+
+    product: Fprop
+
+    takes = WeightGradient
+
+    def plans(self, algorithm: Algorithm, problem: WeightGradient, chip: Chip) -> Iterator[Plan]:
+        if not rewrites.has_planes_to_multiply(problem.layer):
+            raise Unsuitable("only a channels-first 1x1 layer is a product for each sample")
+        products = rewrites.product_for_each_sample(problem.layer)
+        if products.output.bytes > WORKSPACE_BYTES:
+            raise Unsuitable("a part for each sample would not fit the workspace")
+        for each in self.product.plans(algorithm, products, chip):
+            yield _plan(problem, each.main, each.choices["splits"])
+
+
+@dataclass(frozen=True)
+class WgradInChunks:
+    """For a channels-first layer. Each chunk's factors are copied to channels-last, the kernel runs as `inner` has it,
+    and its parts are added to those before."""
+
+    inner: Wgrad
+
+    takes = WeightGradient
+
+    def plans(self, algorithm: Algorithm, problem: WeightGradient, chip: Chip) -> Iterator[Plan]:
+        chunks = Chunks.of(problem.layer)
+        copied, part = chunks.problem.layer, chunks.problem.output
+        fallback = Fallback(problem.layer, True) if self.inner.adds_zero_terms or chunks.is_ragged else None
+        copies = (copied.input, chunks.input_copy), (copied.output, chunks.gradient_copy)
+        copying = [to_channels_last.step(*each, chip) for each in copies]
+        for main in self.inner.main_steps(algorithm, chunks.problem, chip, PARTS_BYTES):
+            splits = main.problem.splits
+            parts = replace(part, batch=((splits + (chunks.turns > 1), part.size),))
+            summing = sum_many_parts.step(parts, partial(chunks.summing, splits), fallback, chip)
+            yield Plan(
+                problem, main, [*copying, main, summing], {"splits": splits, "chunks": chunks.count}, chunks.count
+            )

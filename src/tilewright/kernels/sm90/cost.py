@@ -1,0 +1,95 @@
+"""The Hopper mainloops' cost model. A step takes as long as the slowest of the tensor cores, shared memory and the
+loads, and the busiest SM runs its tiles' steps and stores one after another."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from tilewright.kernels.core import cost
+from tilewright.kernels.core.cost import PRODUCTS_PER_CYCLE, SHARED_BYTES_PER_CYCLE, slowest
+from tilewright.problem import Problem, ceil_div
+from tilewright.targets import Chip
+from tilewright.targets.nvidia import wgmma
+from tilewright.targets.nvidia.threads import WARPGROUP_THREADS
+from tilewright.tiles.core.spec import KernelSpec, spec_of
+from tilewright.tiles.core.tiling import HopperTiling
+
+RATES = cost.rates_of("sm90")
+
+
+@dataclass(frozen=True)
+class Gathering:
+    """What threads load. A run is the places that one load fills, and a share is the runs that a warp takes at once."""
+
+    warps: int
+    patches_per_step: float
+    patch_runs: float
+    share_runs: int
+    loads_per_run: int
+    sectors_per_load: float
+    patches: int
+
+    def step_cycles(self) -> float:
+        """Each share takes a trip to memory. Only the warps whose shares lie in a free patch can make theirs."""
+        shares = math.ceil(self.patch_runs / self.share_runs)
+        each_load = RATES.gather_load_cycles + RATES.gather_sector_cycles * self.sectors_per_load
+        trips = shares * slowest(RATES, 1 / self.warps, 1 / (shares * (self.patches - 1)))
+        issuing = shares * self.share_runs * (RATES.gather_run_cycles + self.loads_per_run * each_load)
+        return float(self.patches_per_step * (trips * RATES.gather_trip_cycles + issuing))
+
+
+@dataclass(frozen=True)
+class HopperWork:
+    """A Hopper mainloop's `Work`. A step is one stage's products."""
+
+    tiling: HopperTiling
+    tiles: int
+    steps_per_tile: float
+    # How many steps the loads may run ahead of the products.
+    lookahead_steps: int
+    # What TMA brings to a block's shared memory in an average step, and the part of it that the block asks L2 for.
+    received_bytes: float
+    requested_bytes: float
+    gathering: Gathering | None = None
+    # The rows in a step that TMA must walk to one by one, where they are too short to hide that.
+    short_rows: int = 0
+    blocks_per_sm: int = 1
+
+    def _step_cycles(self, spec: KernelSpec) -> float:
+        tiling, (rows, columns) = self.tiling, self.tiling.group_shape
+        row_bytes, groups = tiling.depth * spec.itemsize, 1 if tiling.pingpong else 2
+        multiplying = max(
+            tiling.filters * tiling.pixels * row_bytes / 2 / PRODUCTS_PER_CYCLE,
+            groups * rows // wgmma.ROWS * (wgmma.ROWS + columns) * row_bytes / SHARED_BYTES_PER_CYCLE,
+        )
+        if spec.is_fp8:
+            # Each warpgroup stops after each step to promote its sums. Only the other's products can fill the gap.
+            promoting = RATES.promotion_cycles + rows * columns / WARPGROUP_THREADS
+            multiplying = max(multiplying, multiplying / groups + promoting)
+        limits = (
+            multiplying,
+            RATES.shortest_step_cycles,
+            self.short_rows * RATES.short_row_cycles,
+            self.received_bytes / RATES.received_bytes_per_cycle,
+            self.requested_bytes / RATES.requested_bytes_per_cycle,
+            RATES.load_latency_cycles / self.lookahead_steps,
+            self.gathering.step_cycles() if self.gathering else 0,
+        )
+        return float(RATES.step_cycles + RATES.cluster_step_cycles * (tiling.cluster > 1) + slowest(RATES, *limits))
+
+    def predicted_us(self, problem: Problem, chip: Chip) -> float:
+        tiling, spec, outputs = self.tiling, spec_of(problem), math.prod(self.tiling.group_shape)
+        waves = ceil_div(self.tiles, chip.sms // tiling.cluster * tiling.cluster)
+        mainloop = self.steps_per_tile * self._step_cycles(spec)
+        if tiling.store_passes:
+            store = outputs * RATES.tma_store_cycles + tiling.store_passes * RATES.tma_store_pass_cycles
+        else:
+            store = outputs * cost.thread_store_cycles(RATES, spec.output) + tiling.pixels * RATES.store_address_cycles
+        between_tiles = alone = mainloop + store
+        if tiling.pingpong:
+            # One group's store hides behind the other's mainloop, but each group still has both to do.
+            between_tiles = slowest(RATES, mainloop, alone / 2) / slowest(RATES, 1, 0.5)
+        cycles = (RATES.gather_start_cycles if self.gathering else 0) + (waves - 1) * between_tiles + alone
+        time_us = cost.mainloop_us(RATES, problem, cycles, self.tiles * self.steps_per_tile * self.requested_bytes)
+        return float(time_us + RATES.cluster_launch_us * (tiling.cluster > 1))
