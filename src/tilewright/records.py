@@ -44,7 +44,7 @@ class Record:
         defaults = {"stride": 1, "padding": 0, "output_padding": 0, "dilation": 1}
         changed = [name for name, default in defaults.items() if set(getattr(self, name)) != {default}]
         options = [f"{name} {_sizes(getattr(self, name))}" for name in changed]
-        return ", ".join([*options, *[f"groups {self.groups}"] * (self.groups != 1)])
+        return ", ".join(options if self.groups == 1 else [*options, f"groups {self.groups}"])
 
 
 def _sizes(sizes: object) -> str:
@@ -77,7 +77,7 @@ class Report(list[Record]):
         with console.capture() as captured:
             console.print(table)
         lines = [line.rstrip() for line in captured.get().splitlines()]
-        return "\n".join(lines + [f"and {self.unlisted} calls with other shapes"] * bool(self.unlisted))
+        return "\n".join([*lines, f"and {self.unlisted} calls with other shapes"] if self.unlisted else lines)
 
 
 class Ledger:

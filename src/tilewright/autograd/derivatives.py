@@ -84,11 +84,11 @@ class Derivatives:
         return layouts.to_layout(output, self._out_layout) if self._out_layout else output
 
     def _problem(self) -> Any:
-        return self._plain.describe((self._first, self._second, None, None, None))[0]
+        return self._plain.describe((self._first, self._second))[0]
 
     def _sums(self, first: Any, second: Any) -> Any:
         op_call = self._plain.with_options(out_dtype=torch.float32)
-        return self._logical(self._perform(op_call.request((first, second, None, None, None))))
+        return self._logical(self._perform(op_call.request((first, second))))
 
     def _each_filter(self, term: Any) -> Any:
         """Shaped to broadcast against a logical output. A product with a vector has no dimension for the filters."""

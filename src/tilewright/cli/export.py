@@ -22,7 +22,7 @@ def _files(case: Case, chip: Chip) -> dict[str, bytes]:
     sources = [source_of(launch.kernel, chip.target) for plan in plans for launch in plan.launches]
     output = case.arrays.get("out", case.result)
     arrays = [*case.operands, Tensor("output", output.dtype, output.shape, output.strides)]
-    described = manifest(plans, arrays, {"alpha": case.alpha, "beta": case.beta})
+    described = manifest(plans, arrays, {"alpha": case.op_call.alpha, "beta": case.op_call.beta})
     codes = binaries(sources, chip.target)
     files: dict[str, bytes] = {}
     for launch, source in zip(described["launches"], sources, strict=True):

@@ -50,6 +50,8 @@ def run_tune(cases: Sequence[Case]) -> None:
         kernels, time_us = dict.fromkeys(plan.kernel for plan in plans), sum(plan.measured_us or 0 for plan in plans)
         table.add_row(case.name, ", ".join(kernels), f"{time_us:.1f}", "stored already" if were_stored else "tuned")
     outputs.console().print(table)
-    if failures := failures + [f"some winners could not be written to {cache.folder()}"] * store.has_unwritten():
+    if store.has_unwritten():
+        failures.append(f"some winners could not be written to {cache.folder()}")
+    if failures:
         raise RuntimeError("\n".join(failures))
     outputs.console().print(f"The winners are in {cache.folder()}, for every later process on this kind of GPU.")

@@ -10,7 +10,7 @@ from tilewright.ops.operation import Described, Operation
 from tilewright.ops.request import Request, request
 from tilewright.runtime import dlpack
 
-# The two operands, and then the bias, the array alpha and the residual, each of which may be None.
+# The two operands, and then the bias, the array alpha and the residual, each of which may be None or left off.
 Tensors = Sequence[Any]
 
 
@@ -36,9 +36,9 @@ class OpCall(NamedTuple):
         op_call = cls(operation, named, activation, precision=precision, shift=given.get("shift"), **scales)
         return op_call, [given.get(name) for name in (*operation.names, "bias", "alpha", "residual")], given.get("out")
 
-    def request(self, tensors: Tensors) -> Request:
-        first, second, bias, alpha, residual = tensors
-        epilogue = bias, self.alpha if alpha is None else alpha, residual, self.beta, self.activation, None
+    def request(self, tensors: Tensors, out: Any = None) -> Request:
+        first, second, bias, alpha, residual = [*tensors, None, None, None][:5]
+        epilogue = bias, self.alpha if alpha is None else alpha, residual, self.beta, self.activation, out
         options = tuple(map(self.options.__getitem__, self.operation.options))
         return request(self.operation, [first, second], *epilogue, options, self.precision, self.shift)
 

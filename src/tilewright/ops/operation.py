@@ -24,6 +24,9 @@ class OpKind(Enum):
     WGRAD = "conv{}d_weight"
     MATMUL = "matmul"
 
+    def named(self, rank: int) -> str:
+        return self.value.format(rank)
+
     @property
     def is_transposed(self) -> bool:
         """Whether each input is multiplied by every weight. In the other kinds each output is."""
@@ -51,7 +54,7 @@ class Operation:
     name: str = field(init=False)
 
     def __post_init__(self) -> None:
-        self.name = self.kind.value.format(self.rank)
+        self.name = self.kind.named(self.rank)
 
     def flops(self, problem: Problem) -> int:
         """Two for each product, as PyTorch counts them. The sizes may be symbols."""

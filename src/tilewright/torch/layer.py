@@ -11,6 +11,7 @@ import torch
 
 from tilewright.ops.describe import OPERATIONS, checks
 from tilewright.ops.op_call import OpCall
+from tilewright.ops.operation import OpKind
 from tilewright.ops.request import DEFAULTS
 from tilewright.problem import Tensor, channels_last, row_major
 from tilewright.records import Record, Settings, seen
@@ -22,7 +23,7 @@ from tilewright.torch.nodes import depends_on_data
 
 @dataclass
 class Layer:
-    """The arguments that `aten::convolution` and its backward share."""
+    """The arguments that `aten::convolution` and its backward share, which may be no call that we have."""
 
     input: Any
     weight: Any
@@ -35,7 +36,7 @@ class Layer:
 
     @property
     def name(self) -> str:
-        return f"conv{'_transpose' * self.transposed}{self.weight.dim() - 2}d"
+        return (OpKind.TRANSPOSED if self.transposed else OpKind.FPROP).named(self.weight.dim() - 2)
 
     @property
     def window(self) -> dict[str, Any]:

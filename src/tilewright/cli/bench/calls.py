@@ -42,7 +42,7 @@ def random_operands(case: Case, device: str) -> Operands:
 
 def _in_pytorchs_order(case: Case, function: Call, padding: Any) -> Call:
     """A function of the two operands and the bias. Our side and the peer's both pay for just this one wrapper."""
-    options, kind = case.options | {"padding": padding}, case.operation.kind
+    options, kind = case.op_call.options | {"padding": padding}, case.operation.kind
     window = [options[each] for each in case.operation.options if each not in DEFAULTS and each != "size"]
     if kind is OpKind.DGRAD:
         return lambda gradient, weight: function(options["size"], weight, gradient, *window)
@@ -53,37 +53,37 @@ def _in_pytorchs_order(case: Case, function: Call, padding: Any) -> Call:
 
 def even_padding(case: Case) -> tuple[int, ...] | None:
     """The padding as PyTorch spells it, if it can."""
-    pads = case.options.get("padding", ())
+    pads = case.op_call.options.get("padding", ())
     return tuple(before for before, _ in pads) if all(before == after for before, after in pads) else None
 
 
 def ours(case: Case) -> Call:
     function = getattr(tilewright.grad if case.operation.kind.is_gradient else tilewright, case.operation.name)
     defaults = DEFAULTS | {"alpha": 1, "activation": None, "precision": None}
-    given = case.options | {"alpha": case.alpha, "activation": case.activation, "precision": case.precision}
+    given = case.op_call.options | case.op_call._asdict()
     if keywords := {name: given[name] for name, default in defaults.items() if given[name] != default}:
         function = partial(function, **keywords)
-    call = _in_pytorchs_order(case, function, even_padding(case) or case.options.get("padding"))
+    call = _in_pytorchs_order(case, function, even_padding(case) or case.op_call.options.get("padding"))
     if not case.arrays.keys() & {"residual", "out"}:
         return call
     names, out = list(case.arrays)[2:], case.arrays.get("out")
 
     def with_more_arrays(x: Any, w: Any, *rest: Any) -> Any:
         new = [x.new_empty_strided(out.shape, out.strides, dtype=getattr(torch, out.dtype))] if out else []
-        return call(x, w, beta=case.beta, **dict(zip(names, [*rest, *new], strict=True)))
+        return call(x, w, beta=case.op_call.beta, **dict(zip(names, [*rest, *new], strict=True)))
 
     return with_more_arrays
 
 
 def _padded_apart(case: Case, function: Call) -> Call:
     """For padding that PyTorch's own argument cannot give."""
-    pads, kind, mode = case.options["padding"], case.operation.kind, case.options["padding_mode"]
+    pads, kind, mode = case.op_call.options["padding"], case.operation.kind, case.op_call.options["padding_mode"]
     if kind is OpKind.TRANSPOSED:
         raise ValueError(f"PyTorch has no transposed convolution with uneven padding, so {case.text} has no peer")
     pad = partial(F.pad, pad=[side for sides in pads[::-1] for side in sides], mode=mode.replace("zeros", "constant"))
     if kind is OpKind.DGRAD:
-        n, c, *size = case.options["size"]
-        window = case.options["stride"], 0, case.options["dilation"], case.options["groups"]
+        n, c, *size = case.op_call.options["size"]
+        window = case.op_call.options["stride"], 0, case.op_call.options["dilation"], case.op_call.options["groups"]
         shape = n, c, *(extent + sum(sides) for extent, sides in zip(size, pads, strict=True))
         inner = ..., *(slice(before, before + extent) for extent, (before, _) in zip(size, pads, strict=True))
         return lambda gradient, weight: function(shape, weight, gradient, *window)[inner]
@@ -97,8 +97,8 @@ def _pytorchs_sums(case: Case) -> Call:
     if not case.operation.rank:
         return lambda a, b, bias=None: torch.matmul(a, b) if bias is None else torch.addmm(bias, a, b)
     function = getattr(torch.nn.grad if case.operation.kind.is_gradient else F, case.operation.name)
-    before = tuple(side for side, _ in case.options["padding"])
-    if case.options["padding_mode"] == "zeros" and (even_padding(case) or _only_unused_differs(case)):
+    before = tuple(side for side, _ in case.op_call.options["padding"])
+    if case.op_call.options["padding_mode"] == "zeros" and (even_padding(case) or _only_unused_differs(case)):
         return _in_pytorchs_order(case, function, before)
     return _padded_apart(case, function)
 
@@ -124,12 +124,13 @@ def _pytorchs_activation(activation: Any) -> Call:
 def pytorchs(case: Case) -> Call:
     """It leaves `alpha` to the weight, and gives the operands' type."""
     sums, out = _pytorchs_sums(case), case.arrays.get("out")
-    if not (case.beta or case.activation or out):
+    has_residual, beta, name = "residual" in case.arrays, case.op_call.beta, case.op_call.activation
+    if not (has_residual or name or out):
         return sums
-    activation: Call = _pytorchs_activation(case.activation) if case.activation else lambda y: y
+    activation: Call = _pytorchs_activation(name) if name else lambda y: y
 
     def call(*operands: Any) -> Any:
-        y = activation(sums(*operands[:-1]).add_(operands[-1], alpha=case.beta) if case.beta else sums(*operands))
+        y = activation(sums(*operands[:-1]).add_(operands[-1], alpha=beta) if has_residual else sums(*operands))
         return y.new_empty_strided(out.shape, out.strides).copy_(y) if out else y
 
     return call

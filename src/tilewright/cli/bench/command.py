@@ -22,7 +22,7 @@ Rows = dict[str, Callable[[Report], None]]
 
 
 def _flags(method: Method, given: Given) -> Given:
-    kind = settings.kind_named(given.get("op", "")) or settings.OpName("")
+    kind = settings.kind_named(given.get("op", "")) or settings.MATMUL
     # PyTorch would first copy a channels-last 1-D input, which would flatter us.
     flags = problems.type_and_layout(method.dtype, method.layout if kind.rank > 1 else "", given)
     if method.dtype == "fp32" and kind.rank and "precision" not in given:
@@ -42,9 +42,8 @@ def cases_for(arguments: Sequence[str], method: Method) -> list[Case]:
         raise ValueError("--residual and --activation have different peers, so give only one of them")
     cases = problems.read(arguments or [str(problems.SUITE)], partial(_flags, method))
     for case in cases:
-        is_bare = (
-            len(case.arrays) == 2 and not case.activation and case.alpha == 1 and not case.operation.kind.is_gradient
-        )
+        has_epilogue = len(case.arrays) > 2 or case.op_call.activation or case.op_call.alpha != 1
+        is_bare = not has_epilogue and not case.operation.kind.is_gradient
         if method.training and not (is_bare and case.operands[0].itemsize > 1):
             raise ValueError(f"--training times bare forward layers in 16 or 32 bits, and not {case.text}")
         if case.result.itemsize == 1:

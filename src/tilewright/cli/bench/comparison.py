@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -22,15 +23,15 @@ class Comparison:
     def __init__(self, case: Case, method: Method, device: str) -> None:
         self._is_8_bit = case.operands[0].itemsize == 1
         if self._is_8_bit and case.result.dtype != "int32":
-            case = replace(case, alpha=case.alpha * calls.weight_scale(case) / EIGHT_BIT_DEVIATION**2)
+            case = case.with_call(alpha=case.op_call.alpha * calls.weight_scale(case) / EIGHT_BIT_DEVIATION**2)
         self._case, self._method, self._device = case, method, device
         self.ours, self._pytorch = calls.ours(case), calls.pytorchs(case)
 
     @property
     def tolerance(self) -> float:
         case = self._case
-        roundings = ["float32", case.operands[0].dtype, case.result.dtype, case.precision]
-        roundings += ["8 bits"] * self._is_8_bit + ["fp16 sums"] * case.problem.allows_fp16_sums
+        roundings = ["float32", case.operands[0].dtype, case.result.dtype, case.op_call.precision]
+        roundings += compress(["8 bits", "fp16 sums"], [self._is_8_bit, case.problem.allows_fp16_sums])
         return max(bound for name, bound in TOLERANCES.items() if name in roundings)
 
     def operands(self) -> Operands:
@@ -40,7 +41,7 @@ class Comparison:
         """PyTorch has no 8-bit convolution, so it gets the same values, scaled, in fp16. Its weight holds `alpha`."""
         if self._method.activation:
             return operands
-        (x, w, *rest), alpha = operands, self._case.alpha
+        (x, w, *rest), alpha = operands, self._case.op_call.alpha
         if self._is_8_bit:
             x, w = (each.half() / EIGHT_BIT_DEVIATION for each in (x, w))
             alpha = calls.weight_scale(self._case)
@@ -48,22 +49,22 @@ class Comparison:
 
     def peers(self) -> list[Call]:
         """The fastest of them counts."""
-        case, padding = self._case, calls.even_padding(self._case)
+        case, options, padding = self._case, self._case.op_call.options, calls.even_padding(self._case)
         if self._method.activation:
             bare = calls.ours(
-                replace(case, activation=None, arrays={n: t for n, t in case.arrays.items() if n != "bias"})
+                replace(case.with_call(activation=None), arrays={n: t for n, t in case.arrays.items() if n != "bias"})
             )
             return [lambda x, w, bias, *rest: bare(x, w, *rest)]
-        fusable = case.operation.name in ("conv2d", "conv3d") and padding and case.options["padding_mode"] == "zeros"
-        if not (fusable and case.activation == "relu" and list(case.arrays)[2:] == ["bias", "residual"]):
+        fusable = case.operation.name in ("conv2d", "conv3d") and padding and options["padding_mode"] == "zeros"
+        if not (fusable and case.op_call.activation == "relu" and list(case.arrays)[2:] == ["bias", "residual"]):
             return [self._pytorch]
-        window = case.options["stride"], padding, case.options["dilation"], case.options["groups"]
+        window = options["stride"], padding, options["dilation"], options["groups"]
         fused = torch.cudnn_convolution_add_relu
-        return [self._pytorch, lambda x, w, bias, residual: fused(x, w, residual, case.beta, bias, *window)]
+        return [self._pytorch, lambda x, w, bias, residual: fused(x, w, residual, case.op_call.beta, bias, *window)]
 
     def exact(self, *operands: Any) -> Any:
         x, w, *rest = (operand.double() for operand in operands)
-        return self._pytorch(x, w * self._case.alpha, *rest)
+        return self._pytorch(x, w * self._case.op_call.alpha, *rest)
 
 
 def _step(forward: Call, x: Any, w: Any, gradient: Any) -> Operands:

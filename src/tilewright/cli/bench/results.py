@@ -41,13 +41,16 @@ class Method:
         if self.models:
             return "whole models"
         notes = [self.dtype, self.layout, *filter(None, [self.kernel]), "tuned" if self.tuned else "not tuned"]
-        notes += ["forward and both gradients"] * self.training
-        notes += ["fp16 sums"] * (self.accumulate == "fp16")
-        notes += ["bias, residual and relu"] * self.residual
-        notes += [f"bias and {self.activation} against our bare call"] if self.activation else []
-        return ", ".join(
-            [*notes, "eager calls" if self.eager else "graph replays", *["quick cuDNN search"] * self.quick]
-        )
+        optional = {
+            "forward and both gradients": self.training,
+            "fp16 sums": self.accumulate == "fp16",
+            "bias, residual and relu": self.residual,
+            f"bias and {self.activation} against our bare call": self.activation,
+            "eager calls": self.eager,
+            "graph replays": not self.eager,
+            "quick cuDNN search": self.quick,
+        }
+        return ", ".join([*notes, *(note for note, applies in optional.items() if applies)])
 
 
 @dataclass(frozen=True)

@@ -76,8 +76,8 @@ def _several(results: Any) -> Operands:
 
 def measure(case: Case, method: Method) -> tuple[Result, float]:
     """With the most error that would be right."""
-    if case.precision:
-        torch.backends.cudnn.conv.fp32_precision = torch.backends.cuda.matmul.fp32_precision = case.precision
+    if case.op_call.precision:
+        torch.backends.cudnn.conv.fp32_precision = torch.backends.cuda.matmul.fp32_precision = case.op_call.precision
     comparison = comparison_for(case, method)
     first = comparison.operands()
     results = _several(comparison.ours(*first))

@@ -63,7 +63,7 @@ def _why(plans: Sequence[Plan]) -> str:
     among = f"{len(plans)} candidates ({', '.join(f'{count} {name}' for name, count in kernels.items())})"
     if best.measured_us is not None:
         return f"tuning measured it at {best.measured_us:.1f} us on this chip, and stored it as the best of {among}"
-    forced = "the kernel is forced, and " * (preferences.current.forced is not None)
+    forced = "the kernel is forced, and " if preferences.current.forced else ""
     predicted = f"{forced}the cost model predicts {best.predicted_us:.1f} us"
     if (least := min(plan.predicted_us for plan in plans)) < best.predicted_us:
         return f"{predicted}. One of the {among} would take {least:.1f} us, but its further launch costs the host more"
@@ -75,14 +75,14 @@ def _registers(kernel: Kernel, target: str) -> str:
         binary = toolchain(target).compile(source_of(kernel, target), target)
     except CompileError as error:
         return f"registers unknown: {str(error).splitlines()[0]}"
-    spills = f", {binary.spilled_bytes} bytes spilled" * bool(binary.spilled_bytes)
+    spills = f", {binary.spilled_bytes} bytes spilled" if binary.spilled_bytes else ""
     return f"{binary.registers} registers a thread{spills}" if binary.registers else "the chip's own fixed registers"
 
 
 def _launches(plan: Plan) -> Iterator[Fact]:
     for (kernel, blocks), count in Counter((launch.kernel, launch.blocks) for launch in plan.launches).items():
         size = f"{blocks} blocks of {kernel.grid.threads} threads, {kernel.shared_bytes} bytes of shared memory"
-        name = kernel.name + f", {count} times" * (count > 1)
+        name = f"{kernel.name}, {count} times" if count > 1 else kernel.name
         yield "launch", f"{name}: {size}, {_registers(kernel, plan.chip.target)}"
     if plan.workspace:
         yield "workspace", ", ".join(f"{each.bytes} bytes for {each.name}" for each in plan.workspace)
@@ -99,11 +99,12 @@ def _alternatives(plans: Sequence[Plan]) -> Iterator[Fact]:
     """The next few plans, and the best of each other kernel."""
     best, shown = plans[0], list(plans[1 : 1 + RUNNERS_UP])
     for plan in plans:
-        shown += [plan] * all(plan.kernel != each.kernel for each in (best, *shown))
+        if all(plan.kernel != each.kernel for each in (best, *shown)):
+            shown.append(plan)
     for plan in shown:
         same = best.config.items() if plan.kernel == best.kernel else ()
         changes = _settings({name: value for name, value in plan.config.items() if (name, value) not in same})
-        yield "runners-up", f"{plan.predicted_us:.1f} us: {plan.kernel}{', but' * bool(same)} {changes}"
+        yield "runners-up", f"{plan.predicted_us:.1f} us: {plan.kernel}{', but' if same else ''} {changes}"
 
 
 def _ruled_out(plans: Sequence[Plan]) -> Iterator[Fact]:
@@ -128,11 +129,13 @@ def _choice(plans: Sequence[Plan]) -> Iterator[Fact]:
 
 def _facts(case: Case, chip: Chip) -> Iterator[Fact]:
     pieces, floor = case.plans(chip), _floor(case)
-    yield from [("name", case.name)] * (case.name != case.text)
+    if case.name != case.text:
+        yield "name", case.name
     yield "problem", case.text
     yield from ((tensor.name, _array(tensor)) for tensor in case.operands)
     yield "output", _array(case.arrays.get("out", case.result))
-    yield "chip", f"{chip.name} ({chip.target})" + ". Times are at an H100's rates" * (chip.target != H100.target)
+    caveat = "" if chip.target == H100.target else ". Times are at an H100's rates"
+    yield "chip", f"{chip.name} ({chip.target}){caveat}"
     peak = f"{floor.peak_flops_per_us / 1e6:.0f} TFLOP/s"
     arithmetic = f"{floor.flops / 1e9:.3g} GFLOP at {peak} take {floor.arithmetic_us:.1f} us"
     memory = f"{floor.bytes / 1e6:.3g} MB at {PEAK_BYTES_PER_US / 1e6:.1f} TB/s take {floor.memory_us:.1f} us"
@@ -192,7 +195,7 @@ def run_explain(
         console.print(_in_brief(rows, chip))
     else:
         for index, case in enumerate(cases):
-            outputs.print_facts([*[("", "")] * bool(index), *_facts(case, chip)])
+            outputs.print_facts([("", ""), *_facts(case, chip)] if index else [*_facts(case, chip)])
     if csv_path:
         outputs.write_csv(csv_path, rows)
     if picture:

@@ -54,7 +54,7 @@ def _hopper(tile: Axes, lanes: Axes, work: HopperWork) -> None:
     sides = ("filters", "pixels") if tiling.on_rows == "filters" else ("pixels", "filters")
     strips, warps = _grid(getattr(tiling, sides[0]), columns, wgmma.WARP_ROWS, columns), wgmma.ROWS // wgmma.WARP_ROWS
     shares = [(*strip[:4], strip[0] // rows * warps + strip[4] % warps) for strip in strips]
-    turns = "\nwarps 4 to 7 take every second tile" * tiling.pingpong
+    turns = "\nwarps 4 to 7 take every second tile" if tiling.pingpong else ""
     _draw_shares(tile, shares, f"a tile, by warp{turns}", *sides)
     _draw_shares(lanes, _mma_lanes(), "a warp's first sums of wgmma, by lane", *sides)
 

@@ -11,11 +11,13 @@ from tilewright.cli.problems import settings
 from tilewright.cli.problems.settings import Given, OpName
 from tilewright.cli.problems.values import TYPES
 from tilewright.kernels.core.plan import Plan
-from tilewright.ops.describe import OPERATIONS, checks, operation_for
-from tilewright.ops.describe.window import OPTIONS, resolve, untransposed
+from tilewright.ops.backward import gradient_calls
+from tilewright.ops.describe import checks, operation_for
+from tilewright.ops.describe.window import OPTIONS, resolve
 from tilewright.ops.execute import call
+from tilewright.ops.op_call import OpCall
 from tilewright.ops.operation import Described, Operation, OpKind
-from tilewright.ops.request import DEFAULTS, request
+from tilewright.ops.request import DEFAULTS
 from tilewright.planning import preferences
 from tilewright.planning.candidates import candidates
 from tilewright.problem import AnyProblem, Ints, Problem, Tensor, channels_last, row_major, sum_dtype
@@ -32,26 +34,29 @@ _ORDERS["column-major"] = lambda rank: (0, 1)
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """`arrays` has the two operands, and then any bias, residual and out. `text` is the problem's short form."""
+    """A call with descriptions for its arrays. `arrays` has the two operands, and then any bias, residual and out.
 
-    operation: Operation
+    `text` is the problem's short form.
+    """
+
+    op_call: OpCall
     arrays: dict[str, Tensor]
-    options: dict[str, Any]
-    activation: Any = None
-    alpha: float = 1
-    beta: float = 0
-    precision: str | None = None
     text: str = ""
     name: str = ""
     family: str = ""
 
+    @property
+    def operation(self) -> Operation:
+        return self.op_call.operation
+
+    def with_call(self, **changes: Any) -> Case:
+        return replace(self, op_call=self.op_call._replace(**changes))
+
     @cached_property
     def _described(self) -> Described:
         (first, second, *_), given = self.arrays.values(), self.arrays.get
-        epilogue = given("bias"), self.alpha, given("residual"), self.beta, self.activation, given("out")
-        options = tuple(self.options[name] for name in self.operation.options)
-        structure = request(self.operation, [first, second], *epilogue, options, self.precision)[0]
-        return call.describe_tensors(structure, self.arrays, self.precision)
+        structure = self.op_call.request([first, second, given("bias"), None, given("residual")], given("out"))[0]
+        return call.describe_tensors(structure, self.arrays, self.op_call.precision)
 
     @property
     def problem(self) -> Problem:
@@ -100,7 +105,7 @@ def _array(name: str, dtype: str, shape: Ints, layout: str | Ints) -> Tensor:
 def _product(found: dict[str, Any], dtype: str) -> Case:
     m, n, k = (found[name] for name in "mnk")
     arrays = {"a": _array("a", dtype, (m, k), found["a"]), "b": _array("b", dtype, (k, n), found["b"])}
-    return Case(OPERATIONS["matmul"], arrays, DEFAULTS)
+    return Case(OpCall(operation_for(OpKind.MATMUL, 0), DEFAULTS), arrays)
 
 
 def _convolution(kind: OpName, found: dict[str, Any], dtype: str, most_taps: int, most_phases: int) -> Case:
@@ -122,18 +127,18 @@ def _convolution(kind: OpName, found: dict[str, Any], dtype: str, most_taps: int
     if isinstance(options["padding"], str):
         window = found["stride"], found["padding"], found["dilation"], "zeros"
         options["padding"] = resolve(shapes["input"], shapes["weight"], *window)[1]
-    return Case(OPERATIONS[kind.layer], arrays, options)
+    return Case(OpCall(operation_for(kind.layer, kind.rank), options), arrays)
 
 
 def _with_epilogue(bare: Case, found: dict[str, Any]) -> Case:
-    options = bare.options | {"out_dtype": TYPES.get(found["out_dtype"]), "accumulate": found["accumulate"]}
-    case = replace(bare, options=options, activation=found["activation"], alpha=found["alpha"], beta=found["beta"])
-    arrays, result, dtype = dict(case.arrays), replace(bare, options=options).result, case.operands[0].dtype
+    options = bare.op_call.options | {"out_dtype": TYPES.get(found["out_dtype"]), "accumulate": found["accumulate"]}
+    case = bare.with_call(options=options, activation=found["activation"], alpha=found["alpha"], beta=found["beta"])
+    arrays, result, dtype = dict(case.arrays), bare.with_call(options=options).result, case.operands[0].dtype
     output = _array("output", result.dtype, result.shape, found["output_layout"] or result.strides)
     if found["bias"]:
         wide = next((each for each in (dtype, result.dtype) if each in checks.FLOATS), sum_dtype(dtype))
         arrays["bias"] = Tensor.dense("bias", wide, (result.shape[1],), (0,))
-    if case.beta:
+    if found["beta"]:
         arrays["residual"] = replace(output, name="residual")
     if not output.lies_as(result):
         arrays["out"] = replace(output, name="out")
@@ -141,17 +146,13 @@ def _with_epilogue(bare: Case, found: dict[str, Any]) -> Case:
 
 
 def _gradient(layer: Case, kind: OpName, found: dict[str, Any]) -> Case:
-    """A transposed convolution is the input gradient of a plain one, whose input and output have changed places."""
-    (input, weight), options = layer.operands, layer.options
+    (input, weight), wanted = layer.operands, layer.arrays[str(kind.gradient)]
     output = _array("output", input.dtype, layer.result.shape, found["output_layout"] or found["layout"])
-    op, operands = (OpKind.DGRAD, (output, weight)) if kind.gradient == "input" else (OpKind.WGRAD, (output, input))
-    if kind.is_transposed:
-        padding, reached = untransposed(output.shape[2:], options["padding"], options["output_padding"])
-        output, options = replace(output, shape=(*output.shape[:2], *reached)), options | {"padding": padding}
-        op, operands = (OpKind.FPROP, (output, weight)) if kind.gradient == "input" else (OpKind.WGRAD, (input, output))
-    wanted, operation = layer.arrays[str(kind.gradient)], operation_for(op, kind.rank)
-    arrays = {name: replace(tensor, name=name) for name, tensor in zip(operation.names, operands, strict=True)}
-    case = Case(operation, arrays, options | ({"size": wanted.shape} if op.is_gradient else {}))
+    calls, reached = gradient_calls(layer.op_call, input.shape, weight.shape, output.shape)
+    op_call, pick = calls[0 if wanted is input else 1]
+    operands = pick([input, weight, replace(output, shape=(*output.shape[:2], *reached)) if reached else output])
+    named = zip(op_call.operation.names, operands, strict=True)
+    case = Case(op_call, {name: replace(each, name=name) for name, each in named})
     if found[f"{kind.gradient}_layout"] and not case.result.lies_as(wanted):
         raise ValueError(f"a gradient is laid out like its operands, so {kind} cannot take this {kind.gradient}_layout")
     return case
@@ -171,6 +172,6 @@ def case_of(given: Given) -> Case:
     case = _gradient(case, kind, found) if kind.gradient else _with_epilogue(case, found)
     name, family = (_printable(given.get(key, "")) for key in settings.LABELS)
     precision = found["precision"] if dtype == "float32" else None
-    case = replace(case, precision=precision, text=text, name=name or text, family=family or "problems")
+    case = replace(case.with_call(precision=precision), text=text, name=name or text, family=family or "problems")
     _array("output", case.result.dtype, case.result.shape, "row-major")
     return case

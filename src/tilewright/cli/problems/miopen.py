@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from tilewright.cli.problems import values
 from tilewright.cli.problems.settings import Given
 from tilewright.cli.problems.values import quoted
+from tilewright.ops.operation import OpKind
 
 _DTYPES = {"conv": "fp32", "convfp16": "fp16", "convbfp16": "bf16", "convint8": "int8"}
 
@@ -103,7 +104,7 @@ def problems(words: list[str], is_logged: bool) -> Iterator[Given]:
     if mode == "trans":
         given["k"] = _transposed_filters(given, words[1::2], is_logged)
 
-    op = f"conv{'_transpose' * (mode == 'trans')}{rank}d"
+    op = (OpKind.TRANSPOSED if mode == "trans" else OpKind.FPROP).named(int(rank))
     for bit, suffix in _PASSES.items():
         # The bias has no part in the other gradients, and int8 has none.
         if passes & bit and not (suffix and passes == sum(_PASSES) and command == "convint8"):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from tilewright.cli.problems import values
 from tilewright.cli.problems.values import Reader, quoted
+from tilewright.ops.operation import OpKind
 
 # Settings as they were written, with the operation as "op".
 Given = dict[str, str]
@@ -69,15 +70,15 @@ _DEPENDENTS = {name: setting.axes for name, setting in _EVERY.items()} | {
 
 
 class OpName(NamedTuple):
-    """`layer` is one of the public operations, and `gradient` is "input" or "weight" for one of its gradients."""
+    """An operation as a table names it: a forward `layer`, or the `gradient` of that one's "input" or "weight"."""
 
-    layer: str
+    layer: OpKind
     rank: int = 0
     gradient: str | None = None
 
     @property
     def is_transposed(self) -> bool:
-        return "transpose" in self.layer
+        return self.layer is OpKind.TRANSPOSED
 
     @property
     def settings(self) -> dict[str, Setting]:
@@ -89,13 +90,16 @@ class OpName(NamedTuple):
         return own | _TYPES | ({} if self.gradient else _EPILOGUE)
 
     def __str__(self) -> str:
-        return "_".join(filter(None, [self.layer, self.gradient]))
+        return "_".join(filter(None, [self.layer.named(self.rank), self.gradient]))
+
+
+MATMUL = OpName(OpKind.MATMUL)
 
 
 def kind_named(op: str) -> OpName | None:
-    if match := re.fullmatch(r"(conv(?:_transpose)?([123])d)(?:_(input|weight))?", op.lower()):
-        return OpName(match[1], int(match[2]), match[3])
-    return OpName("matmul") if op.lower() in ("matmul", "linear") else None
+    if match := re.fullmatch(r"conv(_transpose)?([123])d(?:_(input|weight))?", op.lower()):
+        return OpName(OpKind.TRANSPOSED if match[1] else OpKind.FPROP, int(match[2]), match[3])
+    return MATMUL if op.lower() in ("matmul", "linear") else None
 
 
 def name_of(text: str) -> str:
@@ -118,7 +122,7 @@ def _as_product(given: Given) -> Given:
     """The suite writes a product as a convolution, with n rows, c terms and k columns."""
     if given.get("op", "").lower() == "linear":
         given = {"b": "column-major"} | given
-    if "c" in given and "m" not in given and kind_named(given.get("op", "")) == OpName("matmul"):
+    if "c" in given and "m" not in given and kind_named(given.get("op", "")) == MATMUL:
         return {{"n": "m", "c": "k", "k": "n"}.get(name, name): text for name, text in given.items()}
     return given
 
@@ -144,7 +148,8 @@ def _each_axis(name: str, setting: Setting, rank: int, texts: Given) -> Any:
         return text
     parts = text.split("x") if text else [""]
     if len(parts) not in (1, rank):
-        raise ValueError(f"{name} must be one value{f', or {rank} joined by x' * (rank > 1)}, not {quoted(text or '')}")
+        allowed = f"one value, or {rank} joined by x" if rank > 1 else "one value"
+        raise ValueError(f"{name} must be {allowed}, not {quoted(text or '')}")
     found = [
         (axis, texts.pop(axis)) if axis in texts else (name, part)
         for axis, part in zip(axes, parts * (rank // len(parts)), strict=True)
@@ -190,5 +195,6 @@ def short_form(kind: OpName, found: Mapping[str, Any]) -> str:
         value = found[name]
         parts = [*map(values.spelled, value if setting.axes and isinstance(value, tuple) else [value])]
         text = "x".join(parts if len(set(parts)) > 1 else parts[:1])
-        words += [f"{name}={text}"] * (value is not None and text != setting.default)
+        if value is not None and text != setting.default:
+            words.append(f"{name}={text}")
     return " ".join(words)

@@ -56,7 +56,7 @@ from tilewright.tiles.core.settings import SameBits, Variant
 from tilewright.tiles.core.spec import KernelSpec, spec_of
 from tilewright.tiles.direct.box_copy import finish_copies
 from tilewright.tiles.direct.box_fallback import exact_staged
-from tilewright.tiles.direct.box_loaders import column_run, input_lead, load_patch, load_taps, patch_spread
+from tilewright.tiles.direct.box_loaders import column_run, input_lead, load_patch, load_taps, patch_thread_map
 from tilewright.tiles.direct.box_memory import CHANNELS, COLUMNS, ROWS, SharedBox
 from tilewright.tiles.direct.box_writers import StagedWriter, staging
 from tilewright.tiles.direct.boxes import Box, BoxTiling, own_box
@@ -89,7 +89,9 @@ class Geometry:
         (self.tap_rows, self.taps), self.threads = spec.taps, config.filters * chip.lanes
         sizes = config.filters, config.patch_columns, config.rows + self.tap_rows - 1
         self.patch = SharedBox(spec.input.type, sizes, COLUMNS, staggered=ROWS)
-        self.spread = patch_spread(spec, self.patch, column_run(spec, config.columns), spec.multiplier, self.threads)
+        self.thread_map = patch_thread_map(
+            spec, self.patch, column_run(spec, config.columns), spec.multiplier, self.threads
+        )
         self.buffer_bytes = max(self.patch.bytes, staging(spec, config, COLUMNS).bytes)
 
         # A square's entries are the taps up to 7 either side of that on its diagonal.
@@ -198,7 +200,9 @@ def banded(spec: KernelSpec, config: Config, chip: Chip) -> None:
     follow_previous_kernel(chip)
 
     def copy(buffer: Value, box: Box) -> None:
-        load_patch(spec, patch, buffer, geometry.spread, box, chip, box.first[CHANNELS], spec.multiplier, config.lead)
+        load_patch(
+            spec, patch, buffer, geometry.thread_map, box, chip, box.first[CHANNELS], spec.multiplier, config.lead
+        )
 
     patches = Patches(first_box, config.samples, geometry.buffer_bytes, copy, chip)
     load_taps(spec, table, taps, threads, first_box, chip, geometry.table_lead)

@@ -17,7 +17,7 @@ from tilewright.tiles.core.spec import NARROW_LIMIT, KernelSpec, spec_of
 from tilewright.tiles.core.thread_map import ThreadMap
 from tilewright.tiles.direct.box_copy import copies_directly
 from tilewright.tiles.direct.box_memory import CHANNELS, COLUMNS, SharedBox
-from tilewright.tiles.direct.box_writers import staged_spread
+from tilewright.tiles.direct.box_writers import staged_thread_map
 from tilewright.tiles.direct.boxes import BoxTiling, box_grid, sweeps
 
 # A box reaches this many outputs at most, and positions must stay in an i32 that far past the input's end.
@@ -34,7 +34,7 @@ class Geometry(Protocol):
     """What every such kernel works out from its config."""
 
     patch: SharedBox
-    spread: ThreadMap
+    thread_map: ThreadMap
     blocks_per_sm: int
 
 
@@ -88,7 +88,7 @@ def extents(problem: Problem) -> list[int]:
 def fits(problem: Problem, tiling: BoxTiling, geometry: Geometry) -> bool:
     return (
         geometry.blocks_per_sm > 0
-        and geometry.spread.runs <= MAX_COPIES
+        and geometry.thread_map.runs <= MAX_COPIES
         and block_count(problem, tiling) < NARROW_LIMIT
     )
 
@@ -112,7 +112,7 @@ def block_count(problem: Problem, tiling: BoxTiling, samples: int = 1) -> int:
 def launch(tiling: BoxTiling, geometry: Geometry, samples: int) -> None:
     grid(
         lambda problem: block_count(problem, tiling, samples),
-        geometry.spread.threads,
+        geometry.thread_map.threads,
         blocks_per_sm=geometry.blocks_per_sm,
     )
 
@@ -122,16 +122,16 @@ def _stretches(box: Sequence[int], along: int, extents: Sequence[int]) -> float:
     return math.prod(box) / box[along] / (box[along + 1] if box[along] >= extents[along] and box[along + 1 :] else 1)
 
 
-def traffic(patch: SharedBox, spread: ThreadMap, input: Tensor, channels: int, chip: Chip) -> Traffic:
+def traffic(patch: SharedBox, thread_map: ThreadMap, input: Tensor, channels: int, chip: Chip) -> Traffic:
     """`channels` counts those that there are to load, with their repeats."""
-    direct, sizes = copies_directly(patch, patch.type, spread, chip), input.shape[:1:-1]
+    direct, sizes = copies_directly(patch, patch.type, thread_map, chip), input.shape[:1:-1]
     real = list(map(min, patch.sizes, (channels, *sizes)))
     return Traffic(
-        spread.steps * direct,
-        spread.runs * (not direct),
-        (spread.along != patch.along) * spread.runs * spread.width,
+        thread_map.steps * direct,
+        thread_map.runs * (not direct),
+        (thread_map.along != patch.along) * thread_map.runs * thread_map.width,
         math.prod(real) * patch.type.bytes,
-        _stretches(real, spread.along, (input.shape[1], *sizes)),
+        _stretches(real, thread_map.along, (input.shape[1], *sizes)),
     )
 
 
@@ -150,8 +150,9 @@ def work(
     scattered: bool = False,
 ) -> BoxWork:
     """Adds the patch's and the epilogue's share to a kernel's own counts. With no `direct_stores`, sums are staged."""
-    spec, threads = spec_of(problem), geometry.spread.threads
-    patch, sizes = traffic(geometry.patch, geometry.spread, problem.input, problem.filters, chip), tiling.sizes(spec)
+    spec, threads = spec_of(problem), geometry.thread_map.threads
+    patch = traffic(geometry.patch, geometry.thread_map, problem.input, problem.filters, chip)
+    sizes = tiling.sizes(spec)
     outputs, along = math.prod(sizes) / threads, COLUMNS if spec.output.along == "rows" else CHANNELS
     return BoxWork(
         RATES,
@@ -163,7 +164,7 @@ def work(
         shared_accesses=shared_accesses + (0 if direct_stores else outputs),
         copies=patch.copies,
         loads=patch.loads + other_loads,
-        stores=direct_stores or staged_spread(spec, tiling, threads).steps,
+        stores=direct_stores or staged_thread_map(spec, tiling, threads).steps,
         products=products,
         transposing_accesses=patch.transposing_accesses,
         scattered_stores=(direct_stores or 0) * scattered,

@@ -108,7 +108,9 @@ def depthwise(spec: KernelSpec, config: Config, chip: Chip) -> None:
     follow_previous_kernel(chip)
 
     def copy(buffer: Value, box: Box) -> None:
-        load_patch(spec, patch, buffer, geometry.spread, box, chip, box.first[CHANNELS], spec.multiplier, config.lead)
+        load_patch(
+            spec, patch, buffer, geometry.thread_map, box, chip, box.first[CHANNELS], spec.multiplier, config.lead
+        )
 
     patches = Patches(first, config.samples, geometry.buffer_bytes, copy, chip)
     taps = shared("taps", table.bytes)

@@ -16,7 +16,7 @@ from tilewright.targets import Chip
 from tilewright.tiles.core.settings import SameBits, Variant
 from tilewright.tiles.core.spec import IEEE_PROMOTION_TERMS, KernelSpec, spec_of
 from tilewright.tiles.core.thread_map import ThreadMap
-from tilewright.tiles.direct.box_loaders import column_run, input_lead, patch_spread
+from tilewright.tiles.direct.box_loaders import column_run, input_lead, patch_thread_map
 from tilewright.tiles.direct.box_memory import CHANNELS, COLUMNS, SharedBox
 from tilewright.tiles.direct.box_writers import staging, vector_width
 from tilewright.tiles.direct.boxes import BoxTiling, three_sweeps
@@ -75,7 +75,7 @@ class Geometry:
         spans = round_up(config.lead + across.span(config.columns), whole), down.span(config.rows), self.sweeps[2].taps
         self.patch = SharedBox(spec.input.type, (config.filters, *spans[: spec.rank]), self.along)
         self.table = SharedBox(f16 if spec.fp16_sums else f32, (config.filters, *spec.taps[::-1]), CHANNELS, COLUMNS)
-        self.spread: ThreadMap = patch_spread(spec, self.patch, run, spec.multiplier, self.threads)
+        self.thread_map: ThreadMap = patch_thread_map(spec, self.patch, run, spec.multiplier, self.threads)
         self.buffer_bytes = max(self.patch.bytes, staging(spec, config, self.along).bytes if config.staged else 0)
 
         live_rows = min(self.tap_rows, config.thread_rows * down.spacing)

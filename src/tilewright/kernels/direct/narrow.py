@@ -44,7 +44,7 @@ from tilewright.tiles.core.settings import SameBits, Variant
 from tilewright.tiles.core.spec import KernelSpec, spec_of
 from tilewright.tiles.core.strided import Strided
 from tilewright.tiles.direct.box_fallback import exact_runs
-from tilewright.tiles.direct.box_loaders import column_run, input_lead, load_patch, patch_spread
+from tilewright.tiles.direct.box_loaders import column_run, input_lead, load_patch, patch_thread_map
 from tilewright.tiles.direct.box_memory import CHANNELS, COLUMNS, SharedBox
 from tilewright.tiles.direct.box_writers import Runs, RunWriter, StagedWriter, staging
 from tilewright.tiles.direct.boxes import Box, BoxTiling, own_box, sweeps
@@ -81,7 +81,7 @@ class Geometry:
             down.span(config.rows),
         )
         self.patch = SharedBox(spec.input.type, sizes, CHANNELS, staggered=COLUMNS, parted=across.spacing % 2 == 0)
-        self.spread = patch_spread(spec, self.patch, run, 1, self.threads)
+        self.thread_map = patch_thread_map(spec, self.patch, run, 1, self.threads)
         self.staged = spec.output.along == "rows"
         self.buffer_bytes = max(self.patch.bytes, staging(spec, config, CHANNELS).bytes if self.staged else 0)
         self.filter_registers = 4 * math.prod(spec.taps) * ceil_div(self.channels, SIDE)
@@ -222,7 +222,7 @@ def narrow(spec: KernelSpec, config: Config, chip: Chip) -> None:
     follow_previous_kernel(chip)
 
     def copy(buffer: Value, box: Box) -> None:
-        load_patch(spec, patch, buffer, geometry.spread, box, chip, first_channel, lead=config.lead)
+        load_patch(spec, patch, buffer, geometry.thread_map, box, chip, first_channel, lead=config.lead)
 
     patches = Patches(first, config.samples, geometry.buffer_bytes, copy, chip)
     filters = _load_filters(spec, geometry, first.first[CHANNELS] + first_filter, remaining, lane_row, lane_column)

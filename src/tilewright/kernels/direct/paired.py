@@ -52,7 +52,7 @@ from tilewright.tiles.core.promotion import clear
 from tilewright.tiles.core.settings import SameBits, Variant
 from tilewright.tiles.core.spec import KernelSpec, spec_of
 from tilewright.tiles.direct.box_fallback import exact_staged
-from tilewright.tiles.direct.box_loaders import load_patch, load_taps, patch_spread
+from tilewright.tiles.direct.box_loaders import load_patch, load_taps, patch_thread_map
 from tilewright.tiles.direct.box_memory import CHANNELS, COLUMNS, SharedBox
 from tilewright.tiles.direct.box_writers import Runs, StagedWriter, staging
 from tilewright.tiles.direct.boxes import Box, BoxTiling, own_box, sweeps
@@ -83,7 +83,7 @@ class Geometry:
         columns = (config.columns - QUAD) * across.spacing + self.input_quads * QUAD
         self.patch = SharedBox(spec.input.type, (config.filters, columns, down.span(config.rows)), CHANNELS, COLUMNS)
         self.table = SharedBox(spec.input.type, (config.filters, across.taps, down.taps), CHANNELS, COLUMNS)
-        self.spread = patch_spread(spec, self.patch, 1, spec.multiplier, self.threads)
+        self.thread_map = patch_thread_map(spec, self.patch, 1, spec.multiplier, self.threads)
         self.buffer_bytes = max(self.patch.bytes, staging(spec, config, CHANNELS).bytes)
         live_rows = min(config.thread_rows * down.spacing, down.taps)
         held = PAIRS * (4 * config.thread_rows + (live_rows + 3) * self.input_quads)
@@ -185,7 +185,7 @@ def paired(spec: KernelSpec, config: Config, chip: Chip) -> None:
     follow_previous_kernel(chip)
 
     def copy(buffer: Value, box: Box) -> None:
-        load_patch(spec, patch, buffer, geometry.spread, box, chip, box.first[CHANNELS], spec.multiplier)
+        load_patch(spec, patch, buffer, geometry.thread_map, box, chip, box.first[CHANNELS], spec.multiplier)
 
     patches = Patches(first, config.samples, geometry.buffer_bytes, copy, chip)
     taps = shared("taps", table.bytes)

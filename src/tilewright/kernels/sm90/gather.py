@@ -59,8 +59,8 @@ def gather(spec: KernelSpec, config: Config, chip: Chip) -> None:
         spec, layout, bands, config.run, runs_of(spec, config, config.run), roles.producer_warp, GATHERING_WARPS
     )
     filters = filter_loader(spec, config)
-    patch_ring = Pipeline("patches", config.patches, [image], roles.readers, writers=GATHERING_WARPS)
-    filter_ring = (ResidentPipeline if config.resident else Pipeline)(
+    patch_pipeline = Pipeline("patches", config.patches, [image], roles.readers, writers=GATHERING_WARPS)
+    filter_pipeline = (ResidentPipeline if config.resident else Pipeline)(
         "filters", config.stages, [filters], roles.readers
     )
     writer = common.writer_for(spec, config, bands, roles)
@@ -76,7 +76,7 @@ def gather(spec: KernelSpec, config: Config, chip: Chip) -> None:
                 patches, _ = patches_of(tile)
                 for channel in tile.each_step("channel", config.depth):
                     for patch in patches:
-                        with patch_ring.writer_acquire() as stage:
+                        with patch_pipeline.writer_acquire() as stage:
                             image.load(stage, tile, channel, patch)
 
         with roles.producer(GATHERING_WARPS):
@@ -85,22 +85,22 @@ def gather(spec: KernelSpec, config: Config, chip: Chip) -> None:
                 for channel in tile.each_step("channel", config.depth):
                     for patch in patches:
                         for tap, _ in bands.taps(patch):
-                            with filter_ring.producer_acquire() as stage:
+                            with filter_pipeline.producer_acquire() as stage:
                                 filters.load(stage, filters_at, channel, tap)
-            filter_ring.drain()
+            filter_pipeline.drain()
 
     with roles.consumers():
         for tile in schedule:
             patches, taps = patches_of(tile)
-            with roles.taking_tile({patch_ring: tile.steps * patches.count(), filter_ring: tile.steps * taps}):
-                gemm = WarpgroupGemm(spec, config, roles, [patch_ring, filter_ring])
-                with writer.storing(gemm.fragments, tile):
+            with roles.taking_tile({patch_pipeline: tile.steps * patches.count(), filter_pipeline: tile.steps * taps}):
+                gemm = WarpgroupGemm(spec, config, roles, [patch_pipeline, filter_pipeline])
+                with writer.storing(gemm.fragments, tile) as prefetch_residual:
                     with roles.multiplying():
-                        for _ in gemm.steps(tile.steps, terms=config.depth * math.prod(spec.taps)):
+                        for _ in gemm.steps(tile.steps, config.depth * math.prod(spec.taps), halfway=prefetch_residual):
                             for patch in patches:
-                                with gemm.consumer_wait(patch_ring) as inputs:
+                                with gemm.consumer_wait(patch_pipeline) as inputs:
                                     for _, start in bands.taps(patch):
-                                        with gemm.consumer_wait(filter_ring) as stage:
+                                        with gemm.consumer_wait(filter_pipeline) as stage:
                                             gemm.accumulate(stage[filters], inputs[image].shifted(start))
                     gemm.finish()
                     exact_fragment(spec, gemm.accumulators, bands, tile)

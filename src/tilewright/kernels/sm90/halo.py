@@ -100,8 +100,8 @@ def halo(spec: KernelSpec, config: Config, chip: Chip) -> None:
     slice_taps = TapRanges(tuple((0, count) for count in slices))
 
     image, filters = PatchLoader(spec, config.depth, strips), filter_loader(spec, config)
-    patch_ring = Pipeline("patches", config.patches, [image], roles.readers)
-    filter_ring = (ResidentPipeline if config.resident else Pipeline)(
+    patch_pipeline = Pipeline("patches", config.patches, [image], roles.readers)
+    filter_pipeline = (ResidentPipeline if config.resident else Pipeline)(
         "filters", config.stages, [filters], roles.readers
     )
     writer = common.writer_for(spec, config, strips, roles)
@@ -113,7 +113,7 @@ def halo(spec: KernelSpec, config: Config, chip: Chip) -> None:
                 patch_at = image.locate(tile)
                 for channel in tile.each_step("channel", config.depth):
                     for slice_tap in slice_taps:
-                        with patch_ring.producer_acquire() as stage:
+                        with patch_pipeline.producer_acquire() as stage:
                             image.load(stage, patch_at, channel + tile.first_channel, slice_tap)
 
         with roles.producer(1):
@@ -121,23 +121,23 @@ def halo(spec: KernelSpec, config: Config, chip: Chip) -> None:
                 filters_at = filters.locate(tile)
                 for channel in tile.each_step("channel", config.depth):
                     for tap in TapRanges(tuple((0, count) for count in spec.taps[::-1])):
-                        with filter_ring.producer_acquire() as stage:
+                        with filter_pipeline.producer_acquire() as stage:
                             filters.load(stage, filters_at, channel, tap)
-            filter_ring.drain()
+            filter_pipeline.drain()
 
     with roles.consumers():
         for tile in schedule:
             patches = tile.steps * slice_taps.count()
-            with roles.taking_tile({patch_ring: patches, filter_ring: patches * (rows * columns)}):
-                gemm = WarpgroupGemm(spec, config, roles, [patch_ring, filter_ring])
-                with writer.storing(gemm.fragments, tile):
+            with roles.taking_tile({patch_pipeline: patches, filter_pipeline: patches * (rows * columns)}):
+                gemm = WarpgroupGemm(spec, config, roles, [patch_pipeline, filter_pipeline])
+                with writer.storing(gemm.fragments, tile) as prefetch_residual:
                     with roles.multiplying():
-                        for _ in gemm.steps(patches, terms=config.depth * rows * columns):
-                            with gemm.consumer_wait(patch_ring) as patch:
+                        for _ in gemm.steps(patches, config.depth * rows * columns, halfway=prefetch_residual):
+                            with gemm.consumer_wait(patch_pipeline) as patch:
                                 for row in loop(0, rows, name="tap_row"):
                                     for column in range(columns):
                                         view = patch[image].shifted(image.tap_offset(row, column))
-                                        with gemm.consumer_wait(filter_ring) as stage:
+                                        with gemm.consumer_wait(filter_pipeline) as stage:
                                             gemm.accumulate(stage[filters], view)
                     gemm.finish()
                     exact_fragment(spec, gemm.accumulators, strips, tile)

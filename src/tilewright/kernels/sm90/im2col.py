@@ -148,9 +148,9 @@ def im2col(spec: KernelSpec, config: Config, chip: Chip) -> None:
             steps = tile.steps * live_taps.of(tile).count()
             with roles.taking_tile({pipeline: steps}):
                 gemm = WarpgroupGemm(spec, config, roles, [pipeline])
-                with writer.storing(gemm.fragments, tile):
+                with writer.storing(gemm.fragments, tile) as prefetch_residual:
                     with roles.multiplying():
-                        for _ in gemm.steps(steps, terms=config.depth):
+                        for _ in gemm.steps(steps, config.depth, halfway=prefetch_residual):
                             with gemm.consumer_wait(pipeline) as stage:
                                 gemm.accumulate(stage[filters], stage[pixels])
                     gemm.finish()

@@ -11,4 +11,4 @@ OPERATIONS = {each.name: each for each in _ALL}
 
 @cache
 def operation_for(kind: OpKind, rank: int) -> Operation:
-    return OPERATIONS[kind.value.format(rank)]
+    return OPERATIONS[kind.named(rank)]

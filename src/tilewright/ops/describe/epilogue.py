@@ -27,7 +27,8 @@ def output_dtype(input: Tensor, out: Tensor | None, asked: Any) -> str:
         dtype = checks.dtype_name(asked)
         if out and out.dtype != dtype:
             raise TypeError(f"out is {out.dtype}, but out_dtype is {dtype}")
-    checks.dtype("out" if out else "out_dtype", dtype, [*checks.DTYPES, *["int32"] * (input.dtype == "int8")])
+    allowed = [*checks.DTYPES, "int32"] if input.dtype == "int8" else checks.DTYPES
+    checks.dtype("out" if out else "out_dtype", dtype, allowed)
     return dtype
 
 
@@ -44,7 +45,7 @@ def _broadcast(residual: Tensor, output: Tensor) -> Tensor:
 
 def _term_dtypes(name: str, input: Tensor, output: Tensor) -> list[str]:
     if output.dtype == "int32":
-        return ["int32", *["int8"] * (name == "residual")]
+        return ["int32", "int8"] if name == "residual" else ["int32"]
     own = [input.dtype, output.dtype] if name == "residual" or input.itemsize > 1 else []
     wide = [*checks.FLOATS, sum_dtype(input.dtype)] if input.itemsize == 1 else ["float32"]
     return list(dict.fromkeys(each for each in (*wide, *own) if name == "residual" or np.dtype(each).itemsize > 1))

@@ -24,9 +24,9 @@ Locate = Callable[[Value, int], tuple[Value, Value | bool]]
 Put = Callable[[Ints, Sequence[Value], Value | bool], None]
 
 
-def copies_directly(box: SharedBox, source: Type, spread: ThreadMap, chip: Chip) -> bool:
-    unchanged = source == box.type and (spread.along == box.along or spread.width == 1)
-    return unchanged and spread.width * source.bytes >= 4 and chip.generation >= 80
+def copies_directly(box: SharedBox, source: Type, thread_map: ThreadMap, chip: Chip) -> bool:
+    unchanged = source == box.type and (thread_map.along == box.along or thread_map.width == 1)
+    return unchanged and thread_map.width * source.bytes >= 4 and chip.generation >= 80
 
 
 def _put_along(box: SharedBox, start: Value, origin: Sequence[Value], type: Type) -> Put:
@@ -34,11 +34,11 @@ def _put_along(box: SharedBox, start: Value, origin: Sequence[Value], type: Type
     return lambda offset, runs, mask: box.write(slot(offset), [x.to(box.type) for x in unpack(runs[0], type)], mask)
 
 
-def _put_across(box: SharedBox, start: Value, origin: Sequence[Value], type: Type, spread: ThreadMap) -> Put:
+def _put_across(box: SharedBox, start: Value, origin: Sequence[Value], type: Type, thread_map: ThreadMap) -> Put:
     """For runs that cross the box's lines. Columns that are 8 apart share their banks, so the lanes that have them take
     their runs' words in different orders."""
-    words = max(spread.width * type.bytes // u32.bytes, 1) if spread.along == COLUMNS else 1
-    order, word_values = origin[COLUMNS] >> 3 & words - 1 if words > 1 else 0, spread.width // words
+    words = max(thread_map.width * type.bytes // u32.bytes, 1) if thread_map.along == COLUMNS else 1
+    order, word_values = origin[COLUMNS] >> 3 & words - 1 if words > 1 else 0, thread_map.width // words
     slots = [box.around(start, moved(origin, COLUMNS, (word ^ order) * word_values)) for word in range(words)]
 
     def reordered(run: Value) -> list[Value]:
@@ -49,7 +49,7 @@ def _put_across(box: SharedBox, start: Value, origin: Sequence[Value], type: Typ
 
     def put(offset: Ints, runs: Sequence[Value], mask: Value | bool) -> None:
         for at, adjacent in enumerate(zip(*map(reordered, runs), strict=True)):
-            box.write(slots[at // word_values](moved(offset, spread.along, at % word_values)), adjacent, mask)
+            box.write(slots[at // word_values](moved(offset, thread_map.along, at % word_values)), adjacent, mask)
 
     return put
 
@@ -60,15 +60,15 @@ def copy_in(
     type: Type,
     source: Value,
     locators: Sequence[Locate],
-    spread: ThreadMap,
+    thread_map: ThreadMap,
     thread: Value,
     chip: Chip,
 ) -> None:
     """All threads start to fill a box, with zeros where there is no value. `finish_copies` completes it."""
-    strides = spread.strides
+    strides = thread_map.strides
 
-    with when(thread < spread.busy_threads):
-        origin = spread.origin(thread)
+    with when(thread < thread_map.busy_threads):
+        origin = thread_map.origin(thread)
 
         @cache
         def place(offset: Ints) -> tuple[Value, Value | bool, Value | bool]:
@@ -84,8 +84,8 @@ def copy_in(
             whole = offset + strides[axis] <= box.sizes[axis]
             return *locators[axis](origin[axis], offset), whole or origin[axis] < box.sizes[axis] - offset
 
-        unit, pending = run_type(type, spread.width), iter(spread.offsets())
-        if copies_directly(box, type, spread, chip):
+        unit, pending = run_type(type, thread_map.width), iter(thread_map.offsets())
+        if copies_directly(box, type, thread_map, chip):
             slot_at = box.around(destination, origin)
             for offset in pending:
                 slot, (address, exists, wanted) = slot_at(offset), place(offset)
@@ -94,13 +94,13 @@ def copy_in(
             return
 
         def load_runs(offset: Ints) -> Iterator[Value]:
-            for channel in range(spread.depth):
+            for channel in range(thread_map.depth):
                 address, exists, _ = place(moved(offset, CHANNELS, channel))
                 yield load(unit, address, _both(exists, place(offset)[2]))
 
-        at_once = REGISTERS_IN_FLIGHT // (spread.depth * ceil_div(unit.bytes, 4))
+        at_once = REGISTERS_IN_FLIGHT // (thread_map.depth * ceil_div(unit.bytes, 4))
         target = box, destination, origin, type
-        put = _put_along(*target) if spread.along == box.along else _put_across(*target, spread)
+        put = _put_along(*target) if thread_map.along == box.along else _put_across(*target, thread_map)
         while batch := {offset: list(load_runs(offset)) for offset in itertools.islice(pending, at_once)}:
             for offset, runs in batch.items():
                 put(offset, runs, place(offset)[2])

@@ -33,7 +33,7 @@ def input_lead(problem: Problem, columns: int) -> int:
     return -problem.padding_before[-1] % column_run(spec_of(problem), columns)
 
 
-def patch_spread(spec: KernelSpec, patch: SharedBox, run: int, repeats: int, threads: int) -> ThreadMap:
+def patch_thread_map(spec: KernelSpec, patch: SharedBox, run: int, repeats: int, threads: int) -> ThreadMap:
     """The patch has each channel `repeats` times over."""
     if spec.input.along == "rows":
         if patch.along == COLUMNS or run == 1:
@@ -58,7 +58,7 @@ def load_patch(
     spec: KernelSpec,
     patch: SharedBox,
     address: Value,
-    spread: ThreadMap,
+    thread_map: ThreadMap,
     box: Box,
     chip: Chip,
     first_channel: Value,
@@ -93,7 +93,7 @@ def load_patch(
         spec.input.type,
         input.start() + box.sample.to(i64) * input.row,
         locators,
-        spread,
+        thread_map,
         box.thread,
         chip,
     )

@@ -35,7 +35,7 @@ from tilewright.tiles.core.spec import PROMOTION_TERMS, Access, FallbackSpec, Ke
 from tilewright.tiles.core.strided import Strided
 from tilewright.tiles.core.thread_map import ThreadMap
 from tilewright.tiles.direct.box_copy import finish_copies
-from tilewright.tiles.direct.box_loaders import column_run, load_patch, patch_spread
+from tilewright.tiles.direct.box_loaders import column_run, load_patch, patch_thread_map
 from tilewright.tiles.direct.box_memory import SharedBox
 from tilewright.tiles.direct.boxes import BoxTiling, box_grid, box_in_loop, sweeps
 from tilewright.tiles.epilogue.fallback import Sums, exact_weights
@@ -74,7 +74,7 @@ class Factor:
     spec: KernelSpec
     view: View
     patch: SharedBox
-    spread: ThreadMap
+    thread_map: ThreadMap
     lead: int
     repeats: int
 
@@ -87,7 +87,7 @@ class Factor:
         run = column_run(spec, extents[0])
         columns, *rest = (s.span(n) for s, n in zip(sweeps(spec), extents, strict=True))
         patch = SharedBox(spec.input.type, (channels, round_up(lead + columns, run), *rest), **layout)
-        return cls(spec, view, patch, patch_spread(spec, patch, run, repeats, threads), lead, repeats)
+        return cls(spec, view, patch, patch_thread_map(spec, patch, run, repeats, threads), lead, repeats)
 
 
 def gradient_view(problem: WeightGradient) -> Problem:
@@ -138,9 +138,9 @@ class BoxSums:
             with about(self._factors[0].view):
                 box = box_in_loop(self._factors[0].spec, self._tiling, first_channels[0], number)
             for factor, address, channel in zip(self._factors, self.addresses, first_channels, strict=True):
-                spec, patch, spread = factor.spec, factor.patch, factor.spread
+                spec, patch, thread_map = factor.spec, factor.patch, factor.thread_map
                 with about(factor.view):
-                    load_patch(spec, patch, address, spread, box, self._chip, channel, factor.repeats, factor.lead)
+                    load_patch(spec, patch, address, thread_map, box, self._chip, channel, factor.repeats, factor.lead)
             finish_copies(self._chip)
             yield
             sync_block()

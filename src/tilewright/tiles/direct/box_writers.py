@@ -115,7 +115,7 @@ def staging(spec: KernelSpec, tiling: BoxTiling, along: int) -> SharedBox:
     return SharedBox(f32, tiling.sizes(spec), along, staggered=(along + 1) % (spec.rank + 1))
 
 
-def staged_spread(spec: KernelSpec, tiling: BoxTiling, threads: int) -> ThreadMap:
+def staged_thread_map(spec: KernelSpec, tiling: BoxTiling, threads: int) -> ThreadMap:
     along, sizes = COLUMNS if spec.output.along == "rows" else CHANNELS, tiling.sizes(spec)
     return ThreadMap(sizes, along, vector_width(spec, spec.output, along, math.gcd(sizes[along], 8)), threads)
 
@@ -124,9 +124,9 @@ class StagedWriter(RunWriter):
     """The block gathers its sums in `buffer`, which may be the patch, and then takes runs that suit the output."""
 
     def __init__(self, spec: KernelSpec, tiling: BoxTiling, along: int, buffer: Value, threads: int) -> None:
-        self._spread, self.staging = staged_spread(spec, tiling, threads), staging(spec, tiling, along)
+        self._thread_map, self.staging = staged_thread_map(spec, tiling, threads), staging(spec, tiling, along)
         self._buffer = buffer
-        super().__init__(spec, tiling, self._spread.along)
+        super().__init__(spec, tiling, self._thread_map.along)
 
     def store(self, box: Box, origin: Sequence[Value], runs: Runs, filter_stop: Int | None = None) -> None:
         self.stage(origin, runs, filter_stop)
@@ -143,16 +143,18 @@ class StagedWriter(RunWriter):
             self.staging.write(corner + self.staging.offset(offset), sums, wanted)
 
     def store_staged(self, box: Box) -> None:
-        spread, staged, thread = self._spread, self.staging, box.thread
+        thread_map, staged, thread = self._thread_map, self.staging, box.thread
         sync_block()
-        with when(thread < spread.busy_threads):
-            origin = spread.origin(thread)
+        with when(thread < thread_map.busy_threads):
+            origin = thread_map.origin(thread)
             corner = self._buffer + staged.offset(origin)
 
             def sums_at(offset: Ints, exists: Value) -> list[Value]:
                 first = corner + staged.offset(offset)
-                if spread.along == staged.along:
-                    return staged.read(first, spread.width, spread.width, exists)
-                return [load(f32, first + at * staged.pitches[spread.along], exists) for at in range(spread.width)]
+                if thread_map.along == staged.along:
+                    return staged.read(first, thread_map.width, thread_map.width, exists)
+                return [
+                    load(f32, first + at * staged.pitches[thread_map.along], exists) for at in range(thread_map.width)
+                ]
 
-            self._store(box, origin, spread.offsets(), spread.width, sums_at, None)
+            self._store(box, origin, thread_map.offsets(), thread_map.width, sums_at, None)

@@ -57,7 +57,7 @@ _OPERATORS: dict[str, Callable[..., Value]] = {
 
 
 def term_names(spec: KernelSpec) -> list[str]:
-    return [name for name, *_ in spec.filter_terms] + ["exists"] * spec.padded_filters
+    return [name for name, *_ in spec.filter_terms] + (["exists"] if spec.padded_filters else [])
 
 
 def _term_loader(name: str, type: Type, row_axes: int) -> Callable[[Value, Value], Value]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -39,8 +39,6 @@ class CooperativeRoles:
         self.lane = (thread_index() % LANES).named("lane")
         self.group = (self.warp >> 2).named("group")
         self.warp_in_group = (self.warp & WARPGROUP_WARPS - 1).named("warp_in_group")
-        # A TMA writer sets this, and `WarpgroupGemm.steps` calls it halfway through each tile's mainloop.
-        self.prefetch_residual: Callable[[], None] | None = None
 
     @property
     def first_row(self) -> Int:
@@ -81,11 +79,6 @@ class CooperativeRoles:
 
     def leads_group(self) -> Value:
         return (self.warp_in_group == 0) & (self.lane == 0)
-
-    def prefetch_halfway(self, step: Value, steps: Int) -> None:
-        if self.prefetch_residual:
-            with when(step == steps // 2):
-                self.prefetch_residual()
 
     def sync_group(self) -> None:
         # Barrier 0 is the whole block's.

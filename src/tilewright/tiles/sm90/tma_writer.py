@@ -83,12 +83,11 @@ class TmaWriter:
         self._passes = [pieces[first : first + each] for first in range(0, len(pieces), each)]
 
     @contextmanager
-    def storing(self, fragments: Sequence[Fragment], tile: Tile) -> Iterator[None]:
-        """Encloses the mainloop that fills the fragments, which then hides the epilogue's loads."""
+    def storing(self, fragments: Sequence[Fragment], tile: Tile) -> Iterator[Callable[[], None] | None]:
+        """Encloses the mainloop that fills the fragments, and gives it the load of any residual to start."""
         outputs = [self._epilogue.outputs(fragment, tile) for fragment in fragments]
         roles = self._roles
-        roles.prefetch_residual = partial(self._load_residual, tile, self._passes[0]) if self._spec.residual else None
-        yield
+        yield partial(self._load_residual, tile, self._passes[0]) if self._spec.residual else None
         stage = self._stager()
         for pieces in self._passes:
             self._wait_for_buffer(tile, pieces)

@@ -7,12 +7,12 @@ tiles can be sized to fill the last wave of blocks. Filter counts that are far f
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
-from tilewright.lang import Int, Registers, Value, Variable, f32, loop
+from tilewright.lang import Int, Registers, Value, Variable, f32, loop, when
 from tilewright.targets.nvidia import mma, wgmma
 from tilewright.tiles.core.fragment import Fragment
 from tilewright.tiles.core.promotion import clear, promote, promoted_steps
@@ -66,8 +66,8 @@ class WarpgroupGemm:
         """All of `fragments` as one."""
         return self._fragment(0, self._totals)
 
-    def steps(self, count: Int, terms: int) -> Iterator[Value]:
-        """The mainloop: `count` steps, each of which adds `terms` terms to every sum."""
+    def steps(self, count: Int, terms: int, halfway: Callable[[], None] | None) -> Iterator[Value]:
+        """The mainloop: `count` steps that each add `terms` terms to every sum. The middle one calls `halfway`."""
         if self._spec.long_sum:
             restart = partial(self._started.set, False)
             steps = promoted_steps(count, PROMOTION_TERMS // terms, self._sums, self._totals, restart, self._drain)
@@ -75,7 +75,9 @@ class WarpgroupGemm:
             clear(self._totals if self._spec.is_fp8 else [])
             steps = loop(0, count, name="step")
         for step in steps:
-            self._roles.prefetch_halfway(step, count)
+            if halfway:
+                with when(step == count // 2):
+                    halfway()
             yield step
 
     @contextmanager

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 from tilewright.autograd.operators import cudnn_preferences
-from tilewright.autograd.products import untransposed
-from tilewright.ops.describe import operation_for
+from tilewright.ops.backward import cropped, gradient_calls
 from tilewright.ops.execute import call
 from tilewright.ops.execute.kernel_call import KernelCall
 from tilewright.ops.op_call import OpCall
-from tilewright.ops.operation import OpKind
 from tilewright.records import Record
 from tilewright.runtime.arrays import PyTorch
 from tilewright.torch.layer import Layer, dense_result, described, why_not_there
@@ -27,7 +26,7 @@ class Route(NamedTuple):
 
 def _prepared(op_call: OpCall, tensors: Sequence[Any], last: bool, pieces: list[KernelCall]) -> call.Call:
     """Its result is dense, with the channels `last` or first. Its pieces join the list."""
-    structure, _, arrays, _ = op_call.request([*tensors, None, None, None][:5])
+    structure, _, arrays, _ = op_call.request(tensors)
     prepared = call.prepared(structure, arrays, cudnn_preferences())
     pieces += prepared.pieces
     ours, wanted = prepared.result, dense_result(prepared.result.shape, last)
@@ -46,7 +45,7 @@ def _refusal(layer: Layer, bias: Any, gradient: Any = None) -> str | None:
         return "its operands are not plain memory"
     try:
         layer.is_channels_last(bias)
-        shape = layer.op_call.describe([layer.input, layer.weight, bias, None, None])[1].shape
+        shape = layer.op_call.describe([layer.input, layer.weight, bias])[1].shape
     except (ValueError, TypeError, RuntimeError) as error:
         return f"its input is bad: {error}"
     return None if gradient is None or gradient.shape == shape else "its gradient has the wrong shape"
@@ -72,31 +71,30 @@ def backward_route(layer: Layer, gradient: Any, wanted: Sequence[bool]) -> Route
     if reason := _refusal(layer, None, gradient):
         return Route(layer.record("_backward", "PyTorch", reason))
     pieces: list[KernelCall] = []
-    last, rank, op_call = layer.is_channels_last(), layer.weight.dim() - 2, layer.op_call
-    dense, others, dtype = dense_result(gradient.shape, last), (0, *range(2, rank + 2)), gradient.dtype
+    last = layer.is_channels_last()
+    dense, others, dtype = dense_result(gradient.shape, last), (0, *range(2, gradient.dim())), gradient.dtype
     # As in PyTorch, a gradient that lies otherwise is copied: it may be one broadcast value.
     is_dense = (gradient.movedim(1, -1) if last else gradient).is_contiguous()
     output = described(gradient) if is_dense else dense
-    problems = [layer.problem("_input", None, weight=described(layer.weight), output=output)] * wanted[0]
-    problems += [layer.problem("_weight", None, input=described(layer.input), output=output)] * wanted[1]
+    each_gradient = (
+        layer.problem("_input", None, weight=described(layer.weight), output=output),
+        layer.problem("_weight", None, input=described(layer.input), output=output),
+    )
+    problems = list(compress(each_gradient, wanted))
     if reason := why_not_there(layer.input):
         return Route(layer.record("_backward", "PyTorch", reason, problems))
-    op_call, reached = untransposed(op_call, gradient.shape) if layer.transposed else (op_call, None)
+    calls, reached = gradient_calls(layer.op_call, layer.input.shape, layer.weight.shape, gradient.shape)
 
-    def operands(gradient: Any, input: Any, weight: Any) -> list[list[Any]]:
-        """Of the input's gradient, and of the weight's."""
+    def operands(gradient: Any, input: Any, weight: Any) -> list[Sequence[Any]]:
+        """The two operands of each of the calls."""
         if not is_dense:
             gradient = gradient.new_empty_strided(dense.shape, dense.strides).copy_(gradient)
-        if reached:
-            return [[gradient[reached], weight], [input, gradient[reached]]]
-        return [[gradient, weight], [gradient, input]]
+        tensors = input, weight, cropped(gradient, reached)
+        return [each.pick(tensors) for each in calls]
 
-    kinds = OpKind.FPROP if layer.transposed else OpKind.DGRAD, OpKind.WGRAD
-    calls = [op_call._replace(operation=operation_for(kind, rank)) for kind in kinds]
-    shapes, examples = (layer.input.shape, layer.weight.shape), operands(gradient, layer.input, layer.weight)
     to_input, to_weight = [
-        needed and _prepared(own.with_options(size=shape), pair, last, pieces)
-        for needed, own, shape, pair in zip(wanted, calls, shapes, examples, strict=False)
+        _prepared(each.op_call, pair, last, pieces) if needed else None
+        for needed, each, pair in zip(wanted, calls, operands(gradient, layer.input, layer.weight), strict=False)
     ]
 
     def run(numbers: Sequence[float], arrays: Sequence[Any]) -> tuple[Any, ...]:

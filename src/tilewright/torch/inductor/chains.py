@@ -56,8 +56,8 @@ class Chain:
     @property
     def keeps_its_order(self) -> bool:
         """Whether the epilogue can take the steps as they come. Another order could make a NaN, or lose a rounding."""
-        letters = "b" * self.has_bias + "".join("m" if target in _SCALES else "s" for target, _ in self.steps)
-        return bool(_ORDERS.fullmatch(letters))
+        letters = "".join("m" if target in _SCALES else "s" for target, _ in self.steps)
+        return bool(_ORDERS.fullmatch(f"b{letters}" if self.has_bias else letters))
 
     def terms(self, like: Any, bias: Any, tensors: Mapping[Node, Any]) -> tuple[Any, Any, Any]:
         """The epilogue's shift, alpha and bias, from the layer's own bias and the operands' tensors."""
