@@ -1,11 +1,11 @@
 """Transposing and strided kernels, whose speed shared memory's banks decide."""
 
 import pytest
+import reference
+from support import Place, assert_close
 
 import tilewright as tw
 from tilewright.cli import problems
-from tilewright.cli.bench.comparison import comparison_for
-from tilewright.cli.bench.results import Method
 
 FIRST = "layout=channels-first"
 CELLS = {"cells": 4, "channels": 8, "columns": 32, "rows": 8}
@@ -21,10 +21,9 @@ CELLS = {"cells": 4, "channels": 8, "columns": 32, "rows": 8}
     ],
 )
 def test_few_accesses_conflict(layer, kernel, config, most_conflicts):
-    comparison = comparison_for(*problems.read([layer]), Method(), "cpu")
-    operands = comparison.operands()
+    (case,) = problems.read([layer])
+    operands = reference.operands_of(case, Place("host"))
     with tw.emulate("sm90") as run, tw.force(kernel, **config):
-        result, exact = comparison.ours(*operands), comparison.exact(*operands)
-    assert (result - exact).norm() <= comparison.tolerance * exact.norm()
+        assert_close(reference.ours(case, operands), reference.exact(case, operands))
     (launch,) = (each for each in run.launches if kernel in each.kernel)
     assert launch.bank_conflicts <= most_conflicts

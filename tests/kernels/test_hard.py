@@ -1,28 +1,32 @@
 """Every config, every family, threads, graphs, many shapes and no memory. `scripts/hard-test` runs these in full."""
 
+import functools
 import gc
 import itertools
 import multiprocessing
 import random
 import resource
+import sys
 import weakref
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
+import reference
 import torch
 from nonfinite import assert_same_values, plant
 from support import Place, assert_close, check_conv, check_matmul, command, enabled, exact_conv, guarded_allocations
 
 import tilewright as tw
 from tilewright.cli import problems
-from tilewright.cli.bench.comparison import comparison_for
-from tilewright.cli.bench.results import Method
 from tilewright.kernels import ALGORITHMS
+from tilewright.ops.execute import call
 from tilewright.planning.reuse import sum_order
+from tilewright.problem import Tensor
 from tilewright.runtime.engines import gpu
 from tilewright.targets import H100
+from tilewright.torch.eager import override
 
 # Between them these offer every kernel, with splits, repacking, folds and each store variant. No side is a whole tile.
 LAYERS = [
@@ -49,6 +53,7 @@ LAYERS = [
     "conv2d_weight n=3 c=40 k=24 size=9x16 taps=1 layout=channels-first",
 ]
 SHARES = 8
+LRU_CACHE = type(functools.lru_cache(len))
 STATM = Path("/proc/self/statm")
 
 
@@ -58,18 +63,17 @@ def plans_of(case, place):
 
 
 def check_plans(case, plans, place):
-    comparison = comparison_for(case, Method(), place.device)
-    operands = comparison.operands()
-    checks = [(operands, comparison.exact(*operands))]
+    operands = reference.operands_of(case, place)
+    checks = [(operands, reference.exact(case, operands))]
     # The emulator is slow to recompute sums, and has the smaller layers of test_nonfinite.py for that.
-    if place.name == "gpu" and operands[0].itemsize > 1 and not case.activation:
-        spoiled = comparison.operands()
-        for seed, operand in enumerate(spoiled[:2]):
-            plant(operand, random.Random(seed))
-        checks.append((spoiled, comparison.exact(*(each.cpu() for each in spoiled))))
+    if place.name == "gpu" and case.operands[0].itemsize > 1 and not case.op_call.activation:
+        spoiled = reference.operands_of(case, place)
+        for seed, name in enumerate(case.operation.names):
+            plant(spoiled[name], random.Random(seed))
+        checks.append((spoiled, reference.exact(case, {name: each.cpu() for name, each in spoiled.items()})))
     for plan, (given, exact) in itertools.product(plans, checks):
         with tw.force(plan.kernel, **plan.config):
-            assert_same_values(comparison.ours(*given), exact, comparison.tolerance, plan)
+            assert_same_values(reference.ours(case, given), exact, reference.tolerance(case), plan)
 
 
 def of_each_family(plans):
@@ -98,13 +102,12 @@ def test_each_family(kernels, layer, sample):
 def test_plans_that_may_stand_in_for_each_other_give_the_same_bits(layer, hard):
     """Not in the emulator, where BLAS chooses the order within each product."""
     (case,) = problems.read([layer])
-    comparison, (plans,) = comparison_for(case, Method()), case.plans(gpu(0).chip)
-    operands = comparison.operands()
+    operands, (plans,) = reference.operands_of(case, Place("gpu")), case.plans(gpu(0).chip)
     for best in {plan.kernel: plan for plan in reversed(plans)}.values():
         alike, results = [plan for plan in plans if sum_order(plan) == sum_order(best)], []
         for plan in [best, *random.Random(0).choices(alike, k=16 if hard else 4)]:
             with tw.force(plan.kernel, **plan.config):
-                results.append(comparison.ours(*operands))
+                results.append(reference.ours(case, operands))
             assert torch.equal(results[0], results[-1]), (best, plan)
 
 
@@ -140,15 +143,15 @@ def test_eight_threads_on_their_own_streams(kernels):
 @pytest.mark.parametrize("layer", LAYERS)
 def test_capture_and_replay(layer):
     (case,) = problems.read([layer])
-    comparison, graph = comparison_for(case, Method()), torch.cuda.CUDAGraph()
-    operands = comparison.operands()
+    place, graph = Place("gpu"), torch.cuda.CUDAGraph()
+    operands = reference.operands_of(case, place)
     with torch.cuda.graph(graph):
-        captured = comparison.ours(*operands)
+        captured = reference.ours(case, operands)
     for _ in range(3):
-        for operand, fresh in zip(operands, comparison.operands(), strict=True):
-            operand.copy_(fresh)
+        for name, fresh in reference.operands_of(case, place).items():
+            operands[name].copy_(fresh)
         graph.replay()
-        assert torch.equal(captured, comparison.ours(*operands))
+        assert torch.equal(captured, reference.ours(case, operands))
 
 
 @pytest.mark.parametrize("layer", LAYERS)
@@ -165,6 +168,40 @@ def test_planning_keeps_nothing_of_its_caller_alive(layer):
         assert caller()() is None
     finally:
         gc.enable()
+
+
+def descriptions_kept(place, lengths):
+    """How many more tensor descriptions live after some new shapes, besides those in tables of a bounded size."""
+
+    def count():
+        modules = [module for name, module in sys.modules.items() if name.startswith("tilewright")]
+        for each in (each for module in modules for each in vars(module).values()):
+            if type(each) is LRU_CACHE and each.cache_info().maxsize:
+                each.cache_clear()
+        override._routes.clear()
+        gc.collect()
+        return sum(type(each) is Tensor for each in gc.get_objects())
+
+    before = count()
+    with enabled():
+        for length in lengths:
+            torch.conv1d(place.randn(1, 8, length), place.randn(8, 8, 3), stride=64)
+            tw.matmul(place.randn(length, 8), place.randn(8, 8))
+    place.run.launches.clear()
+    return count() - before
+
+
+def test_only_bounded_tables_remember_a_shape(monkeypatch):
+    with Place("emulator") as place:
+        descriptions_kept(place, [8])
+        assert descriptions_kept(place, range(9, 15)) <= 0
+        monkeypatch.setattr(call, "describe_tensors", leaking(call.describe_tensors))
+        assert descriptions_kept(place, range(15, 17)) > 0
+
+
+def leaking(function):
+    results = []
+    return lambda *arguments: results.append(function(*arguments)) or results[-1]
 
 
 def resident_mebibytes():
@@ -196,8 +233,10 @@ def sizes_at_half_and_whole(where, count):
 @pytest.mark.parametrize("where", ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_host_memory_stays_bounded_over_many_shapes(where, hard):
     """Every table is full by the 5,000th shape. A new process has no freed memory for a leak to hide in."""
+    if not hard:
+        pytest.skip("it needs --hard: fewer shapes would not fill the tables")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        half, whole = pool.submit(sizes_at_half_and_whole, where, 10_000 if hard else 20).result()
+        half, whole = pool.submit(sizes_at_half_and_whole, where, 10_000).result()
     print(f"{half} MiB after half the shapes, and {whole} after all")
     assert whole - half < 48
 

@@ -13,6 +13,7 @@ from support import ROOT, Place, check_conv
 
 import tilewright as tw
 from tilewright.planning import reuse, store
+from tilewright.planning.candidates import sort_key
 
 
 def layer(n, c, size, k, taps=3):
@@ -25,7 +26,7 @@ def test_explain_lists_plans_best_first_and_launches_nothing():
         plans = tw.explain(tw.conv2d, *layer(4, 64, 40, 128), padding=1)
     assert not run.launches
     assert {"halo", "im2col"} <= {plan.kernel for plan in plans}
-    assert [plan.predicted_us for plan in plans] == sorted(plan.predicted_us for plan in plans)
+    assert plans == sorted(plans, key=sort_key)
     assert f"void tw_{plans[0].kernel}(" in plans[0].source
 
 
