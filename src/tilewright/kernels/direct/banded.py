@@ -51,13 +51,13 @@ from tilewright.targets.capabilities import follow_previous_kernel, warp_instruc
 from tilewright.targets.nvidia.mma import SIDE, SQUARE
 from tilewright.targets.nvidia.threads import any_lane
 from tilewright.targets.warp_instruction import WarpInstruction
+from tilewright.tiles.core.box_memory import CHANNELS, COLUMNS, ROWS, SharedBox
 from tilewright.tiles.core.promotion import clear
 from tilewright.tiles.core.settings import SameBits, Variant
 from tilewright.tiles.core.spec import KernelSpec, spec_of
 from tilewright.tiles.direct.box_copy import finish_copies
 from tilewright.tiles.direct.box_fallback import exact_staged
 from tilewright.tiles.direct.box_loaders import column_run, input_lead, load_patch, load_taps, patch_thread_map
-from tilewright.tiles.direct.box_memory import CHANNELS, COLUMNS, ROWS, SharedBox
 from tilewright.tiles.direct.box_writers import StagedWriter, staging
 from tilewright.tiles.direct.boxes import Box, BoxTiling, own_box
 from tilewright.tiles.direct.patches import Patches, buffers_bytes

@@ -13,10 +13,10 @@ from tilewright.lang import grid
 from tilewright.problem import VECTOR_BYTES, Problem, Tensor, ceil_div
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import warp_instructions
+from tilewright.tiles.core.box_memory import CHANNELS, COLUMNS, SharedBox
 from tilewright.tiles.core.spec import NARROW_LIMIT, KernelSpec, spec_of
 from tilewright.tiles.core.thread_map import ThreadMap
 from tilewright.tiles.direct.box_copy import copies_directly
-from tilewright.tiles.direct.box_memory import CHANNELS, COLUMNS, SharedBox
 from tilewright.tiles.direct.box_writers import staged_thread_map
 from tilewright.tiles.direct.boxes import BoxTiling, box_grid, sweeps
 

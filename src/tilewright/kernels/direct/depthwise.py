@@ -21,12 +21,12 @@ from tilewright.kernels.proposers.fprop import Fprop
 from tilewright.lang import Int, Value, Variable, loop, minimum, shared, thread_index
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel
+from tilewright.tiles.core.box_memory import CHANNELS
 from tilewright.tiles.core.spec import KernelSpec
 from tilewright.tiles.core.thread_map import digits
 from tilewright.tiles.direct import inner_products
 from tilewright.tiles.direct.box_fallback import exact_runs
 from tilewright.tiles.direct.box_loaders import load_patch, load_taps
-from tilewright.tiles.direct.box_memory import CHANNELS
 from tilewright.tiles.direct.box_writers import Runs, RunWriter, StagedWriter
 from tilewright.tiles.direct.boxes import Box, own_box
 from tilewright.tiles.direct.patches import Patches

@@ -13,11 +13,11 @@ from tilewright.kernels.direct.cost import BoxWork
 from tilewright.lang import f16, f32
 from tilewright.problem import VECTOR_BYTES, Ints, Problem, ceil_div, round_up
 from tilewright.targets import Chip
+from tilewright.tiles.core.box_memory import CHANNELS, COLUMNS, SharedBox
 from tilewright.tiles.core.settings import SameBits, Variant
 from tilewright.tiles.core.spec import IEEE_PROMOTION_TERMS, KernelSpec, spec_of
 from tilewright.tiles.core.thread_map import ThreadMap
 from tilewright.tiles.direct.box_loaders import column_run, input_lead, patch_thread_map
-from tilewright.tiles.direct.box_memory import CHANNELS, COLUMNS, SharedBox
 from tilewright.tiles.direct.box_writers import staging, vector_width
 from tilewright.tiles.direct.boxes import BoxTiling, three_sweeps
 from tilewright.tiles.direct.patches import buffers_bytes

@@ -39,13 +39,13 @@ from tilewright.problem import Problem, ceil_div, round_up
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel, warp_instruction
 from tilewright.targets.nvidia.mma import SIDE, SQUARE
+from tilewright.tiles.core.box_memory import CHANNELS, COLUMNS, SharedBox
 from tilewright.tiles.core.promotion import clear
 from tilewright.tiles.core.settings import SameBits, Variant
 from tilewright.tiles.core.spec import KernelSpec, spec_of
 from tilewright.tiles.core.strided import Strided
 from tilewright.tiles.direct.box_fallback import exact_runs
 from tilewright.tiles.direct.box_loaders import column_run, input_lead, load_patch, patch_thread_map
-from tilewright.tiles.direct.box_memory import CHANNELS, COLUMNS, SharedBox
 from tilewright.tiles.direct.box_writers import Runs, RunWriter, StagedWriter, staging
 from tilewright.tiles.direct.boxes import Box, BoxTiling, own_box, sweeps
 from tilewright.tiles.direct.patches import Patches, buffers_bytes

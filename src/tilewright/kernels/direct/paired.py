@@ -48,12 +48,12 @@ from tilewright.problem import Problem, ceil_div
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel
 from tilewright.targets.nvidia import mma
+from tilewright.tiles.core.box_memory import CHANNELS, COLUMNS, SharedBox
 from tilewright.tiles.core.promotion import clear
 from tilewright.tiles.core.settings import SameBits, Variant
 from tilewright.tiles.core.spec import KernelSpec, spec_of
 from tilewright.tiles.direct.box_fallback import exact_staged
 from tilewright.tiles.direct.box_loaders import load_patch, load_taps, patch_thread_map
-from tilewright.tiles.direct.box_memory import CHANNELS, COLUMNS, SharedBox
 from tilewright.tiles.direct.box_writers import Runs, StagedWriter, staging
 from tilewright.tiles.direct.boxes import Box, BoxTiling, own_box, sweeps
 from tilewright.tiles.direct.patches import Patches, buffers_bytes

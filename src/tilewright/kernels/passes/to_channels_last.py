@@ -31,10 +31,10 @@ from tilewright.lang import (
 from tilewright.problem import Ints, Tensor, ceil_div
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel
+from tilewright.tiles.core.box_memory import CHANNELS, COLUMNS, SharedBox
 from tilewright.tiles.core.divide import Divisor, unravel
 from tilewright.tiles.core.spec import Access
 from tilewright.tiles.core.strided import Strided, chunk_channels, finish_chunk, load_chunks
-from tilewright.tiles.direct.box_memory import CHANNELS, COLUMNS, SharedBox
 
 THREADS, MOST_THREAD_CHANNELS = 256, 32
 TILE_CHANNELS = (8, 16, 32, 64)

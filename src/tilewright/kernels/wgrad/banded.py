@@ -39,10 +39,10 @@ from tilewright.problem import Problem, WeightGradient, round_up
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel, warp_instruction
 from tilewright.targets.nvidia.mma import SIDE, SQUARE
+from tilewright.tiles.core.box_memory import COLUMNS, ROWS
 from tilewright.tiles.core.promotion import clear
 from tilewright.tiles.core.spec import PROMOTION_TERMS, KernelSpec, spec_of
 from tilewright.tiles.direct.box_loaders import column_run
-from tilewright.tiles.direct.box_memory import COLUMNS, ROWS
 from tilewright.tiles.direct.box_sums import BoxSums, Factor, WgradSpec, gradient_spec
 from tilewright.tiles.direct.boxes import BoxTiling
 

@@ -21,10 +21,10 @@ from tilewright.lang import Int, Value, Variable, f32, load, loop, minimum, mult
 from tilewright.problem import WeightGradient, layer_of, round_up
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel
+from tilewright.tiles.core.box_memory import CHANNELS, COLUMNS, SharedBox
 from tilewright.tiles.core.spec import IEEE_PROMOTION_TERMS, KernelSpec, spec_of
 from tilewright.tiles.core.thread_map import digits
 from tilewright.tiles.direct.box_loaders import input_lead
-from tilewright.tiles.direct.box_memory import CHANNELS, COLUMNS, SharedBox
 from tilewright.tiles.direct.box_sums import BoxSums, Factor, WgradSpec, gradient_spec, gradient_view
 from tilewright.tiles.direct.boxes import BoxTiling, sweeps
 

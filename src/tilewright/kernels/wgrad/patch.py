@@ -40,11 +40,11 @@ from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel
 from tilewright.targets.nvidia import mma, stmatrix
 from tilewright.targets.nvidia.mma import SQUARE
+from tilewright.tiles.core.box_memory import CHANNELS
 from tilewright.tiles.core.divide import Divisor, unravel
 from tilewright.tiles.core.promotion import clear
 from tilewright.tiles.core.spec import KernelSpec
 from tilewright.tiles.core.thread_map import digits
-from tilewright.tiles.direct.box_memory import CHANNELS
 from tilewright.tiles.direct.box_sums import BoxSums, WgradSpec
 from tilewright.tiles.direct.boxes import sweeps, three_sweeps
 

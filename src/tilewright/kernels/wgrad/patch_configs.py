@@ -14,9 +14,9 @@ from tilewright.kernels.wgrad import common
 from tilewright.problem import Problem, WeightGradient, ceil_div, layer_of, round_up
 from tilewright.targets import Chip
 from tilewright.targets.nvidia.mma import SQUARE
+from tilewright.tiles.core.box_memory import CHANNELS, COLUMNS
 from tilewright.tiles.core.spec import PROMOTION_TERMS, KernelSpec, spec_of
 from tilewright.tiles.direct.box_loaders import input_lead
-from tilewright.tiles.direct.box_memory import CHANNELS, COLUMNS
 from tilewright.tiles.direct.box_sums import Factor, gradient_spec, gradient_view
 from tilewright.tiles.direct.boxes import BoxTiling, sweeps
 

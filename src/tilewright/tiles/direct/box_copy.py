@@ -10,8 +10,8 @@ from tilewright.lang import Type, Value, load, select, sync_block, u32, unpack, 
 from tilewright.problem import Ints, ceil_div
 from tilewright.targets import Chip
 from tilewright.targets.nvidia import async_copy
+from tilewright.tiles.core.box_memory import CHANNELS, COLUMNS, SharedBox, moved, run_type
 from tilewright.tiles.core.thread_map import ThreadMap
-from tilewright.tiles.direct.box_memory import CHANNELS, COLUMNS, SharedBox, moved, run_type
 
 # The registers in which a thread's loads may wait.
 REGISTERS_IN_FLIGHT = 24

@@ -7,9 +7,9 @@ import operator
 from collections.abc import Sequence
 
 from tilewright.lang import Int, Value, Variable, f32, load, store, when
+from tilewright.tiles.core.box_memory import moved
 from tilewright.tiles.core.pixels import Pixel
 from tilewright.tiles.core.spec import KernelSpec
-from tilewright.tiles.direct.box_memory import moved
 from tilewright.tiles.direct.box_writers import Runs, StagedWriter
 from tilewright.tiles.direct.boxes import Box, gaps, output_extents
 from tilewright.tiles.epilogue.fallback import Reach, Sums, are_suspect, each_sum, exact_sum, is_nan, recomputed

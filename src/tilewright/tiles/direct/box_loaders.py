@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from tilewright.lang import Int, Value, constant, i64, parameter, u32
 from tilewright.problem import Problem
 from tilewright.targets import Chip
+from tilewright.tiles.core.box_memory import CHANNELS, COLUMNS, SharedBox
 from tilewright.tiles.core.spec import KernelSpec, spec_of
 from tilewright.tiles.core.strided import Strided
 from tilewright.tiles.core.thread_map import ThreadMap, TransposingThreadMap
 from tilewright.tiles.core.window import Window
 from tilewright.tiles.direct.box_copy import Locate, copy_in
-from tilewright.tiles.direct.box_memory import CHANNELS, COLUMNS, SharedBox
 from tilewright.tiles.direct.boxes import Box, Sweep, sweeps
 
 # A thread that transposes loads so many channels, and stores them together.

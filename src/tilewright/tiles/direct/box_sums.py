@@ -30,13 +30,13 @@ from tilewright.lang import (
 )
 from tilewright.problem import Ints, Problem, WeightGradient, layer_of, round_up
 from tilewright.targets import Chip
+from tilewright.tiles.core.box_memory import SharedBox
 from tilewright.tiles.core.divide import Divisor
 from tilewright.tiles.core.spec import PROMOTION_TERMS, Access, FallbackSpec, KernelSpec, spec_of
 from tilewright.tiles.core.strided import Strided
 from tilewright.tiles.core.thread_map import ThreadMap
 from tilewright.tiles.direct.box_copy import finish_copies
 from tilewright.tiles.direct.box_loaders import column_run, load_patch, patch_thread_map
-from tilewright.tiles.direct.box_memory import SharedBox
 from tilewright.tiles.direct.boxes import BoxTiling, box_grid, box_in_loop, sweeps
 from tilewright.tiles.epilogue.fallback import Sums, exact_weights
 

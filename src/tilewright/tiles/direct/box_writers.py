@@ -13,10 +13,10 @@ from functools import cache
 
 from tilewright.lang import Int, Value, f32, i64, load, minimum, pack, store, sync_block, unpack, when
 from tilewright.problem import Ints
+from tilewright.tiles.core.box_memory import CHANNELS, COLUMNS, SharedBox, moved, run_type
 from tilewright.tiles.core.spec import Access, KernelSpec
 from tilewright.tiles.core.strided import Strided
 from tilewright.tiles.core.thread_map import ThreadMap
-from tilewright.tiles.direct.box_memory import CHANNELS, COLUMNS, SharedBox, moved, run_type
 from tilewright.tiles.direct.boxes import Box, BoxTiling, gaps, output_extents, sweeps
 from tilewright.tiles.epilogue.epilogue import Epilogue, Terms
 
