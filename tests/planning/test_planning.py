@@ -27,6 +27,9 @@ def test_explain_lists_plans_best_first_and_launches_nothing():
     assert not run.launches
     assert {"halo", "im2col"} <= {plan.kernel for plan in plans}
     assert plans == sorted(plans, key=sort_key)
+    for launches in {len(plan.steps) for plan in plans}:
+        times = [plan.predicted_us for plan in plans if len(plan.steps) == launches]
+        assert times == sorted(times)
     assert f"void tw_{plans[0].kernel}(" in plans[0].source
 
 

@@ -34,8 +34,8 @@ class GradientCall(NamedTuple):
 def gradient_calls(forward: OpCall, *shapes: Ints) -> tuple[list[GradientCall], Ints | None]:
     """From the shapes of the two operands and of the result: a call for each operand's gradient.
 
-    A transposed convolution is the dgrad of a plain one, except that no tap may reach its last outputs. So its gradient
-    must first be `cropped`, to the size that comes with the calls.
+    A transposed convolution is the dgrad of a plain one, except that `output_padding` can add outputs that no tap
+    reaches. So its gradient must first be `cropped` to the size that is returned beside the calls.
     """
     kind, rank, options = forward.operation.kind, forward.operation.rank, DEFAULTS | forward.options | _BARE
     reached = None

@@ -59,10 +59,8 @@ class Bench:
         return copy
 
     def _contender(self, plan: Plan, laps: int) -> Callable[[int], None]:
-        start, workspace = (
-            self._gpu.starter(plan.launches, *plan.arrays),
-            [self._workspace[each.name] for each in plan.workspace],
-        )
+        start = self._gpu.starter(plan.launches, *plan.arrays)
+        workspace = [self._workspace[each.name] for each in plan.workspace]
 
         def run(stream: int) -> None:
             for addresses in self._sets * laps:

@@ -142,8 +142,10 @@ def _parts(output: Tensor, dtype: str, splits: int) -> Tensor:
 @lru_cache(maxsize=64)
 def split_k(problem: Problem, splits: int) -> Problem:
     """Leaves each sum in `splits` dense parts, in scratch memory, with no epilogue."""
+    if splits == 1:
+        return problem
     parts = _parts(problem.output, sum_dtype(problem.input.dtype), splits)
-    return problem if splits == 1 else replace(problem, output=parts, splits=splits, epilogue=NO_EPILOGUE)
+    return replace(problem, output=parts, splits=splits, epilogue=NO_EPILOGUE)
 
 
 @lru_cache(maxsize=64)

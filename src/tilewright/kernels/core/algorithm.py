@@ -8,13 +8,10 @@ from functools import partial
 from typing import Any, Protocol
 
 from tilewright.kernels.core.cost import Work
-from tilewright.kernels.core.plan import MainStep, Plan
+from tilewright.kernels.core.plan import Function, MainStep, Plan
 from tilewright.problem import AnyProblem, Fallback, WeightGradient
 from tilewright.targets import Chip
 from tilewright.tiles.core.spec import spec_of
-
-# A kernel function takes a spec, a config and a chip.
-Function = Callable[[Any, Any, Chip], None]
 
 
 class Unsuitable(Exception):
@@ -50,7 +47,8 @@ class Algorithm:
     """A kernel function, with what it can run.
 
     `configs` lists the configs that fit a problem or raises Unsuitable, and `work` counts what one of them does. The
-    function is traced from `spec(problem)`. Where a `specialist` has a plan, no other kernel is considered.
+    function is traced from `spec(problem)`. Where a `specialist` has a plan, no other kernel is considered: a
+    mainloop would multiply little but zeros for a depthwise layer.
     """
 
     function: Function

@@ -1,7 +1,8 @@
 """What the families' cost models share. Each predicts a kernel's time from counts of its work, with no timing.
 
-A family's `rates.json` has the constants that were fitted to timings from an H100. Other chips take the same
-figures, which need only rank plans.
+The `rates.json` beside each model has its constants, fitted by least squares to 6,000 timings of 170 problems on an
+H100. Only sm90's `promotion_cycles` and `short_row_cycles` are estimates. Other chips take the same figures, which need
+only rank plans.
 """
 
 from __future__ import annotations

@@ -14,6 +14,9 @@ from tilewright.targets import Chip
 from tilewright.targets.toolchains import source_of
 from tilewright.tiles.core.settings import VARIANT, marked
 
+# A kernel function takes a spec, a config and a chip.
+Function = Callable[[Any, Any, Chip], None]
+
 traced = lru_cache(maxsize=256)(trace)
 
 
@@ -30,7 +33,7 @@ class Pass(NamedTuple):
 class MainStep:
     """The step that multiplies: an algorithm's kernel in one config, on the problem as that kernel sees it."""
 
-    function: Callable[[Any, Any, Chip], None]
+    function: Function
     spec: Callable[[Any], Hashable]
     settings: Any
     problem: Any
@@ -51,8 +54,13 @@ class MainStep:
         """All that the kernel is traced from. Steps that agree in it share one binary."""
         return self.function, self.spec(self._launched), self.settings, self.chip
 
-    def launch(self, chunk: int = 0) -> Launch:
+    @cached_property
+    def _launch(self) -> Launch:
         return traced(*self.structure).bind(self._launched)
+
+    def launch(self, chunk: int) -> Launch:
+        """Every chunk lies in the same scratch, so all share one launch."""
+        return self._launch
 
 
 Step = Pass | MainStep

@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import NamedTuple, Protocol
 
 from tilewright.kernels.core.algorithm import Unsuitable
-from tilewright.kernels.direct.cost import RATES, BoxWork
+from tilewright.kernels.direct.cost import BoxWork
 from tilewright.lang import grid
 from tilewright.problem import VECTOR_BYTES, Problem, Tensor, ceil_div
 from tilewright.targets import Chip
@@ -155,7 +155,6 @@ def work(
     sizes = tiling.sizes(spec)
     outputs, along = math.prod(sizes) / threads, COLUMNS if spec.output.along == "rows" else CHANNELS
     return BoxWork(
-        RATES,
         tiles=block_count(problem, tiling, samples),
         boxes_per_block=min(samples, problem.samples),
         warps=threads // chip.lanes,

@@ -1,11 +1,13 @@
-"""The direct kernels' cost model. An SM's four schedulers share out its warps' issue slots, and the blocks that it has
-at one time hide each other's waits."""
+"""The cost model of the direct kernels, those for weight gradients included.
+
+An SM's four schedulers share out its warps' issue slots, and the blocks that it holds hide each other's waits.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tilewright.kernels.core.cost import CYCLES_PER_US, Rates, rates_of, slowest
+from tilewright.kernels.core.cost import CYCLES_PER_US, rates_of, slowest
 from tilewright.problem import AnyProblem, ceil_div
 from tilewright.targets import Chip
 
@@ -16,7 +18,6 @@ RATES = rates_of("direct")
 class BoxWork:
     """A block loads a box's patch, multiplies it and stores it. The counts are for one warp and one box."""
 
-    rates: Rates
     tiles: int
     boxes_per_block: int
     warps: int
@@ -36,28 +37,28 @@ class BoxWork:
     stretches: float
 
     def predicted_us(self, problem: AnyProblem, chip: Chip) -> float:
-        rates, blocks = self.rates, ceil_div(self.tiles, chip.sms)
+        blocks = ceil_div(self.tiles, chip.sms)
         slots = (
-            rates.setup_slots
+            RATES.setup_slots
             + self.arithmetic
-            + self.shared_accesses * rates.shared_slots
-            + self.copies * rates.copy_slots
-            + self.loads * rates.load_slots
-            + self.stores * rates.store_slots
-            + self.transposing_accesses * rates.transposing_slots
-            + self.products * rates.product_slots
+            + self.shared_accesses * RATES.shared_slots
+            + self.copies * RATES.copy_slots
+            + self.loads * RATES.load_slots
+            + self.stores * RATES.store_slots
+            + self.transposing_accesses * RATES.transposing_slots
+            + self.products * RATES.product_slots
         )
-        issuing = ceil_div(blocks * self.warps, 4) * slots * rates.issue_cycles
-        alone = rates.latency_cycles + self.loads * rates.load_latency_cycles + slots * rates.lone_warp_cycles
+        issuing = ceil_div(blocks * self.warps, 4) * slots * RATES.issue_cycles
+        alone = RATES.latency_cycles + self.loads * RATES.load_latency_cycles + slots * RATES.lone_warp_cycles
         waiting = (ceil_div(blocks, self.blocks_per_sm) + blocks / self.blocks_per_sm) / 2 * alone
-        scattered_bytes = self.scattered_stores * self.warps * rates.scattered_bytes
-        box_bytes = self.requested_bytes + self.stretches * rates.stretch_bytes + scattered_bytes
+        scattered_bytes = self.scattered_stores * self.warps * RATES.scattered_bytes
+        box_bytes = self.requested_bytes + self.stretches * RATES.stretch_bytes + scattered_bytes
         limits = (
             *(cycles * self.boxes_per_block / CYCLES_PER_US for cycles in (issuing, waiting)),
-            self.tiles * self.boxes_per_block * box_bytes / rates.l2_bytes_per_us,
-            problem.bytes / rates.memory_bytes_per_us,
+            self.tiles * self.boxes_per_block * box_bytes / RATES.l2_bytes_per_us,
+            problem.bytes / RATES.memory_bytes_per_us,
         )
         # Nothing is multiplied until the first patches come, and nothing is loaded while the last are multiplied.
-        ends = self.requested_bytes / rates.arrival_bytes_per_cycle + slots * self.warps * rates.last_cycles
-        ends *= min(blocks, self.blocks_per_sm) ** rates.lockstep
-        return float(rates.launch_us + ends / CYCLES_PER_US + slowest(rates, *limits))
+        ends = self.requested_bytes / RATES.arrival_bytes_per_cycle + slots * self.warps * RATES.last_cycles
+        ends *= min(blocks, self.blocks_per_sm) ** RATES.lockstep
+        return float(RATES.launch_us + ends / CYCLES_PER_US + slowest(RATES, *limits))

@@ -13,6 +13,7 @@ from functools import lru_cache
 from tilewright.kernels.core.plan import Pass, traced
 from tilewright.kernels.passes.cost import pass_us
 from tilewright.lang import (
+    Launch,
     block_index,
     element_type,
     grid,
@@ -133,6 +134,9 @@ def repack(
 
 
 def step(problem: Problem, packing: Packing, chip: Chip) -> Pass:
-    structure = spec_of(problem).weight, problem.weight.shape[2:], problem.flipped, problem.interleaving, packing, chip
+    def launch(_: int) -> Launch:
+        stored = spec_of(problem).weight, problem.weight.shape[2:], problem.flipped, problem.interleaving
+        return traced(repack, *stored, packing, chip).bind(problem)
+
     copy = packed(problem, packing).weight
-    return Pass(pass_us(copy.bytes), lambda _: traced(repack, *structure).bind(problem), copy)
+    return Pass(pass_us(copy.bytes), launch, copy)

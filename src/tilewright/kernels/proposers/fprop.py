@@ -49,8 +49,9 @@ def _main_problem(
 
 @dataclass(frozen=True)
 class Fprop:
-    """`packing` says how a config needs the filters repacked, if at all, and `view` how the kernel sees the problem.
+    """Proposes forward plans, with and without split-K.
 
+    `packing` says how a config needs the filters repacked, if at all, and `view` how the kernel sees the problem.
     The other two say what an Inf or NaN needs. A config `adds_zero_terms` if it multiplies real values by zeros that
     are no terms of the sum (tiles/epilogue/fallback.py); that is asked of the problem before repacking. It
     `skips_terms` if it leaves out terms that are zeros (kernels/passes/skipped_rows.py).

@@ -23,14 +23,16 @@ def _plan(problem: WeightGradient, main: MainStep, splits: int, fallback: Fallba
     """The main step, and then the sum of any parts that it leaves."""
     parts, choices = main.problem.output, {"splits": splits, "chunks": 0}
     if parts.name != PARTS:
-        return Plan(problem, main := replace(main, fallback=fallback), [main], choices)
-    summing = partial(Summing.of, parts.size // problem.output.size, problem.output)
-    return Plan(problem, main, [main, sum_many_parts.step(parts, lambda _: summing(), fallback, main.chip)], choices)
+        main = replace(main, fallback=fallback)
+        return Plan(problem, main, [main], choices)
+    count = parts.size // problem.output.size
+    summing = sum_many_parts.step(parts, lambda _: Summing.of(count, problem.output), fallback, main.chip)
+    return Plan(problem, main, [main, summing], choices)
 
 
 @dataclass(frozen=True)
 class Wgrad:
-    """The kernel reads the two factors as they lie. `view` and `adds_zero_terms` are as in `Fprop`."""
+    """Proposes wgrad plans that read both factors in place. `view` and `adds_zero_terms` are as in `Fprop`."""
 
     view: Callable[[WeightGradient], Any] = lambda problem: problem
     adds_zero_terms: bool = False

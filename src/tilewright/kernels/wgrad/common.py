@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewright.kernels.core.algorithm import Unsuitable
-from tilewright.kernels.core.cost import rates_of
 from tilewright.kernels.direct import common as direct
 from tilewright.kernels.direct.cost import BoxWork
 from tilewright.kernels.proposers.wgrad import Wgrad
@@ -17,7 +16,7 @@ from tilewright.tiles.core.spec import NARROW_LIMIT, KernelSpec, spec_of
 from tilewright.tiles.direct.box_sums import Factor, box_count
 from tilewright.tiles.direct.boxes import BoxTiling
 
-RATES, WGRAD = rates_of("wgrad"), Wgrad(adds_zero_terms=True)
+WGRAD = Wgrad(adds_zero_terms=True)
 
 
 def check_supported(problem: WeightGradient) -> tuple[Problem, KernelSpec]:
@@ -69,7 +68,6 @@ def work(
     each = (direct.traffic(factor.patch, factor.thread_map, input, input.shape[1], chip) for factor, input in inputs)
     patches = direct.Traffic(*map(sum, zip(*each, strict=True)))
     return BoxWork(
-        RATES,
         tiles=weight_tiles * problem.splits,
         boxes_per_block=boxes,
         warps=factors[0].thread_map.threads // chip.lanes,
