@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 from tilewright.problem import Problem
 from tilewright.targets import Chip
-from tilewright.tiles.core.spec import Access
+from tilewright.tiles.core.access import Access
 
 # What one Hopper SM does in a cycle: 16-bit products on the tensor cores, plain ones, and bytes of shared memory.
 PRODUCTS_PER_CYCLE, FMAS_PER_CYCLE, SHARED_BYTES_PER_CYCLE = 2048, 128, 128

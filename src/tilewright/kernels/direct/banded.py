@@ -21,7 +21,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -40,27 +39,24 @@ from tilewright.lang import (
     loop,
     multiply_add,
     pack,
-    shared,
     thread_index,
     u32,
     warp_index,
 )
 from tilewright.problem import Problem, round_up
 from tilewright.targets import Chip
-from tilewright.targets.capabilities import follow_previous_kernel, warp_instruction
+from tilewright.targets.capabilities import warp_instruction
 from tilewright.targets.nvidia.mma import SIDE, SQUARE
 from tilewright.targets.nvidia.threads import any_lane
 from tilewright.targets.warp_instruction import WarpInstruction
-from tilewright.tiles.core.box_memory import CHANNELS, COLUMNS, ROWS, SharedBox
+from tilewright.tiles.core.box_memory import COLUMNS, ROWS, SharedBox
 from tilewright.tiles.core.promotion import clear
 from tilewright.tiles.core.settings import SameBits, Variant
 from tilewright.tiles.core.spec import KernelSpec, spec_of
+from tilewright.tiles.direct.block import BoxBlock, BoxGeometry
 from tilewright.tiles.direct.box_copy import finish_copies
-from tilewright.tiles.direct.box_fallback import exact_staged
-from tilewright.tiles.direct.box_loaders import column_run, input_lead, load_patch, load_taps, patch_thread_map
-from tilewright.tiles.direct.box_writers import StagedWriter, staging
-from tilewright.tiles.direct.boxes import Box, BoxTiling, own_box
-from tilewright.tiles.direct.patches import Patches, buffers_bytes
+from tilewright.tiles.direct.box_loaders import Patch, column_run, input_lead
+from tilewright.tiles.direct.boxes import BoxTiling
 from tilewright.tiles.epilogue.fallback import Reach, is_nan
 
 LEAST_TAPS, MOST_SIDE_TAPS = 25, 64
@@ -82,22 +78,19 @@ class Config(BoxTiling):
 
 
 @common.remembered
-class Geometry:
-    """What follows from a config."""
+class Geometry(BoxGeometry):
+    """The patch, the threads and the registers that follow from a config."""
 
     def __init__(self, spec: KernelSpec, config: Config, chip: Chip) -> None:
-        (self.tap_rows, self.taps), self.threads = spec.taps, config.filters * chip.lanes
+        (self.tap_rows, self.taps), self.along = spec.window.taps, COLUMNS
         sizes = config.filters, config.patch_columns, config.rows + self.tap_rows - 1
-        self.patch = SharedBox(spec.input.type, sizes, COLUMNS, staggered=ROWS)
-        self.thread_map = patch_thread_map(
-            spec, self.patch, column_run(spec, config.columns), spec.multiplier, self.threads
-        )
-        self.buffer_bytes = max(self.patch.bytes, staging(spec, config, COLUMNS).bytes)
+        memory, run = SharedBox(spec.input.type, sizes, COLUMNS, staggered=ROWS), column_run(spec.input, config.columns)
+        self.patch = Patch(spec.input, memory, config.filters * chip.lanes, run, config.lead, spec.multiplier)
 
         # A square's entries are the taps up to 7 either side of that on its diagonal.
         corners = itertools.product(range(0, config.patch_columns, SQUARE), range(0, config.columns, SQUARE))
         self.diagonals = {i - o - config.lead for i, o in corners} & set(range(1 - SQUARE, self.taps + SQUARE - 1))
-        self.blocks = [
+        self.matrix_blocks = [
             (i, o)
             for i, o in itertools.product(range(0, config.patch_columns, SIDE), range(0, config.columns, SIDE))
             if -SIDE < i - o - config.lead < self.taps + SIDE - 1
@@ -105,21 +98,20 @@ class Geometry:
         self.omits_padding = config.lead < 0 or config.patch_columns < config.lead + config.columns + self.taps - 1
         self.table_lead = SQUARE - 1 - min(self.diagonals, default=0)
         table_columns = self.table_lead + max(self.diagonals, default=0) + SQUARE
-        self.table = SharedBox(spec.input.type, (config.filters, table_columns, self.tap_rows), COLUMNS)
+        self.table: SharedBox = SharedBox(spec.input.type, (config.filters, table_columns, self.tap_rows), COLUMNS)
         words = self.tap_rows * len(self.diagonals)
         self.held_words = words if config.samples > 1 and words <= MOST_HELD_WORDS else 0
-        self.registers = max(config.rows * config.columns // chip.lanes + 72 + self.held_words, 96)
-        shared_bytes = buffers_bytes(config.samples, self.buffer_bytes) + self.table.bytes
-        self.blocks_per_sm = chip.blocks_per_sm(self.threads, self.registers, shared_bytes)
+        registers = max(config.rows * config.columns // chip.lanes + 72 + self.held_words, 96)
+        self.fit(spec, config, config.samples, registers, chip)
 
 
 def _patch_columns(problem: Problem, spec: KernelSpec, columns: int) -> tuple[int, int]:
     before, width = problem.padding_before[-1], problem.input_size[-1]
     lead = input_lead(problem, columns)
-    general = round_up(lead + columns + spec.taps[-1] - 1, SIDE), lead
-    spans = columns >= problem.output_size[-1] and spec.dilation[-1] == 1 and spec.padding_mode == "zeros"
+    general = round_up(lead + columns + spec.window.taps[-1] - 1, SIDE), lead
+    spans = columns >= problem.output_size[-1] and spec.window.dilation[-1] == 1 and spec.window.padding_mode == "zeros"
     # A tap that is not finite must show in some sum, so each must be an entry of the matrix.
-    has_every_tap = before < columns and spec.taps[-1] - before <= round_up(width, SIDE)
+    has_every_tap = before < columns and spec.window.taps[-1] - before <= round_up(width, SIDE)
     return min(general, (round_up(width, SIDE), -before)) if spans and has_every_tap else general
 
 
@@ -129,13 +121,13 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
         raise Unsuitable("it takes only depthwise convolutions with stride 1")
     if problem.terms < LEAST_TAPS or max(problem.taps) > MOST_SIDE_TAPS:
         raise Unsuitable(
-            f"it takes filters of {LEAST_TAPS} taps or more, up to {MOST_SIDE_TAPS} a side, not {spec.taps}"
+            f"it takes filters of {LEAST_TAPS} taps or more, up to {MOST_SIDE_TAPS} a side, not {spec.window.taps}"
         )
     sides = (common.least_wasteful((16, 32, 48, 64), extent, slack=1.35) for extent in common.extents(problem))
     for filters, columns, rows, samples in itertools.product((4, 8, 16), *sides, (1, 2, 4)):
         config = Config(filters, columns, rows, samples, *_patch_columns(problem, spec, columns))
         geometry = Geometry(spec, config, chip)
-        if samples <= problem.samples and common.fits(problem, config, geometry):
+        if samples <= problem.samples and common.fits(problem, geometry):
             yield config
 
 
@@ -143,18 +135,8 @@ def work(problem: Problem, config: Config, chip: Chip) -> BoxWork:
     geometry, strips = Geometry(spec_of(problem), config, chip), config.rows // SIDE
     squares = len(geometry.diagonals) / (config.samples if geometry.held_words else 1)
     fetches = 4 * strips * config.patch_columns // SIDE + 2 * squares
-    return common.work(
-        problem,
-        config,
-        geometry,
-        chip,
-        direct_stores=None,
-        arithmetic=geometry.tap_rows * (squares + 6),
-        shared_accesses=geometry.tap_rows * fetches,
-        other_loads=math.prod(geometry.table.sizes) / geometry.threads / config.samples,
-        products=geometry.tap_rows * strips * len(geometry.blocks),
-        samples=config.samples,
-    )
+    each_row = squares + 6, fetches, strips * len(geometry.matrix_blocks)
+    return common.work(problem, geometry, chip, *(geometry.tap_rows * count for count in each_row))
 
 
 def _matrix_blocks(geometry: Geometry, config: Config, taps_at: Value) -> Matrix:
@@ -169,7 +151,7 @@ def _matrix_blocks(geometry: Geometry, config: Config, taps_at: Value) -> Matrix
 
     return {
         (i, o): pack([square(i + down - o - across - config.lead) for across in (0, SQUARE) for down in (0, SQUARE)])
-        for i, o in geometry.blocks
+        for i, o in geometry.matrix_blocks
     }
 
 
@@ -187,35 +169,25 @@ def has_nonfinite_entry(sums: Mapping[tuple[int, int], Registers], instruction: 
 
 @algorithm(configs, work, Fprop(adds_zero_terms=always), specialist=True)
 def banded(spec: KernelSpec, config: Config, chip: Chip) -> None:
-    geometry, instruction = Geometry(spec, config, chip), warp_instruction(chip, spec.product_types)
-    patch, table, threads = geometry.patch, geometry.table, geometry.threads
-    common.launch(config, geometry, config.samples)
-    taps, first_box = shared("taps", table.bytes), own_box(spec, config)
+    geometry, instruction = Geometry(spec, config, chip), warp_instruction(chip, spec.product.types)
+    block, patch, table = BoxBlock(spec, geometry, chip), geometry.patch.memory, geometry.table
 
     channel, lane = warp_index().named("channel"), thread_index() % chip.lanes
     (lane_row, lane_column), (source_row, source_chunk) = instruction.lane_origin(lane), instruction.a_source(lane)
     inputs_offset = patch.offset((channel, source_chunk * SQUARE, source_row))
     # A lane's entries of the matrix lie as its sums do, transposed.
-    taps_at = taps + table.offset((channel, lane_column - lane_row + geometry.table_lead))
-    follow_previous_kernel(chip)
-
-    def copy(buffer: Value, box: Box) -> None:
-        load_patch(
-            spec, patch, buffer, geometry.thread_map, box, chip, box.first[CHANNELS], spec.multiplier, config.lead
-        )
-
-    patches = Patches(first_box, config.samples, geometry.buffer_bytes, copy, chip)
-    load_taps(spec, table, taps, threads, first_box, chip, geometry.table_lead)
+    taps_at = block.taps + table.offset((channel, lane_column - lane_row + geometry.table_lead))
 
     def read(tap_rows: Iterable[Int]) -> Iterator[tuple[Int, Matrix]]:
         return ((row, _matrix_blocks(geometry, config, taps_at + table.offset((0, 0, row)))) for row in tap_rows)
 
+    block.start_loads()
     held: list[tuple[Int, Matrix]] = []
     if geometry.held_words:
         finish_copies(chip)
         held += read(range(geometry.tap_rows))
 
-    for buffer, box in patches:
+    for buffer, box in block:
         corners = itertools.product(range(0, config.columns, SIDE), range(0, config.rows, SIDE))
         sums = {corner: Registers("sums", f32, instruction.registers) for corner in corners}
         clear(list(sums.values()))
@@ -230,8 +202,5 @@ def banded(spec: KernelSpec, config: Config, chip: Chip) -> None:
         for ((column, row), registers), index in itertools.product(sums.items(), range(0, instruction.registers, 2)):
             down, across = instruction.register_offset(index)
             runs[0, column + across, row + down] = [registers[index], registers[index + 1]]
-        writer, origin = StagedWriter(spec, config, COLUMNS, buffer, threads), (channel, lane_column, lane_row)
-        writer.stage(origin, runs)
         spoiled = geometry.omits_padding and has_nonfinite_entry(sums, instruction)
-        exact_staged(spec, writer, box, origin, runs, Reach(COLUMNS, SIDE), spoiled)
-        writer.store_staged(box)
+        block.stage_and_store(buffer, box, (channel, lane_column, lane_row), runs, Reach(COLUMNS, SIDE), spoiled)

@@ -15,21 +15,16 @@ from collections.abc import Iterable
 from functools import cache
 
 from tilewright.kernels.core.algorithm import algorithm
-from tilewright.kernels.direct import common
 from tilewright.kernels.direct.depthwise_configs import Config, Geometry, configs, work
 from tilewright.kernels.proposers.fprop import Fprop
-from tilewright.lang import Int, Value, Variable, loop, minimum, shared, thread_index
+from tilewright.lang import Int, Value, Variable, loop, minimum, thread_index
 from tilewright.targets import Chip
-from tilewright.targets.capabilities import follow_previous_kernel
 from tilewright.tiles.core.box_memory import CHANNELS
 from tilewright.tiles.core.spec import KernelSpec
 from tilewright.tiles.core.thread_map import digits
 from tilewright.tiles.direct import inner_products
-from tilewright.tiles.direct.box_fallback import exact_runs
-from tilewright.tiles.direct.box_loaders import load_patch, load_taps
-from tilewright.tiles.direct.box_writers import Runs, RunWriter, StagedWriter
-from tilewright.tiles.direct.boxes import Box, own_box
-from tilewright.tiles.direct.patches import Patches
+from tilewright.tiles.direct.block import BoxBlock
+from tilewright.tiles.direct.box_writers import Runs
 from tilewright.tiles.epilogue.fallback import Reach
 
 # A thread's sums, by their (filter, column, row).
@@ -42,7 +37,7 @@ def _steps(count: int, step: int) -> Iterable[Int]:
 
 def _read_row(geometry: Geometry, config: Config, address: Value) -> list[list[Value]]:
     """A thread's inputs in one row of the patch, by channel and column, in the type that they are multiplied in."""
-    patch, width = geometry.patch, geometry.read_width
+    patch, width = geometry.patch.memory, geometry.read_width
     if geometry.along == CHANNELS:
         pixels = (address + patch.offset((0, column)) for column in range(geometry.input_columns))
         lines = zip(*(patch.read(pixel, config.thread_filters, width) for pixel in pixels), strict=True)
@@ -57,7 +52,7 @@ def _add_rows(
 ) -> None:
     """Adds the products of `tap_rows` rows of the filter."""
     (across, down, _), table = geometry.sweeps, geometry.table
-    add = inner_products.in_fp16 if spec.fp16_sums else inner_products.in_fp32
+    add = inner_products.in_fp16 if spec.product.fp16_sums else inner_products.in_fp32
     line = [(filter, column) for column in range(config.thread_columns) for filter in range(config.thread_filters)]
     totals = [[sums[*place, row].frozen() for place in line] for row in range(config.thread_rows)]
 
@@ -67,7 +62,7 @@ def _add_rows(
         return list(zip(*(table.read(at, config.thread_filters, config.thread_filters) for at in places), strict=True))
 
     for input_row in range(geometry.input_rows):
-        values = _read_row(geometry, config, inputs_at + geometry.patch.offset((0, 0, input_row)))
+        values = _read_row(geometry, config, inputs_at + geometry.patch.memory.offset((0, 0, input_row)))
         seen = [values[filter][column * across.spacing :][: across.taps] for filter, column in line]
         for row in range(config.thread_rows):
             if 0 <= (tap_row := input_row - row * down.spacing) < geometry.tap_rows:
@@ -78,7 +73,7 @@ def _add_rows(
 
 
 def _multiply(spec: KernelSpec, geometry: Geometry, config: Config, inputs_at: Value, taps_at: Value) -> Runs:
-    patch, table = geometry.patch, geometry.table
+    patch, table = geometry.patch.memory, geometry.table
     places = itertools.product(range(config.thread_filters), range(config.thread_columns), range(config.thread_rows))
     sums = {place: Variable("sum", 0.0) for place in places}
     for slice_tap in _steps(geometry.sweeps[2].taps, 1):
@@ -96,26 +91,15 @@ def _multiply(spec: KernelSpec, geometry: Geometry, config: Config, inputs_at: V
 @algorithm(configs, work, Fprop(), specialist=True)
 def depthwise(spec: KernelSpec, config: Config, chip: Chip) -> None:
     geometry = Geometry(spec, config, chip)
-    patch, table, threads, along = geometry.patch, geometry.table, geometry.threads, geometry.along
-    common.launch(config, geometry, config.samples)
-    first = own_box(spec, config)
+    block, patch, table, along = BoxBlock(spec, geometry, chip), geometry.patch.memory, geometry.table, geometry.along
 
     # The threads that round the last warp off repeat the work of the last one before them.
     worker, workers = minimum(thread_index(), math.prod(geometry.workers) - 1), geometry.workers
     own = digits(worker, workers[along:] + workers[:along])
     origin = [own[axis - along] * side for axis, side in enumerate(geometry.tile)]
     corner = [origin[CHANNELS], *(at * sweep.spacing for at, sweep in zip(origin[1:], geometry.sweeps, strict=False))]
-    follow_previous_kernel(chip)
 
-    def copy(buffer: Value, box: Box) -> None:
-        load_patch(
-            spec, patch, buffer, geometry.thread_map, box, chip, box.first[CHANNELS], spec.multiplier, config.lead
-        )
-
-    patches = Patches(first, config.samples, geometry.buffer_bytes, copy, chip)
-    taps = shared("taps", table.bytes)
-    load_taps(spec, table, taps, threads, first, chip)
-    for buffer, box in patches:
-        runs = _multiply(spec, geometry, config, buffer + patch.offset(corner), taps + table.offset(origin[:1]))
-        writer = StagedWriter(spec, config, along, buffer, threads) if config.staged else RunWriter(spec, config, along)
-        writer.store(box, origin, exact_runs(spec, box, origin, runs, along, Reach()))
+    block.start_loads()
+    for buffer, box in block:
+        runs = _multiply(spec, geometry, config, buffer + patch.offset(corner), block.taps + table.offset(origin[:1]))
+        block.store(buffer, box, origin, runs, Reach())

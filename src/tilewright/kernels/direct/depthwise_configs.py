@@ -16,11 +16,10 @@ from tilewright.targets import Chip
 from tilewright.tiles.core.box_memory import CHANNELS, COLUMNS, SharedBox
 from tilewright.tiles.core.settings import SameBits, Variant
 from tilewright.tiles.core.spec import IEEE_PROMOTION_TERMS, KernelSpec, spec_of
-from tilewright.tiles.core.thread_map import ThreadMap
-from tilewright.tiles.direct.box_loaders import column_run, input_lead, patch_thread_map
-from tilewright.tiles.direct.box_writers import staging, vector_width
+from tilewright.tiles.direct.block import BoxGeometry
+from tilewright.tiles.direct.box_loaders import Patch, column_run, input_lead
+from tilewright.tiles.direct.box_writers import vector_width
 from tilewright.tiles.direct.boxes import BoxTiling, three_sweeps
-from tilewright.tiles.direct.patches import buffers_bytes
 
 # fp32 holds sums of so many int8 products exactly.
 MAX_INT8_TERMS = 1024
@@ -52,15 +51,14 @@ class Config(BoxTiling):
 
 
 @common.remembered
-class Geometry:
-    """What follows from a config."""
+class Geometry(BoxGeometry):
+    """The patch, the threads and the registers that follow from a config."""
 
     def __init__(self, spec: KernelSpec, config: Config, chip: Chip) -> None:
-        self.along = _vector_axis(spec)
+        self.along, self.staged = _vector_axis(spec), config.staged
         self.tile = (config.thread_filters, config.thread_columns, config.thread_rows, 1)[: spec.rank + 1]
-        self.workers = tuple(map(ceil_div, config.sizes(spec), self.tile))
-        self.threads = round_up(math.prod(self.workers), chip.lanes)
-        self.sweeps = three_sweeps(spec)
+        self.workers = tuple(map(ceil_div, config.sizes(spec.window), self.tile))
+        self.sweeps = three_sweeps(spec.window)
         across, down, _ = self.sweeps
         self.tap_rows = down.taps if across.taps * down.taps <= MAX_UNROLLED_TAPS[chip.vendor] else 1
         self.input_rows = (config.thread_rows - 1) * down.spacing + self.tap_rows
@@ -70,19 +68,19 @@ class Geometry:
             VECTOR_BYTES // spec.itemsize, self.tile[self.along] * (across.spacing if self.along == COLUMNS else 1)
         )
 
-        run = column_run(spec, config.columns)
+        run = column_run(spec.input, config.columns)
         whole = max(run, self.read_width if self.along == COLUMNS else 1)
         spans = round_up(config.lead + across.span(config.columns), whole), down.span(config.rows), self.sweeps[2].taps
-        self.patch = SharedBox(spec.input.type, (config.filters, *spans[: spec.rank]), self.along)
-        self.table = SharedBox(f16 if spec.fp16_sums else f32, (config.filters, *spec.taps[::-1]), CHANNELS, COLUMNS)
-        self.thread_map: ThreadMap = patch_thread_map(spec, self.patch, run, spec.multiplier, self.threads)
-        self.buffer_bytes = max(self.patch.bytes, staging(spec, config, self.along).bytes if config.staged else 0)
+        memory = SharedBox(spec.input.type, (config.filters, *spans[: spec.rank]), self.along)
+        threads = round_up(math.prod(self.workers), chip.lanes)
+        self.patch = Patch(spec.input, memory, threads, run, config.lead, spec.multiplier)
+        tap_type = f16 if spec.product.fp16_sums else f32
+        self.table: SharedBox = SharedBox(tap_type, (config.filters, *spec.window.taps[::-1]), CHANNELS, COLUMNS)
 
         live_rows = min(self.tap_rows, config.thread_rows * down.spacing)
         held = math.prod(self.tile) + config.thread_filters * (live_rows * across.taps + self.input_columns)
-        self.registers = max(held + 36, 80 if config.staged else 64) + 16 * (spec.residual is not None)
-        shared_bytes = buffers_bytes(config.samples, self.buffer_bytes) + self.table.bytes
-        self.blocks_per_sm = chip.blocks_per_sm(self.threads, self.registers + 8 * (config.samples > 1), shared_bytes)
+        registers = max(held + 36, 80 if config.staged else 64) + 16 * (spec.output.residual is not None)
+        self.fit(spec, config, config.samples, registers + 8 * (config.samples > 1), chip)
 
     @property
     def products(self) -> int:
@@ -107,9 +105,9 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
         raise Unsuitable(f"it takes only groups of one channel, not of {problem.channels}")
     if (
         problem.terms > (MAX_INT8_TERMS if problem.input.dtype == "int8" else IEEE_PROMOTION_TERMS)
-        or spec.taps[-1] > MAX_ROW_TAPS
+        or spec.window.taps[-1] > MAX_ROW_TAPS
     ):
-        raise Unsuitable(f"a filter of {spec.taps} is too large for it")
+        raise Unsuitable(f"a filter of {spec.window.taps} is too large for it")
     along = _vector_axis(spec)
     width, height, *_ = *common.extents(problem), 1
     for tile in _THREAD_TILES[along]:
@@ -140,7 +138,7 @@ def _fittings(problem: Problem, spec: KernelSpec, sizes: Ints, chip: Chip) -> It
         if (
             geometry.products <= MAX_UNROLLED_PRODUCTS[chip.vendor]
             and math.prod(geometry.table.sizes) <= common.MAX_COPIES * geometry.threads
-            and common.fits(problem, config, geometry)
+            and common.fits(problem, geometry)
         ):
             yield config
 
@@ -152,15 +150,8 @@ def work(problem: Problem, config: Config, chip: Chip) -> BoxWork:
     inputs = rounds * geometry.input_rows * geometry.input_columns * config.thread_filters
     products, run = rounds * geometry.products, geometry.tile[geometry.along]
     width = vector_width(spec, spec.output, geometry.along, run)
+    arithmetic = products / 2 + 2 * products / problem.taps[-1] if spec.product.fp16_sums else products + inputs
+    reads = inputs / geometry.read_width + problem.terms * ceil_div(config.thread_filters, 4)
     return common.work(
-        problem,
-        config,
-        geometry,
-        chip,
-        direct_stores=None if config.staged else outputs // width,
-        scattered=width < run,
-        arithmetic=products / 2 + 2 * products / spec.taps[-1] if spec.fp16_sums else products + inputs,
-        shared_accesses=inputs / geometry.read_width + problem.terms * ceil_div(config.thread_filters, 4),
-        other_loads=ceil_div(math.prod(geometry.table.sizes), geometry.threads) / config.samples,
-        samples=config.samples,
+        problem, geometry, chip, arithmetic, reads, direct_stores=outputs // width, scattered=width < run
     )

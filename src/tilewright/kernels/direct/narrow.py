@@ -37,18 +37,17 @@ from tilewright.lang import (
 )
 from tilewright.problem import Problem, ceil_div, round_up
 from tilewright.targets import Chip
-from tilewright.targets.capabilities import follow_previous_kernel, warp_instruction
+from tilewright.targets.capabilities import warp_instruction
 from tilewright.targets.nvidia.mma import SIDE, SQUARE
 from tilewright.tiles.core.box_memory import CHANNELS, COLUMNS, SharedBox
 from tilewright.tiles.core.promotion import clear
 from tilewright.tiles.core.settings import SameBits, Variant
 from tilewright.tiles.core.spec import KernelSpec, spec_of
 from tilewright.tiles.core.strided import Strided
-from tilewright.tiles.direct.box_fallback import exact_runs
-from tilewright.tiles.direct.box_loaders import column_run, input_lead, load_patch, patch_thread_map
-from tilewright.tiles.direct.box_writers import Runs, RunWriter, StagedWriter, staging
-from tilewright.tiles.direct.boxes import Box, BoxTiling, own_box, sweeps
-from tilewright.tiles.direct.patches import Patches, buffers_bytes
+from tilewright.tiles.direct.block import BoxBlock, BoxGeometry
+from tilewright.tiles.direct.box_loaders import Patch, column_run, input_lead
+from tilewright.tiles.direct.box_writers import Runs
+from tilewright.tiles.direct.boxes import BoxTiling, sweeps
 from tilewright.tiles.epilogue.fallback import Reach
 
 MOST_CHANNELS, MOST_FILTER_REGISTERS = 32, 100
@@ -67,30 +66,22 @@ class Config(BoxTiling):
 
 
 @common.remembered
-class Geometry:
-    """What follows from a config."""
+class Geometry(BoxGeometry):
+    """The patch, the threads and the registers that follow from a config."""
 
     def __init__(self, spec: KernelSpec, config: Config, chip: Chip) -> None:
         assert spec.group is not None
-        (self.channels, self.filters), (across, down) = (config.merged * each for each in spec.group), sweeps(spec)
+        self.channels, self.filters = (config.merged * each for each in spec.group)
+        across, down = sweeps(spec.window)
         self.groups, self.group_warps = config.filters // self.filters, ceil_div(self.filters, SIDE)
-        self.threads, run = self.groups * self.group_warps * chip.lanes, column_run(spec, config.columns)
-        sizes = (
-            self.groups * self.channels,
-            round_up(config.lead + across.span(config.columns), run),
-            down.span(config.rows),
-        )
-        self.patch = SharedBox(spec.input.type, sizes, CHANNELS, staggered=COLUMNS, parted=across.spacing % 2 == 0)
-        self.thread_map = patch_thread_map(spec, self.patch, run, 1, self.threads)
-        self.staged = spec.output.along == "rows"
-        self.buffer_bytes = max(self.patch.bytes, staging(spec, config, CHANNELS).bytes if self.staged else 0)
-        self.filter_registers = 4 * math.prod(spec.taps) * ceil_div(self.channels, SIDE)
-        self.registers = (
-            self.filter_registers + config.rows * SIDE * SIDE // chip.lanes + 56 + 24 * (across.spacing > 1)
-        )
-        self.blocks_per_sm = chip.blocks_per_sm(
-            self.threads, self.registers + 8 * (config.samples > 1), buffers_bytes(config.samples, self.buffer_bytes)
-        )
+        self.along, self.staged, run = CHANNELS, spec.output.along == "rows", column_run(spec.input, config.columns)
+        columns = round_up(config.lead + across.span(config.columns), run)
+        sizes = self.groups * self.channels, columns, down.span(config.rows)
+        memory = SharedBox(spec.input.type, sizes, CHANNELS, staggered=COLUMNS, parted=across.spacing % 2 == 0)
+        self.patch = Patch(spec.input, memory, self.groups * self.group_warps * chip.lanes, run, config.lead, 1)
+        self.filter_registers = 4 * math.prod(spec.window.taps) * ceil_div(self.channels, SIDE)
+        registers = self.filter_registers + config.rows * SIDE * SIDE // chip.lanes + 56 + 24 * (across.spacing > 1)
+        self.fit(spec, config, config.samples, registers + 8 * (config.samples > 1), chip)
 
 
 def _loads_in_pairs(spec: KernelSpec) -> bool:
@@ -105,7 +96,7 @@ def _merged_groups(problem: Problem, spec: KernelSpec) -> int:
 
 def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
     spec = common.check_for_tensor_cores(problem, chip)
-    if spec.padded_filters:
+    if spec.output.padded_filters:
         raise Unsuitable("it cannot write an output's padding channels")
     merged = _merged_groups(problem, spec)
     channels, filters = merged * problem.channels, merged * problem.group_filters
@@ -119,7 +110,7 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
     for groups, rows, samples in itertools.product(*sizes, common.sample_counts(problem, chip)):
         config = Config(groups * filters, SIDE, rows, lead, samples, merged)
         geometry = Geometry(spec, config, chip)
-        if geometry.filter_registers <= MOST_FILTER_REGISTERS and common.fits(problem, config, geometry):
+        if geometry.filter_registers <= MOST_FILTER_REGISTERS and common.fits(problem, geometry):
             yield config
 
 
@@ -129,18 +120,10 @@ def packing(problem: Problem, config: Config, chip: Chip) -> Packing | None:
 
 def work(problem: Problem, config: Config, chip: Chip) -> BoxWork:
     geometry = Geometry(spec_of(problem), config, chip)
-    return common.work(
-        problem,
-        config,
-        geometry,
-        chip,
-        direct_stores=None if geometry.staged else 2 * config.rows,
-        arithmetic=0,
-        shared_accesses=4 * geometry.patch.sizes[-1] * problem.taps[-1] * ceil_div(geometry.channels, SIDE),
-        other_loads=geometry.filter_registers / config.samples,
-        samples=config.samples,
-        products=config.rows * geometry.filter_registers / 4,
-    )
+    fetches = geometry.patch.memory.sizes[-1] * problem.taps[-1] * ceil_div(geometry.channels, SIDE)
+    words, stores = geometry.filter_registers, 2 * config.rows
+    products = config.rows * words / 4
+    return common.work(problem, geometry, chip, 0, 4 * fetches, products, filter_loads=words, direct_stores=stores)
 
 
 def _load_filters(
@@ -154,17 +137,16 @@ def _load_filters(
     lane % 4 that gets its sums             0  0  1  1  2  2  3  3
     """
     assert spec.group is not None
-    weight = Strided.weight(spec.weight, spec.taps, spec.flipped)
+    weight = Strided.weight(spec.weight)
     group_channels, group_filters = spec.group
     filters = {}
     own = [lane_row // 2 * RUN + 2 * half + lane_row % 2 for half in range(2)]
     # Where each filter's own channels begin, as this lane counts them.
     leads = [(first + each) % geometry.filters // group_filters * group_channels - lane_column for each in own]
     starts = [
-        weight.start() + (first + each).to(i64) * weight.row - (lead * spec.itemsize).to(i64)
-        for each, lead in zip(own, leads, strict=True)
+        weight.at_row(first + each) - (lead * spec.itemsize).to(i64) for each, lead in zip(own, leads, strict=True)
     ]
-    for channel, row, column in itertools.product(range(0, geometry.channels, SIDE), *map(range, spec.taps)):
+    for channel, row, column in itertools.product(range(0, geometry.channels, SIDE), *map(range, spec.window.taps)):
         tap = weight.spatial[0] * column + weight.spatial[1] * row
         filters[channel, column, row] = pack(
             [
@@ -180,8 +162,8 @@ def _multiply(
     spec: KernelSpec, config: Config, chip: Chip, first_channel: Value, filters: dict[tuple[int, int, int], Value]
 ) -> Runs:
     """`first_channel` is the address of that of the warp's group, in the patch."""
-    geometry, instruction = Geometry(spec, config, chip), warp_instruction(chip, spec.product_types)
-    patch, (across, down) = geometry.patch, sweeps(spec)
+    geometry, instruction = Geometry(spec, config, chip), warp_instruction(chip, spec.product.types)
+    patch, (across, down) = geometry.patch.memory, sweeps(spec.window)
     source_row, source_chunk = instruction.a_source(thread_index() % chip.lanes)
     sums = [Registers("sums", f32, instruction.registers) for _ in range(config.rows)]
     clear(sums)
@@ -208,30 +190,19 @@ def adds_zero_terms(problem: Problem, config: Config) -> bool:
 
 @algorithm(configs, work, Fprop(packing, adds_zero_terms=adds_zero_terms))
 def narrow(spec: KernelSpec, config: Config, chip: Chip) -> None:
-    geometry, first = Geometry(spec, config, chip), own_box(spec, config)
-    patch, threads = geometry.patch, geometry.threads
-    common.launch(config, geometry, config.samples)
+    block = BoxBlock(spec, geometry := Geometry(spec, config, chip), chip)
+    patch, box_filter = geometry.patch.memory, block.first.first[CHANNELS]
 
     warp, lane = warp_index().named("warp"), thread_index() % chip.lanes
-    lane_row, lane_column = warp_instruction(chip, spec.product_types).lane_origin(lane)
+    lane_row, lane_column = warp_instruction(chip, spec.product.types).lane_origin(lane)
     group = warp // geometry.group_warps
     first_filter = group * geometry.filters + warp % geometry.group_warps * SIDE
     filter_stop = (group + 1) * geometry.filters
-    remaining = minimum(filter_stop, parameter("filters", lambda p: p.filters) - first.first[CHANNELS]) - first_filter
-    first_channel = first.first[CHANNELS] // geometry.filters * geometry.channels
-    follow_previous_kernel(chip)
+    remaining = minimum(filter_stop, parameter("filters", lambda p: p.filters) - box_filter) - first_filter
 
-    def copy(buffer: Value, box: Box) -> None:
-        load_patch(spec, patch, buffer, geometry.thread_map, box, chip, first_channel, lead=config.lead)
-
-    patches = Patches(first, config.samples, geometry.buffer_bytes, copy, chip)
-    filters = _load_filters(spec, geometry, first.first[CHANNELS] + first_filter, remaining, lane_row, lane_column)
-    for buffer, box in patches:
+    block.start_loads(box_filter // geometry.filters * geometry.channels)
+    filters = _load_filters(spec, geometry, box_filter + first_filter, remaining, lane_row, lane_column)
+    for buffer, box in block:
         runs = _multiply(spec, config, chip, buffer + patch.offset((group * geometry.channels,)), filters)
-        writer = (
-            StagedWriter(spec, config, CHANNELS, buffer, threads)
-            if geometry.staged
-            else RunWriter(spec, config, CHANNELS)
-        )
         origin = first_filter + lane_column // 2 * RUN, lane_row, constant(0, i32)
-        writer.store(box, origin, exact_runs(spec, box, origin, runs, CHANNELS, Reach(CHANNELS, RUN)), filter_stop)
+        block.store(buffer, box, origin, runs, Reach(CHANNELS, RUN), filter_stop)

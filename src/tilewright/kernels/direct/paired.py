@@ -19,7 +19,6 @@ Barriers: one after each sample's copies, and two in the epilogue.
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -37,7 +36,7 @@ from tilewright.lang import (
     load,
     parameter,
     select,
-    shared,
+    sync_warp,
     thread_index,
     u32,
     u32x4,
@@ -46,17 +45,15 @@ from tilewright.lang import (
 )
 from tilewright.problem import Problem, ceil_div
 from tilewright.targets import Chip
-from tilewright.targets.capabilities import follow_previous_kernel
 from tilewright.targets.nvidia import mma
 from tilewright.tiles.core.box_memory import CHANNELS, COLUMNS, SharedBox
 from tilewright.tiles.core.promotion import clear
 from tilewright.tiles.core.settings import SameBits, Variant
 from tilewright.tiles.core.spec import KernelSpec, spec_of
-from tilewright.tiles.direct.box_fallback import exact_staged
-from tilewright.tiles.direct.box_loaders import load_patch, load_taps, patch_thread_map
-from tilewright.tiles.direct.box_writers import Runs, StagedWriter, staging
-from tilewright.tiles.direct.boxes import Box, BoxTiling, own_box, sweeps
-from tilewright.tiles.direct.patches import Patches, buffers_bytes
+from tilewright.tiles.direct.block import BoxBlock, BoxGeometry
+from tilewright.tiles.direct.box_loaders import Patch
+from tilewright.tiles.direct.box_writers import Runs
+from tilewright.tiles.direct.boxes import BoxTiling, sweeps
 from tilewright.tiles.epilogue.fallback import Reach
 
 QUAD, QUADS, PAIRS = 4, 16, 4
@@ -71,25 +68,25 @@ class Config(BoxTiling):
 
 
 @common.remembered
-class Geometry:
-    """What follows from a config."""
+class Geometry(BoxGeometry):
+    """The patch, the threads and the registers that follow from a config."""
 
     def __init__(self, spec: KernelSpec, config: Config, chip: Chip) -> None:
-        across, down = sweeps(spec)
-        self.quads_across = config.columns // QUAD
+        across, down = sweeps(spec.window)
+        self.along, self.quads_across = CHANNELS, config.columns // QUAD
         self.warp_rows = QUADS // self.quads_across * config.thread_rows
-        self.threads = config.filters // WARP_FILTERS * (config.rows // self.warp_rows) * chip.lanes
+        threads = config.filters // WARP_FILTERS * (config.rows // self.warp_rows) * chip.lanes
         self.input_quads, self.input_rows = ceil_div(across.span(QUAD), QUAD), down.span(config.thread_rows)
         columns = (config.columns - QUAD) * across.spacing + self.input_quads * QUAD
-        self.patch = SharedBox(spec.input.type, (config.filters, columns, down.span(config.rows)), CHANNELS, COLUMNS)
-        self.table = SharedBox(spec.input.type, (config.filters, across.taps, down.taps), CHANNELS, COLUMNS)
-        self.thread_map = patch_thread_map(spec, self.patch, 1, spec.multiplier, self.threads)
-        self.buffer_bytes = max(self.patch.bytes, staging(spec, config, CHANNELS).bytes)
+        memory = SharedBox(spec.input.type, (config.filters, columns, down.span(config.rows)), CHANNELS, COLUMNS)
+        self.table: SharedBox = SharedBox(spec.input.type, (config.filters, across.taps, down.taps), CHANNELS, COLUMNS)
+        self.patch = Patch(spec.input, memory, threads, 1, 0, spec.multiplier)
         live_rows = min(config.thread_rows * down.spacing, down.taps)
         held = PAIRS * (4 * config.thread_rows + (live_rows + 3) * self.input_quads)
+        # The assembler starts every row's loads at once. Where those would spill, a fence holds the later ones back.
+        self.fenced_rows = range(3, self.input_rows if held > 128 else 0, 3)
         registers = max(held + 56, 80 * self.input_quads - 24) + 8 * (config.samples > 1)
-        shared_bytes = buffers_bytes(config.samples, self.buffer_bytes) + self.table.bytes
-        self.blocks_per_sm = chip.blocks_per_sm(self.threads, registers, shared_bytes)
+        self.fit(spec, config, config.samples, registers, chip)
 
 
 def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
@@ -98,7 +95,7 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
         raise Unsuitable("it takes only depthwise convolutions with adjacent channels, and strides up to 2")
     if problem.terms < LEAST_TAPS or max(problem.taps) > MOST_SIDE_TAPS:
         raise Unsuitable(
-            f"it takes filters of {LEAST_TAPS} taps or more, up to {MOST_SIDE_TAPS} a side, not {spec.taps}"
+            f"it takes filters of {LEAST_TAPS} taps or more, up to {MOST_SIDE_TAPS} a side, not {spec.window.taps}"
         )
     (width, height), counts = common.extents(problem), common.sample_counts(problem, chip)
     for filters, columns in itertools.product(
@@ -109,24 +106,14 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
             config = Config(filters, columns, rows, thread_rows, samples)
             geometry = Geometry(spec, config, chip)
             covers = ceil_div(height, rows) * rows <= 1.25 * height or thread_rows * warps_down == 1
-            if covers and geometry.threads <= 512 and common.fits(problem, config, geometry):
+            if covers and geometry.threads <= 512 and common.fits(problem, geometry):
                 yield config
 
 
 def work(problem: Problem, config: Config, chip: Chip) -> BoxWork:
     geometry, tap_rows = Geometry(spec_of(problem), config, chip), problem.taps[0]
-    return common.work(
-        problem,
-        config,
-        geometry,
-        chip,
-        direct_stores=None,
-        arithmetic=PAIRS * geometry.input_quads * tap_rows,
-        shared_accesses=geometry.input_quads * (8 * geometry.input_rows + 2 * tap_rows),
-        other_loads=ceil_div(math.prod(geometry.table.sizes), geometry.threads) / config.samples,
-        samples=config.samples,
-        products=PAIRS * config.thread_rows * tap_rows * geometry.input_quads / 4,
-    )
+    each_quad = PAIRS * tap_rows, 8 * geometry.input_rows + 2 * tap_rows, PAIRS * config.thread_rows * tap_rows / 4
+    return common.work(problem, geometry, chip, *(geometry.input_quads * count for count in each_quad))
 
 
 def _quad_corner(geometry: Geometry, config: Config, quad: Any) -> tuple[Any, Any]:
@@ -137,8 +124,8 @@ def _multiply(
     spec: KernelSpec, config: Config, chip: Chip, inputs_at: Value, entries: list[tuple[Value, Value]]
 ) -> Runs:
     """For each quad of inputs, `entries` has the address of this lane's tap in the first row, and its mask."""
-    geometry, (across, down) = Geometry(spec, config, chip), sweeps(spec)
-    patch, second = geometry.patch, _quad_corner(geometry, config, QUADS // 2)
+    geometry, (across, down) = Geometry(spec, config, chip), sweeps(spec.window)
+    patch, second = geometry.patch.memory, _quad_corner(geometry, config, QUADS // 2)
     halves = 0, patch.offset((0, second[0] * across.spacing, second[1] * down.spacing))
 
     @cache
@@ -153,6 +140,8 @@ def _multiply(
     sums = {place: Registers("sums", f32, 4) for place in itertools.product(range(PAIRS), range(config.thread_rows))}
     clear(list(sums.values()))
     for input_row in range(geometry.input_rows):
+        if input_row in geometry.fenced_rows:
+            sync_warp()
         corners = (
             patch.offset((0, each * QUAD, input_row)) + half for each in range(geometry.input_quads) for half in halves
         )
@@ -172,35 +161,23 @@ def _multiply(
 
 @algorithm(configs, work, Fprop(adds_zero_terms=always), specialist=True)
 def paired(spec: KernelSpec, config: Config, chip: Chip) -> None:
-    geometry, (across, down) = Geometry(spec, config, chip), sweeps(spec)
-    patch, table, threads = geometry.patch, geometry.table, geometry.threads
-    common.launch(config, geometry, config.samples)
-    first = own_box(spec, config)
+    geometry, (across, down) = Geometry(spec, config, chip), sweeps(spec.window)
+    block, patch, table = BoxBlock(spec, geometry, chip), geometry.patch.memory, geometry.table
 
     warp, lane, warps_across = warp_index().named("warp"), thread_index() % chip.lanes, config.filters // WARP_FILTERS
     filter, quad, within = warp % warps_across * WARP_FILTERS, lane // QUAD, lane % QUAD
     column, row = _quad_corner(geometry, config, quad)
     row += warp // warps_across * geometry.warp_rows
     corner = patch.offset((filter, column * across.spacing + within, row * down.spacing))
-    follow_previous_kernel(chip)
-
-    def copy(buffer: Value, box: Box) -> None:
-        load_patch(spec, patch, buffer, geometry.thread_map, box, chip, box.first[CHANNELS], spec.multiplier)
-
-    patches = Patches(first, config.samples, geometry.buffer_bytes, copy, chip)
-    taps = shared("taps", table.bytes)
-    load_taps(spec, table, taps, threads, first, chip)
+    block.start_loads()
 
     # A lane's entries of the matrix lead from the input `within` each quad to one channel of one output.
     own_channel, entries = constant(0xFFFF, u32) << (quad % 2 * 16).to(u32), []
     for start in range(0, geometry.input_quads * QUAD, QUAD):
         tap = start + within - quad // 2 * across.spacing
         exists = (tap >= 0) & (tap < across.taps)
-        entries.append((taps + table.offset((filter, select(exists, tap, 0))), select(exists, own_channel, 0)))
+        entries.append((block.taps + table.offset((filter, select(exists, tap, 0))), select(exists, own_channel, 0)))
 
-    for buffer, box in patches:
+    for buffer, box in block:
         runs = _multiply(spec, config, chip, buffer + corner, entries)
-        writer, origin = StagedWriter(spec, config, CHANNELS, buffer, threads), (filter, column + within, row)
-        writer.stage(origin, runs)
-        exact_staged(spec, writer, box, origin, runs, Reach(CHANNELS, 2))
-        writer.store_staged(box)
+        block.stage_and_store(buffer, box, (filter, column + within, row), runs, Reach(CHANNELS, 2))

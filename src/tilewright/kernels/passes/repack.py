@@ -13,7 +13,6 @@ from functools import lru_cache
 from tilewright.kernels.core.plan import Pass, traced
 from tilewright.kernels.passes.cost import pass_us
 from tilewright.lang import (
-    Launch,
     block_index,
     element_type,
     grid,
@@ -25,11 +24,11 @@ from tilewright.lang import (
     store,
     thread_index,
 )
-from tilewright.problem import VECTOR_BYTES, Interleaving, Ints, Problem, Tensor, ceil_div, channels_last, round_up
+from tilewright.problem import VECTOR_BYTES, Ints, Problem, Tensor, ceil_div, channels_last, round_up
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel
 from tilewright.tiles.core.divide import Divisor
-from tilewright.tiles.core.spec import Access, spec_of
+from tilewright.tiles.core.spec import WeightSpec, spec_of
 from tilewright.tiles.core.strided import Strided, nested_row_bytes, stored_tap
 
 PACKED = "packed_filters"
@@ -83,16 +82,9 @@ def packed(problem: Problem, packing: Packing | None) -> Problem:
     return replace(plain, weight=weight, dilation=dilation, fold=packing.fold, groups=groups)
 
 
-def repack(
-    weight: Access,
-    stored_taps: Ints,
-    flipped: bool,
-    interleaving: Interleaving | None,
-    packing: Packing,
-    chip: Chip,
-) -> None:
-    source, destination = Strided.weight(weight, stored_taps, flipped), pointer(PACKED)
-    type, taps = element_type(packing.dtype), interleaving.taps(stored_taps) if interleaving else stored_taps
+def repack(weight: WeightSpec, packing: Packing, chip: Chip) -> None:
+    source, destination, type = Strided.weight(weight), pointer(PACKED), element_type(packing.dtype)
+    taps = weight.interleaving.taps(weight.stored_taps) if weight.interleaving else weight.stored_taps
     channels = Divisor.declare("channels", lambda problem: problem.channels, i64)
     slots = Divisor.declare("packed_channels", lambda problem: packing.of(problem).shape[1], i64)
     filters = parameter("filters", lambda problem: problem.filters, i64)
@@ -124,9 +116,9 @@ def repack(
                     outer * folded + within_fold // math.prod(fold[:axis]) % folded if folded > 1 else outer
                 )
                 exists &= position[-1] < taps[-1 - axis]
-            if interleaving:
-                position[0] = stored_tap(interleaving, stored_taps, filter, position[0])
-                exists &= (position[0] >= 0) & (position[0] < stored_taps[-1])
+            if weight.interleaving:
+                position[0], is_stored = stored_tap(weight, filter, position[0])
+                exists &= is_stored
             value = load(weight.type, source.moved(start, position), exists)
             copies.append((destination + tap.to(i64) * slots.value * type.bytes, value, wanted))
         for address, value, wanted in copies:
@@ -134,9 +126,5 @@ def repack(
 
 
 def step(problem: Problem, packing: Packing, chip: Chip) -> Pass:
-    def launch(_: int) -> Launch:
-        stored = spec_of(problem).weight, problem.weight.shape[2:], problem.flipped, problem.interleaving
-        return traced(repack, *stored, packing, chip).bind(problem)
-
-    copy = packed(problem, packing).weight
-    return Pass(pass_us(copy.bytes), launch, copy)
+    copy, weight = packed(problem, packing).weight, spec_of(problem).weight
+    return Pass(pass_us(copy.bytes), lambda _: traced(repack, weight, packing, chip).bind(problem), copy)

@@ -15,7 +15,6 @@ from tilewright.lang import (
     constant,
     f32,
     grid,
-    i64,
     loop,
     multiply_add,
     parameter,
@@ -40,9 +39,10 @@ THREADS, CHUNKS_IN_FLIGHT = 128, 4
 
 
 def skipped_rows(spec: KernelSpec, chip: Chip) -> None:
-    rows, row_taps, type, width = spec.taps[0], spec.taps[:0:-1], spec.weight.type, chunk_channels(spec.weight.type)
-    weight, output, window = Strided.weight(spec.weight, spec.taps, False), Strided.output(spec), Window(spec)
-    runs, epilogue = LinearPixels(spec, chip.lanes), Epilogue(spec)
+    rows, row_taps = spec.window.taps[0], spec.window.taps[:0:-1]
+    type, width = spec.weight.type, chunk_channels(spec.weight.type)
+    weight, output, window = Strided.weight(spec.weight), Strided("output", spec.output), Window(spec.window)
+    runs, epilogue = LinearPixels(spec.window, chip.lanes), Epilogue(spec.output)
     channels = parameter("channels", lambda problem: problem.channels)
     chunks = parameter("row_chunks", lambda problem: ceil_div(problem.channels, width) * math.prod(row_taps))
     grid(lambda problem: problem.filters * rows, THREADS)
@@ -54,7 +54,7 @@ def skipped_rows(spec: KernelSpec, chip: Chip) -> None:
         loaded = []
         for index in (first + thread + each * THREADS for each in range(CHUNKS_IN_FLIGHT)):
             *tap, chunk = digits(index, (*row_taps, 1))
-            address = weight.moved(weight.start() + filter.to(i64) * weight.row, [*tap, row])
+            address = weight.moved(weight.at_row(filter), [*tap, row])
             loaded += load_chunks(weight, type, address, chunk * width, 1, True, channels - chunk * width)
         for value in (each for chunk in loaded for each in unpack(finish_chunk(chunk, type, None), type)):
             probe.set(multiply_add(value.to(f32), 0.0, probe))

@@ -111,7 +111,7 @@ def step(parts: Tensor, summing_of: Callable[[int], Summing], fallback: Fallback
     def launch(chunk: int) -> Launch:
         summing = summing_of(chunk)
         own = None if summing.output.name == PARTS else fallback
-        structure = element_type(summing.output.dtype), summing.sharers(chip), own and FallbackSpec.of(own), chip
+        structure = element_type(summing.output.dtype), summing.sharers(chip), FallbackSpec.of(own), chip
         return traced(sum_many_parts, *structure).bind(replace(summing, fallback=own))
 
     return Pass(pass_us(parts.bytes), launch, parts)

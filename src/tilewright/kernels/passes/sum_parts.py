@@ -29,11 +29,12 @@ def sum_parts(spec: KernelSpec, splits: int, order: Ints, chip: Chip) -> None:
     def extent(dimension: int) -> Divisor:
         return Divisor.declare("extent", lambda p: (*p.output.shape, *(size for size, _ in p.output.batch))[dimension])
 
-    parts, size, epilogue = pointer(PARTS), parameter("size", lambda problem: problem.output.size), Epilogue(spec)
+    parts, size = pointer(PARTS), parameter("size", lambda problem: problem.output.size)
+    epilogue = Epilogue(spec.output)
     threads = min(THREADS, chip.threads)
     grid(lambda problem: ceil_div(problem.output.size, threads), threads)
     index = block_index() * threads + thread_index()
-    dimensions = [*order, *range(len(order), len(order) + spec.batch_axes)]
+    dimensions = [*order, *range(len(order), len(order) + spec.input.batch_axes)]
     digits = unravel(index, [extent(dimension) for dimension in dimensions[:-1]])
     sample, filter, *rest = (digits[dimensions.index(dimension)] for dimension in sorted(dimensions))
 
@@ -41,12 +42,12 @@ def sum_parts(spec: KernelSpec, splits: int, order: Ints, chip: Chip) -> None:
         pixel = tensor.pixel(rest[spec.rank :], sample, rest[: spec.rank][::-1])
         return tensor.at_channel(pixel, filter)
 
-    output, inside = place_in(Strided.output(spec)), index < size
+    output, inside = place_in(Strided("output", spec.output)), index < size
     follow_previous_kernel(chip)
-    terms, type = epilogue.terms(filter), spec.sum_type
+    terms, type = epilogue.terms(filter), spec.product.sum_type
     residual = None
-    if spec.residual:
-        residual = load(spec.residual.type, place_in(Strided.residual(spec)), inside & epilogue.adds_residual)
+    if added := spec.output.residual:
+        residual = load(added.type, place_in(Strided("residual", added)), inside & epilogue.adds_residual)
     first, *others = [load(type, parts + (size * part + index).to(i64) * type.bytes, inside) for part in range(splits)]
     total = sum(others, first)
     if spec.fallback:

@@ -31,9 +31,9 @@ from tilewright.lang import (
 from tilewright.problem import Ints, Tensor, ceil_div
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel
+from tilewright.tiles.core.access import Access
 from tilewright.tiles.core.box_memory import CHANNELS, COLUMNS, SharedBox
 from tilewright.tiles.core.divide import Divisor, unravel
-from tilewright.tiles.core.spec import Access
 from tilewright.tiles.core.strided import Strided, chunk_channels, finish_chunk, load_chunks
 
 THREADS, MOST_THREAD_CHANNELS = 256, 32
@@ -57,18 +57,18 @@ class Copy:
         return next((each for each in TILE_CHANNELS if each >= self.output.shape[1]), TILE_CHANNELS[-1])
 
 
-def to_channels_last(access: Access, rank: int, channels: int, chip: Chip) -> None:
+def to_channels_last(access: Access, channels: int, chip: Chip) -> None:
     type, own_channels = access.type, min(channels, MOST_THREAD_CHANNELS)
     pixels, width = THREADS * own_channels // channels, chunk_channels(type)
     box = SharedBox(type, (channels, pixels), CHANNELS, staggered=COLUMNS)
-    source, destination = Strided("input", access, rank), pointer("output", lambda copy: copy.output.name)
+    source, destination = Strided("input", access), pointer("output", lambda copy: copy.output.name)
     grid(lambda copy: math.prod(map(ceil_div, (copy.pixels, copy.output.shape[1]), (pixels, channels))), THREADS)
 
     def along(axis: int) -> tuple[Divisor, Value, Value]:
         extent = Divisor.declare("box", lambda copy: copy.output.shape[axis])
         return extent, parameter("origin", lambda c: c.origin[axis]), parameter("size", lambda c: c.input.shape[axis])
 
-    extents, origin, sizes = zip(*map(along, [*range(rank + 1, 1, -1), 0]), strict=True)
+    extents, origin, sizes = zip(*map(along, [*range(access.rank + 1, 1, -1), 0]), strict=True)
     box_channels, channel_origin, input_channels = along(1)
     box_pixels = parameter("pixels", lambda copy: copy.pixels)
     channel_tile, pixel_tile = Divisor.declare("tiles", lambda c: ceil_div(c.pixels, pixels)).divmod(block_index())
@@ -99,7 +99,7 @@ def step(scratch: Tensor, copy_of: Callable[[int], Copy], chip: Chip) -> Pass:
 
     def launch(chunk: int) -> Launch:
         copy = copy_of(chunk)
-        structure = Access.of(copy.input), len(scratch.shape) - 2, copy.tile_channels, chip
+        structure = Access.of(copy.input), copy.tile_channels, chip
         return traced(to_channels_last, *structure).bind(copy)
 
     # It reads from device memory, where the other passes mostly find their bytes in L2.

@@ -14,13 +14,13 @@ from tilewright.problem import VECTOR_BYTES, Problem, ceil_div, channels_last, m
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import warp_instruction, warp_instructions
 from tilewright.targets.warp_instruction import WarpInstruction
+from tilewright.tiles.core.access import Access
 from tilewright.tiles.core.schedule import tile_count
 from tilewright.tiles.core.settings import SameBits
 from tilewright.tiles.core.spec import (
     FP8_PROMOTION_TERMS,
     IEEE_PROMOTION_TERMS,
     PROMOTION_TERMS,
-    Access,
     KernelSpec,
     spec_of,
 )
@@ -79,19 +79,19 @@ class ChoosingConfig(Config):
     instruction: str
 
     def instruction_for(self, spec: KernelSpec, chip: Chip) -> WarpInstruction:
-        return warp_instructions(chip, spec.product_types)[self.instruction]
+        return warp_instructions(chip, spec.product.types)[self.instruction]
 
 
 def _instruction(spec: KernelSpec, chip: Chip) -> WarpInstruction:
     """The default, whose types are those of all the others."""
-    return warp_instruction(chip, spec.product_types)
+    return warp_instruction(chip, spec.product.types)
 
 
 def promotion_terms(spec: KernelSpec, chip: Chip) -> int | None:
     instruction = _instruction(spec, chip)
     if instruction.a_type == f32 and not instruction.prepare:
-        return IEEE_PROMOTION_TERMS if spec.long_ieee_sum else None
-    return FP8_PROMOTION_TERMS if spec.is_fp8 else PROMOTION_TERMS if spec.long_sum else None
+        return IEEE_PROMOTION_TERMS if spec.product.long_ieee_sum else None
+    return FP8_PROMOTION_TERMS if spec.product.is_fp8 else PROMOTION_TERMS if spec.product.long_sum else None
 
 
 def _sum_registers(spec: KernelSpec, config: Config, chip: Chip) -> int:
@@ -105,7 +105,7 @@ def step_count(problem: Problem, config: Config, chip: Chip) -> int:
 
 def shared_bytes(spec: KernelSpec, config: Config, chip: Chip) -> int:
     buffers = 2 * (config.filters + config.pixels) * config.depth * _instruction(spec, chip).a_type.bytes
-    return max(buffers, config.warps * WarpBuffer(spec, config.warp_pixels, config.warp_filters).bytes)
+    return max(buffers, config.warps * WarpBuffer(spec.output, config.warp_pixels, config.warp_filters).bytes)
 
 
 def packing(problem: Problem, config: Config | None, chip: Chip) -> Packing | None:
@@ -138,7 +138,7 @@ def _tilings(spec: KernelSpec, chip: Chip) -> Iterator[Config]:
         if chip.vendor == "nvidia":
             yield Config(*sizes)
             continue
-        for name, instruction in warp_instructions(chip, spec.product_types).items():
+        for name, instruction in warp_instructions(chip, spec.product.types).items():
             if warp_pixels % instruction.rows == warp_filters % instruction.columns == 0:
                 yield ChoosingConfig(*sizes, name)
 
@@ -147,15 +147,15 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
     spec = spec_of(packed(problem, packing(problem, None, chip)))
     for config in _tilings(spec, chip):
         filters, pixels, instruction = config.filters, config.pixels, config.instruction_for(spec, chip)
-        sides = (spec.weight, filters), (spec.input, pixels)
+        sides: list[tuple[Access, int]] = [(spec.weight, filters), (spec.input, pixels)]
         registers = _sum_registers(spec, config, chip) + sum(
             _loader_registers(spec, *side, config, chip) for side in sides
         )
         # A lane of plain FMA holds a chunk of each of its rows and columns. Rows without masks hold positions.
         registers += 72 if instruction.registers == 1 else 0
-        registers += 0 if has_tap_masks(spec) else 24
+        registers += 0 if has_tap_masks(spec.window) else 24
         # After sm89, the compiler widens the operands of an fp8 mma.sync in registers.
-        registers += 48 if spec.is_fp8 and chip.generation > 89 else 0
+        registers += 48 if spec.product.is_fp8 and chip.generation > 89 else 0
         rows_at_once = config.warps * chip.lanes * VECTOR_BYTES // (config.depth * instruction.a_type.bytes)
         if (
             registers <= _REGISTER_BUDGET

@@ -47,7 +47,7 @@ class Block:
 
     def __init__(self, spec: KernelSpec, config: Config, chip: Chip, warps: int) -> None:
         self._spec, self._config, self._chip = spec, config, chip
-        self._instruction, self.runs = config.instruction_for(spec, chip), LinearPixels(spec, config.pixels)
+        self._instruction, self.runs = config.instruction_for(spec, chip), LinearPixels(spec.window, config.pixels)
         self._row_bytes = config.depth * self._instruction.a_type.bytes
         schedule = Schedule(spec, config, self.runs, lambda problem: step_count(problem, config, chip))
         schedule.launch_each(warps * chip.lanes)
@@ -71,7 +71,8 @@ class Block:
         spec, config, instruction = self._spec, self._config, self._instruction
         kinds: list[Callable[..., ChunkLoader]] = [partial(WgradIm2colLoader, spec), partial(GradientLoader, spec)]
         if not spec.layer:
-            operands = Filters(spec, instruction.b_type), Image(spec, instruction.a_type, self.runs)
+            filters = Filters(spec.weight, instruction.b_type, spec.window.index_type)
+            operands = filters, Image(spec.input, instruction.a_type, self.runs)
             kinds = [partial(loader_for(each.tensor.access, instruction, self._chip), each) for each in operands]
         return [
             kind(instruction, rows, self._row_bytes, config.warps * self._chip.lanes, self.tile)
@@ -84,7 +85,7 @@ class Block:
         across, size = config.filters // config.warp_filters, (config.warp_pixels, config.warp_filters)
         origin = warp // across * config.warp_pixels, warp % across * config.warp_filters
         gemm = kind(self._instruction, size, origin, self._lane, self._row_bytes, terms and terms // config.depth)
-        staging = WarpBuffer(self._spec, *size)
+        staging = WarpBuffer(self._spec.output, *size)
         return gemm, WarpWriter(staging, self.runs, self._buffers + warp * staging.bytes, self._lane, self._chip.lanes)
 
 
@@ -113,7 +114,7 @@ def portable(spec: KernelSpec, config: Config, chip: Chip) -> None:
             current, following = block.buffer(step & 1), block.buffer(step & 1 ^ 1)
             gemm.accumulate(*block.tiles_in(current), meanwhile=starts(following))
             finish_loading()
-        exact_fragment(spec, gemm.fragments[0], block.runs, block.tile)
+        exact_fragment(spec.fallback, gemm.fragments[0], block.runs, block.tile)
 
 
 def _specialised_configs(problem: Problem, chip: Chip) -> Iterator[Config]:
@@ -142,4 +143,4 @@ def specialised(spec: KernelSpec, config: Config, chip: Chip) -> None:
                 sync_block()
                 gemm.accumulate(*block.tiles_in(block.buffer(step & 1)), meanwhile=())
             sync_block()
-            exact_fragment(spec, gemm.fragments[0], block.runs, block.tile)
+            exact_fragment(spec.fallback, gemm.fragments[0], block.runs, block.tile)

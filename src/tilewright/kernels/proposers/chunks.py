@@ -49,7 +49,8 @@ class Chunks:
     def of(cls, layer: Problem) -> Chunks:
         """The largest that fit. Only a single sample is cut further, along its longest axis."""
         spec, terms = spec_of(layer), _padded_channels(layer) * math.prod(layer.taps)
-        suits = spec.itemsize == 2 and layer.groups == 1 and layer.padding_mode == "zeros" and spec.index_type == i32
+        suits = spec.itemsize == 2 and layer.groups == 1 and layer.padding_mode == "zeros"
+        suits &= spec.window.index_type == i32
         if not suits or "rows" not in (spec.input.along, spec.output.along) or not layer.input.size:
             raise Unsuitable("only 16-bit channels-first layers with one group and zero padding are copied in chunks")
         filters = round_up(_evenly(layer.filters, max(MOST_WEIGHTS // terms // 8 * 8, 8)), 8)

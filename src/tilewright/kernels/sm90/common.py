@@ -51,9 +51,9 @@ def check_supported(problem: Problem, chip: Chip) -> KernelSpec:
     spec = spec_of(problem)
     if chip.target != "sm90":
         raise Unsuitable(f"it needs Hopper (sm90), and {chip.name} is {chip.target}")
-    if spec.product_types is None:
+    if spec.product.types is None:
         raise Unsuitable("it cannot multiply IEEE fp32")
-    if problem.input.size == 0 or spec.index_type != i32:
+    if problem.input.size == 0 or spec.window.index_type != i32:
         raise Unsuitable("it takes neither empty inputs nor extents and pixel counts near 2^31")
     if problem.input.batch and packing(problem, None, chip):
         raise Unsuitable(f"TMA cannot read the batch {problem.weight.name}, with strides {problem.weight.strides}")
@@ -131,8 +131,8 @@ def wide_shapes(filters: int) -> Iterator[Shape]:
 def consumer_registers(spec: KernelSpec, tiling: HopperTiling) -> int:
     """The sums, and what addresses, cursors and the epilogue take. Threads that store need more than TMA does."""
     by_threads = 8 if tiling.on_rows == "filters" else 8 * spec.output.type.bytes
-    by_threads += 8 if spec.residual else 0
-    return round_up(sum_registers(spec, tiling), 8) + 40 + (0 if tiling.store_passes else by_threads)
+    by_threads += 8 if spec.output.residual else 0
+    return round_up(sum_registers(spec.product, tiling), 8) + 40 + (0 if tiling.store_passes else by_threads)
 
 
 def tilings(
@@ -141,40 +141,37 @@ def tilings(
     depth: int,
     chip: Chip,
     multicasts: tuple[Multicast, ...],
+    tma_may_store: bool,
     offered: Callable[[int], Iterable[Shape]] = shapes,
 ) -> Iterator[HopperTiling]:
-    """Every tiling that fits the registers and is not far larger than the problem, with threads to store it."""
+    """Each tiling that fits the registers and is not far larger than the problem, stored by TMA if it can be."""
     transposed_filters = not can_describe(problem.weight) and tma_reads(problem.weight, problem.filter_dtype)
     # Neighbouring tiles of filters may belong to different groups, and so have no pixels in common.
     multicasts = tuple(each for each in multicasts if each != "pixels" or not spec.group) if chip.sms > 1 else ("none",)
-    offered = wide_shapes if spec.is_fp8 else offered
+    offered = wide_shapes if spec.product.is_fp8 else offered
+    tma_may_store = tma_may_store and tma_writer.takes(spec.output)
     for (filters, pixels, on_rows, pingpong), multicast in itertools.product(
         offered(problem.group_filters), multicasts
     ):
-        tiling = HopperTiling(filters, pixels, depth, on_rows, pingpong, multicast, store_passes=0)
+        by_tma = tma_may_store and on_rows == "filters" and (not spec.group or spec.group[1] % filters == 0)
+        tiling = HopperTiling(filters, pixels, depth, on_rows, pingpong, multicast, store_passes=int(by_tma))
         needed = round_up(problem.group_filters, min(filters, wgmma.ROWS))
         oversized = filters * tiling.blocks_sharing_pixels >= 2 * needed
         # A block's share of an operand must be whole groups of rows, or whole panels if it is transposed.
         whole = wgmma.ROWS if transposed_filters else wgmma.GROUP_ROWS * tiling.blocks_sharing_filters
-        by_tma = replace(tiling, store_passes=int(_suits_tma_store(spec, tiling)))
-        if not oversized and filters % whole == 0 and consumer_registers(spec, by_tma) <= TMA_BUDGET.consumer_registers:
+        if not oversized and filters % whole == 0 and consumer_registers(spec, tiling) <= TMA_BUDGET.consumer_registers:
             yield tiling
-
-
-def _suits_tma_store(spec: KernelSpec, tiling: HopperTiling) -> bool:
-    within_group = not spec.group or spec.group[1] % tiling.filters == 0
-    return tma_writer.takes(spec) and within_group and tiling.on_rows == "filters"
 
 
 def _warp_buffer(spec: KernelSpec, tiling: HopperTiling) -> WarpBuffer:
     size = (wgmma.WARP_ROWS, tiling.group_shape[1])
-    return WarpBuffer(spec, *(size if tiling.on_rows == "pixels" else size[::-1]))
+    return WarpBuffer(spec.output, *(size if tiling.on_rows == "pixels" else size[::-1]))
 
 
 def pipeline_room_bytes(spec: KernelSpec, tiling: HopperTiling, chip: Chip) -> int:
     """The shared memory that the epilogue leaves for stages."""
     if tiling.store_passes:
-        buffer_bytes = tma_writer.staging_bytes(spec, tiling)
+        buffer_bytes = tma_writer.staging_bytes(spec.output, tiling)
     else:
         buffer_bytes = CONSUMER_GROUPS * WARPGROUP_WARPS * _warp_buffer(spec, tiling).bytes
     # Each of up to three sets of barriers lies between two aligned buffers.
@@ -188,9 +185,9 @@ def store_variants(
 
     More passes need a smaller buffer for the epilogue, and are useful only if that makes room for another stage.
     """
-    for passes in (1, 2, 4) if _suits_tma_store(spec, tiling) else (0,):
+    for passes in (1, 2, 4) if tiling.store_passes else (0,):
         stored = replace(tiling, store_passes=passes)
-        if passes and tma_writer.piece_pixels(spec, stored) % stmatrix_store.SIDE:
+        if passes and tma_writer.piece_pixels(spec.output, stored) % stmatrix_store.SIDE:
             return
         stages = min(stages_in(pipeline_room_bytes(spec, stored, chip)), MAX_STAGES)
         if stages >= least:
@@ -215,7 +212,7 @@ def writer_for(
 ) -> TmaWriter | WarpWriter:
     if tiling.store_passes:
         assert isinstance(pixels, LinearPixels | Strips)
-        return (PlaneTmaWriter if spec.stores_planes else TmaWriter)(spec, tiling, pixels, roles)
+        return (PlaneTmaWriter if spec.output.has_planes else TmaWriter)(spec.output, tiling, pixels, roles)
     layout = _warp_buffer(spec, tiling)
     buffer = shared("staging", CONSUMER_GROUPS * WARPGROUP_WARPS * layout.bytes) + roles.warp * layout.bytes
     writer = FilterRowWriter if tiling.on_rows == "filters" else WarpWriter

@@ -63,7 +63,7 @@ class HopperWork:
             tiling.filters * tiling.pixels * row_bytes / 2 / PRODUCTS_PER_CYCLE,
             groups * rows // wgmma.ROWS * (wgmma.ROWS + columns) * row_bytes / SHARED_BYTES_PER_CYCLE,
         )
-        if spec.is_fp8:
+        if spec.product.is_fp8:
             # Each warpgroup stops after each step to promote its sums. Only the other's products can fill the gap.
             promoting = RATES.promotion_cycles + rows * columns / WARPGROUP_THREADS
             multiplying = max(multiplying, multiplying / groups + promoting)

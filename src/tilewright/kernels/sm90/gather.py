@@ -50,25 +50,25 @@ def _skips_terms(problem: Problem, config: Config) -> bool:
 def gather(spec: KernelSpec, config: Config, chip: Chip) -> None:
     budget = register_budget(spec, config)
     roles = roles_for(config, budget)
-    bands = Bands(spec, config.pixels, config.geometry)
+    bands = Bands(spec.window, config.pixels, config.geometry)
     schedule = Schedule(spec, config, bands, lambda problem: common.channel_blocks(problem, config))
     schedule.launch_persistent(budget.threads, chip.sms)
 
     layout = KMajor(config.patch_places, config.depth, spec.itemsize)
-    image = Gatherer(
-        spec, layout, bands, config.run, runs_of(spec, config, config.run), roles.producer_warp, GATHERING_WARPS
-    )
+    runs = config.run, runs_of(spec, config, config.run)
+    image = Gatherer(spec.input, spec.product.is_tf32, layout, bands, *runs, roles.producer_warp, GATHERING_WARPS)
     filters = filter_loader(spec, config)
     patch_pipeline = Pipeline("patches", config.patches, [image], roles.readers, writers=GATHERING_WARPS)
     filter_pipeline = (ResidentPipeline if config.resident else Pipeline)(
         "filters", config.stages, [filters], roles.readers
     )
     writer = common.writer_for(spec, config, bands, roles)
-    live_taps = LiveTaps(spec, config, Window(spec), bands)
+    live_taps = LiveTaps(config, Window(spec.window), bands)
+    step_terms = config.depth * math.prod(spec.window.taps)
     roles.start()
 
     def patches_of(tile: Tile) -> tuple[TapRanges, Int]:
-        return bands.patches(live_taps.rows(tile) if skips_rows(spec, config) else None)
+        return bands.patches(live_taps.rows(tile) if skips_rows(spec.window, config) else None)
 
     with roles.producers():
         with when(roles.producer_warp < GATHERING_WARPS):
@@ -93,15 +93,15 @@ def gather(spec: KernelSpec, config: Config, chip: Chip) -> None:
         for tile in schedule:
             patches, taps = patches_of(tile)
             with roles.taking_tile({patch_pipeline: tile.steps * patches.count(), filter_pipeline: tile.steps * taps}):
-                gemm = WarpgroupGemm(spec, config, roles, [patch_pipeline, filter_pipeline])
+                gemm = WarpgroupGemm(spec.product, config, roles, [patch_pipeline, filter_pipeline])
                 with writer.storing(gemm.fragments, tile) as prefetch_residual:
                     with roles.multiplying():
-                        for _ in gemm.steps(tile.steps, config.depth * math.prod(spec.taps), halfway=prefetch_residual):
+                        for _ in gemm.steps(tile.steps, step_terms, halfway=prefetch_residual):
                             for patch in patches:
                                 with gemm.consumer_wait(patch_pipeline) as inputs:
                                     for _, start in bands.taps(patch):
                                         with gemm.consumer_wait(filter_pipeline) as stage:
                                             gemm.accumulate(stage[filters], inputs[image].shifted(start))
                     gemm.finish()
-                    exact_fragment(spec, gemm.accumulators, bands, tile)
+                    exact_fragment(spec.fallback, gemm.accumulators, bands, tile)
         writer.finish()

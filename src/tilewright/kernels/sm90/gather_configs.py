@@ -17,7 +17,7 @@ from tilewright.targets.nvidia.swizzle import SPANS_BYTES
 from tilewright.targets.nvidia.threads import LANES
 from tilewright.tiles.core.schedule import tile_count
 from tilewright.tiles.core.settings import SameBits
-from tilewright.tiles.core.spec import NARROW_LIMIT, PROMOTION_TERMS, KernelSpec, spec_of
+from tilewright.tiles.core.spec import NARROW_LIMIT, PROMOTION_TERMS, KernelSpec, WindowSpec, spec_of
 from tilewright.tiles.core.tiling import HopperTiling
 from tilewright.tiles.sm90.bands import BandGeometry, band_geometry
 from tilewright.tiles.sm90.gatherer import can_load_pairs, loads_per_run, runs_per_thread
@@ -61,7 +61,7 @@ def register_budget(spec: KernelSpec, tiling: HopperTiling) -> RegisterBudget:
 
 
 def runs_of(spec: KernelSpec, tiling: HopperTiling, run: int) -> int:
-    return runs_per_thread(spec, tiling.depth, run, register_budget(spec, tiling).producer_registers)
+    return runs_per_thread(spec.input, tiling.depth, run, register_budget(spec, tiling).producer_registers)
 
 
 def _fold(problem: Problem, fold: Fold) -> Ints:
@@ -83,7 +83,7 @@ def _foldings(problem: Problem, chip: Chip) -> Iterator[tuple[Fold, Problem, int
     most = None if spec.input.along == "vectors" else MAX_LOADS
     yield from (("none", unfolded, depth) for depth in common.step_depths(problem, most))
     seen = {(1,) * problem.rank}
-    folds: tuple[Fold, ...] = ("stride", "row", "all") if spec.thin_channels else ()
+    folds: tuple[Fold, ...] = ("stride", "row", "all") if spec.input.thin_channels else ()
     for fold in folds:
         folded = repack.packed(problem, _packing(problem, fold, chip))
         spans = [span for span in SPANS_BYTES if span >= folded.weight.shape[1] * spec.itemsize]
@@ -142,7 +142,7 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
         spec = spec_of(folded)
         if math.prod(folded.taps) * depth > PROMOTION_TERMS or ceil_div(folded.weight.shape[1], depth) < problem.splits:
             continue
-        for tiling in common.tilings(folded, spec, depth, chip, ("none", "filters"), common.wide_shapes):
+        for tiling in common.tilings(folded, spec, depth, chip, ("none", "filters"), False, common.wide_shapes):
             if (
                 tiling.group_shape[1] <= MAX_COLUMNS
                 and common.consumer_registers(spec, tiling) <= MOST_CONSUMER_REGISTERS
@@ -166,7 +166,7 @@ def work(problem: Problem, config: Config, chip: Chip) -> HopperWork:
             patches_per_step=math.prod(geometry.periods) / taps,
             patch_runs=(config.pixels + geometry.halo) / config.run,
             share_runs=runs_of(spec, config, config.run) * LANES,
-            loads_per_run=loads_per_run(spec, config.depth),
+            loads_per_run=loads_per_run(spec.input, config.depth),
             sectors_per_load=min(
                 lane_bytes + 1 + (LANES * config.run / geometry.width if config.bands > 1 else 0), LANES
             ),
@@ -180,7 +180,7 @@ def rounds_taps_up(problem: Problem, config: Config) -> bool:
     return any(taps % fold for taps, fold in zip(problem.taps, _fold(problem, config.fold), strict=True))
 
 
-def skips_rows(layer: Problem | KernelSpec, config: Config) -> bool:
+def skips_rows(layer: Problem | WindowSpec, config: Config) -> bool:
     """Whether the rows of taps that see only padding can be left out. Each must have its own patches."""
     separate_rows = config.shared_dimensions < layer.rank and config.bands == 1 and not config.resident
     return separate_rows and layer.padding_mode == "zeros" and config.fold == "none"

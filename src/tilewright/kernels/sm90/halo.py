@@ -72,7 +72,7 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
     for depth in common.step_depths(problem, most=spec.input.block):
         patch_terms = math.prod(problem.taps[-2:]) * depth
         if patch_terms <= PROMOTION_TERMS and ceil_div(problem.channels, depth) >= problem.splits:
-            for tiling in common.tilings(problem, spec, depth, chip, ("none", "filters")):
+            for tiling in common.tilings(problem, spec, depth, chip, ("none", "filters"), True):
                 yield from _fittings(problem, spec, tiling, chip)
 
 
@@ -93,10 +93,10 @@ def work(problem: Problem, config: Config, chip: Chip) -> HopperWork:
 @algorithm(configs, work, Fprop(common.packing, adds_zero_terms=common.reads_next_group))
 def halo(spec: KernelSpec, config: Config, chip: Chip) -> None:
     roles = roles_for(config, common.TMA_BUDGET)
-    strips = Strips(spec, config.pixels)
+    strips = Strips(spec.window, config.pixels)
     schedule = Schedule(spec, config, strips, lambda problem: common.channel_blocks(problem, config))
     schedule.launch_persistent(common.TMA_BUDGET.threads, chip.sms)
-    *slices, rows, columns = spec.taps
+    *slices, rows, columns = spec.window.taps
     slice_taps = TapRanges(tuple((0, count) for count in slices))
 
     image, filters = PatchLoader(spec, config.depth, strips), filter_loader(spec, config)
@@ -120,7 +120,7 @@ def halo(spec: KernelSpec, config: Config, chip: Chip) -> None:
             for tile in [schedule.first()] if config.resident else schedule:
                 filters_at = filters.locate(tile)
                 for channel in tile.each_step("channel", config.depth):
-                    for tap in TapRanges(tuple((0, count) for count in spec.taps[::-1])):
+                    for tap in TapRanges(tuple((0, count) for count in spec.window.taps[::-1])):
                         with filter_pipeline.producer_acquire() as stage:
                             filters.load(stage, filters_at, channel, tap)
             filter_pipeline.drain()
@@ -129,7 +129,7 @@ def halo(spec: KernelSpec, config: Config, chip: Chip) -> None:
         for tile in schedule:
             patches = tile.steps * slice_taps.count()
             with roles.taking_tile({patch_pipeline: patches, filter_pipeline: patches * (rows * columns)}):
-                gemm = WarpgroupGemm(spec, config, roles, [patch_pipeline, filter_pipeline])
+                gemm = WarpgroupGemm(spec.product, config, roles, [patch_pipeline, filter_pipeline])
                 with writer.storing(gemm.fragments, tile) as prefetch_residual:
                     with roles.multiplying():
                         for _ in gemm.steps(patches, config.depth * rows * columns, halfway=prefetch_residual):
@@ -140,5 +140,5 @@ def halo(spec: KernelSpec, config: Config, chip: Chip) -> None:
                                         with gemm.consumer_wait(filter_pipeline) as stage:
                                             gemm.accumulate(stage[filters], view)
                     gemm.finish()
-                    exact_fragment(spec, gemm.accumulators, strips, tile)
+                    exact_fragment(spec.fallback, gemm.accumulators, strips, tile)
         writer.finish()

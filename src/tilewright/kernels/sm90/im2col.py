@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 from tilewright.kernels.core.algorithm import Unsuitable, algorithm
@@ -60,14 +60,14 @@ def _check_gradient(layer: Problem, panel_rows: int) -> None:
     spec = spec_of(layer)
     common.check_tma_reads_input(layer)
     _check_window(layer)
-    if spec.itemsize != 2 or not spec.channels_fastest or not layer.output.as_matrix():
+    if spec.itemsize != 2 or not spec.weight.channels_fastest or not layer.output.as_matrix():
         raise Unsuitable("its weight gradients need 16-bit channels-last tensors, and no gaps in the output's gradient")
     if panel_rows * spec.itemsize < SPANS_BYTES[0]:
         raise Unsuitable(f"its weight gradients need a multiple of 16 channels, not {layer.channels}")
 
 
 def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
-    panel_rows = common.check_supported(problem, chip).panel_rows
+    panel_rows = common.check_supported(problem, chip).weight.panel_rows
     if isinstance(problem, WgradGemm) and panel_rows:
         _check_gradient(problem.layer, panel_rows)
     problem = rewrites.pointwise_as_batch(problem)
@@ -75,9 +75,6 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
     if problem.rank:
         _check_window(problem)
     spec = spec_of(problem)
-    if not all(tensor.as_matrix() for tensor in (problem.output, problem.residual) if tensor):
-        # TMA moves a run of pixels only if they are evenly spaced.
-        spec = replace(spec, output=replace(spec.output, suits_tma=False))
     for depth in common.step_depths(problem, most=spec.input.block):
         if ceil_div(problem.channels, depth) >= problem.splits:
             yield from _fittings(problem, spec, depth, chip)
@@ -90,7 +87,9 @@ def _stages_in(spec: KernelSpec, tiling: HopperTiling, room_bytes: int) -> int:
 def _fittings(problem: Problem, spec: KernelSpec, depth: int, chip: Chip) -> Iterator[Config]:
     offered = common.wide_shapes if spec.layer or not spec.input.suits_tma else common.shapes
     panel = wgmma.ROWS // 2 if spec.layer else wgmma.ROWS
-    for tiling in common.tilings(problem, spec, depth, chip, ("none", "filters", "pixels"), offered):
+    # TMA moves a run of pixels only if they are evenly spaced.
+    evenly_spaced = all(tensor.as_matrix() for tensor in (problem.output, problem.residual) if tensor)
+    for tiling in common.tilings(problem, spec, depth, chip, ("none", "filters", "pixels"), evenly_spaced, offered):
         if not spec.input.suits_tma and tiling.pixels % panel:
             continue
         for stored, stages in common.store_variants(spec, tiling, chip, partial(_stages_in, spec, tiling)):
@@ -98,7 +97,7 @@ def _fittings(problem: Problem, spec: KernelSpec, depth: int, chip: Chip) -> Ite
 
 
 def _short_rows(problem: Problem, config: Config) -> int:
-    if panel_rows := spec_of(problem).panel_rows:
+    if panel_rows := spec_of(problem).weight.panel_rows:
         return config.filters // panel_rows * config.depth // config.blocks_sharing_filters
     return config.pixels if problem.rank and config.depth * problem.input.itemsize < 128 else 0
 
@@ -123,10 +122,10 @@ FPROP = Fprop(common.packing, rewrites.pointwise_as_batch, common.reads_next_gro
 @algorithm(configs, work, FPROP, Wgrad(as_gemm), WgradBySample(FPROP), WgradInChunks(Wgrad(as_gemm)))
 def im2col(spec: KernelSpec, config: Config, chip: Chip) -> None:
     roles = roles_for(config, common.TMA_BUDGET)
-    runs, window = LinearPixels(spec, config.pixels), Window(spec)
+    runs, window = LinearPixels(spec.window, config.pixels), Window(spec.window)
     schedule = Schedule(spec, config, runs, lambda problem: common.channel_blocks(problem, config))
     schedule.launch_persistent(common.TMA_BUDGET.threads, chip.sms)
-    live_taps = LiveTaps(spec, config, window, runs)
+    live_taps = LiveTaps(config, window, runs)
 
     filters, pixels = filter_loader(spec, config), run_loader(spec, config, window, runs)
     pipeline = Pipeline("operands", config.stages, [filters, pixels], roles.readers)
@@ -147,12 +146,12 @@ def im2col(spec: KernelSpec, config: Config, chip: Chip) -> None:
         for tile in schedule:
             steps = tile.steps * live_taps.of(tile).count()
             with roles.taking_tile({pipeline: steps}):
-                gemm = WarpgroupGemm(spec, config, roles, [pipeline])
+                gemm = WarpgroupGemm(spec.product, config, roles, [pipeline])
                 with writer.storing(gemm.fragments, tile) as prefetch_residual:
                     with roles.multiplying():
                         for _ in gemm.steps(steps, config.depth, halfway=prefetch_residual):
                             with gemm.consumer_wait(pipeline) as stage:
                                 gemm.accumulate(stage[filters], stage[pixels])
                     gemm.finish()
-                    exact_fragment(spec, gemm.accumulators, runs, tile)
+                    exact_fragment(spec.fallback, gemm.accumulators, runs, tile)
         writer.finish()

@@ -41,7 +41,7 @@ from tilewright.targets.capabilities import follow_previous_kernel, warp_instruc
 from tilewright.targets.nvidia.mma import SIDE, SQUARE
 from tilewright.tiles.core.box_memory import COLUMNS, ROWS
 from tilewright.tiles.core.promotion import clear
-from tilewright.tiles.core.spec import PROMOTION_TERMS, KernelSpec, spec_of
+from tilewright.tiles.core.spec import PROMOTION_TERMS, InputSpec, KernelSpec, spec_of
 from tilewright.tiles.direct.box_loaders import column_run
 from tilewright.tiles.direct.box_sums import BoxSums, Factor, WgradSpec, gradient_spec
 from tilewright.tiles.direct.boxes import BoxTiling
@@ -65,14 +65,16 @@ def _gradients(problem: WeightGradient) -> Problem:
 
 
 class Geometry:
-    """What follows from a config."""
+    """The patches, the threads and the registers that follow from a config."""
 
     def __init__(self, layer: KernelSpec, config: Config, chip: Chip) -> None:
-        (tap_rows, taps), sizes, self.threads = layer.taps, config.sizes(layer), config.filters * chip.lanes
-        factor = partial(Factor.of, sizes=sizes, threads=self.threads, along=COLUMNS, staggered=ROWS)
+        (tap_rows, taps), sizes = layer.window.taps, config.sizes(layer.window)
+        self.threads = config.filters * chip.lanes
+        factor = partial(Factor, sizes=sizes, threads=self.threads, along=COLUMNS, staggered=ROWS)
+        inputs = InputSpec.through(layer.input, replace(layer.window, taps=(tap_rows, 1)))
         self.factors = [
-            factor(replace(layer, taps=(tap_rows, 1)), _inputs, repeats=layer.multiplier),
-            factor(replace(gradient_spec(layer), taps=(1, taps)), _gradients, lead=config.lead),
+            factor(inputs, _inputs, repeats=layer.multiplier),
+            factor(gradient_spec(layer, (1, taps)), _gradients, lead=config.lead),
         ]
         self.rows, self.columns = range(0, tap_rows, SIDE), range(0, taps, SIDE)
         self.sums = len(self.rows) * len(self.columns) * SIDE * SIDE // chip.lanes
@@ -119,8 +121,8 @@ def work(problem: WeightGradient, config: Config, chip: Chip) -> BoxWork:
 
 @algorithm(configs, work, common.WGRAD, spec=WgradSpec.of)
 def banded_gradient(spec: WgradSpec, config: Config, chip: Chip) -> None:
-    geometry, instruction = Geometry(spec.layer, config, chip), warp_instruction(chip, spec.layer.product_types)
-    (tap_rows, taps), (patch, table) = spec.layer.taps, (factor.patch for factor in geometry.factors)
+    geometry, instruction = Geometry(spec.layer, config, chip), warp_instruction(chip, spec.layer.product.types)
+    (tap_rows, taps), (patch, table) = spec.layer.window.taps, (factor.memory for factor in geometry.factors)
     split, tile = common.launch_by_filters(config, geometry.threads, geometry.blocks_per_sm)
     summing = BoxSums(spec, config, geometry.factors, split, chip)
 

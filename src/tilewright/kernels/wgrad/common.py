@@ -36,7 +36,7 @@ def can_promote(problem: WeightGradient, period: int) -> bool:
 def blocks_per_sm(factors: Sequence[Factor], registers: int, chip: Chip) -> int:
     if any(factor.thread_map.runs > direct.MAX_COPIES for factor in factors):
         return 0
-    return chip.blocks_per_sm(factors[0].thread_map.threads, registers, sum(factor.patch.bytes for factor in factors))
+    return chip.blocks_per_sm(factors[0].thread_map.threads, registers, sum(factor.memory.bytes for factor in factors))
 
 
 def filter_tiles(problem: WeightGradient, tiling: BoxTiling) -> int:
@@ -65,7 +65,7 @@ def work(
     """Adds the patches' share to a kernel's own counts. Each thread stores so many `sums`, once for all its boxes."""
     boxes = ceil_div(box_count(factors[0].view(problem), tiling), problem.splits)
     inputs = ((factor, factor.view(problem).input) for factor in factors)
-    each = (direct.traffic(factor.patch, factor.thread_map, input, input.shape[1], chip) for factor, input in inputs)
+    each = (direct.traffic(factor, input, input.shape[1], chip) for factor, input in inputs)
     patches = direct.Traffic(*map(sum, zip(*each, strict=True)))
     return BoxWork(
         tiles=weight_tiles * problem.splits,

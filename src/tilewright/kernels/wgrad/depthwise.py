@@ -39,14 +39,14 @@ class Config(BoxTiling):
 
 
 class Geometry:
-    """What follows from a config."""
+    """The patches, the threads and the registers that follow from a config."""
 
     def __init__(self, layer: KernelSpec, config: Config, chip: Chip) -> None:
-        self.across, self.workers = sweeps(layer)[0], (config.filters, *layer.taps[-2::-1])
-        self.threads, sizes = round_up(math.prod(self.workers), chip.lanes), config.sizes(layer)
-        factor = partial(Factor.of, sizes=sizes, threads=self.threads, along=CHANNELS, staggered=COLUMNS)
+        self.across, self.workers = sweeps(layer.window)[0], (config.filters, *layer.window.taps[-2::-1])
+        self.threads, sizes = round_up(math.prod(self.workers), chip.lanes), config.sizes(layer.window)
+        factor = partial(Factor, sizes=sizes, threads=self.threads, along=CHANNELS, staggered=COLUMNS)
         self.factors = [
-            factor(layer, layer_of, lead=config.lead, repeats=layer.multiplier),
+            factor(layer.input, layer_of, lead=config.lead, repeats=layer.multiplier),
             factor(gradient_spec(layer), gradient_view),
         ]
         self.blocks_per_sm = common.blocks_per_sm(self.factors, self.across.taps + self.across.span(RUN) + 80, chip)
@@ -93,7 +93,7 @@ def _read(patch: SharedBox, first: Value, count: int) -> list[Value]:
 @algorithm(configs, work, common.WGRAD, spec=partial(WgradSpec.of, period=IEEE_PROMOTION_TERMS))
 def depthwise_gradient(spec: WgradSpec, config: Config, chip: Chip) -> None:
     geometry = Geometry(spec.layer, config, chip)
-    across, (patch, box) = geometry.across, (factor.patch for factor in geometry.factors)
+    across, (patch, box) = geometry.across, (factor.memory for factor in geometry.factors)
     split, tile = common.launch_by_filters(config, geometry.threads, geometry.blocks_per_sm)
     summing = BoxSums(spec, config, geometry.factors, split, chip)
 
@@ -102,7 +102,7 @@ def depthwise_gradient(spec: WgradSpec, config: Config, chip: Chip) -> None:
     filter, *tap_row = digits(minimum(thread, workers - 1), geometry.workers)
     inputs_at = summing.addresses[0] + patch.offset((filter, config.lead, *tap_row))
     gradients_at = summing.addresses[1] + box.offset((filter,))
-    down = sweeps(spec.layer)[1].spacing if tap_row else 0
+    down = sweeps(spec.layer.window)[1].spacing if tap_row else 0
     own, first_tap = tile * config.filters + filter, thread // config.filters * across.taps
     follow_previous_kernel(chip)
 

@@ -54,7 +54,7 @@ class WarpSums:
 
     def __init__(self, layer: KernelSpec, config: Config, geometry: Geometry, chip: Chip) -> None:
         self._layer, self._config, self._geometry, self._chip = layer, config, geometry, chip
-        self._sweeps = across, down, deep = three_sweeps(layer)
+        self._sweeps = across, down, deep = three_sweeps(layer.window)
         # From a product's first 8 rows to its others, in channels and in tap columns.
         self._second = (0, 1) if config.warp_channels == SQUARE else (SQUARE, 0)
         self._operands = list(
@@ -68,7 +68,7 @@ class WarpSums:
     def add_strip(self, inputs_at: Value, gradients_at: Value) -> None:
         """Adds 16 pixels of each row. The addresses are those of the warp's first channel and filter there."""
         (across, down, deep), rows, second = self._sweeps, self._geometry.rows, self._second
-        patch, box = (factor.patch for factor in self._geometry.factors)
+        patch, box = (factor.memory for factor in self._geometry.factors)
         line, odd, late = self._lane % SQUARE, self._lane // SQUARE % 2, self._lane // DEPTH
         half_columns, half_rows = (0, rows) if self._geometry.stacked else (SQUARE, 0)
         inputs_at += patch.offset((0, (line + late * half_columns) * across.spacing, late * half_rows * down.spacing))
@@ -113,8 +113,8 @@ class WarpSums:
 
 @algorithm(configs, work, common.WGRAD, WgradInChunks(common.WGRAD), spec=WgradSpec.of)
 def patch_gradient(spec: WgradSpec, config: Config, chip: Chip) -> None:
-    geometry, across = Geometry(spec.layer, config, chip), sweeps(spec.layer)[0]
-    patch, box = (factor.patch for factor in geometry.factors)
+    geometry, across = Geometry(spec.layer, config, chip), sweeps(spec.layer.window)[0]
+    patch, box = (factor.memory for factor in geometry.factors)
     grid(
         lambda p: math.prod(weight_tiles(p.layer, config)) * p.splits,
         geometry.threads,

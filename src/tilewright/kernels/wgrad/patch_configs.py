@@ -18,7 +18,7 @@ from tilewright.tiles.core.box_memory import CHANNELS, COLUMNS
 from tilewright.tiles.core.spec import PROMOTION_TERMS, KernelSpec, spec_of
 from tilewright.tiles.direct.box_loaders import input_lead
 from tilewright.tiles.direct.box_sums import Factor, gradient_spec, gradient_view
-from tilewright.tiles.direct.boxes import BoxTiling, sweeps
+from tilewright.tiles.direct.boxes import BoxTiling, sweeps, three_sweeps
 
 # The pixels in one product.
 DEPTH = 16
@@ -54,30 +54,31 @@ def weight_tiles(layer: Problem, config: Config) -> tuple[int, int, int]:
 
 
 def _sums(spec: KernelSpec, warp_channels: int, warp_filters: int) -> int:
-    columns = ceil_div(spec.taps[-1], 2) if warp_channels == SQUARE else spec.taps[-1] * warp_channels // DEPTH
-    return 4 * math.prod(spec.taps[:-1]) * columns * warp_filters // SQUARE
+    *rows, taps = spec.window.taps
+    columns = ceil_div(taps, 2) if warp_channels == SQUARE else taps * warp_channels // DEPTH
+    return 4 * math.prod(rows) * columns * warp_filters // SQUARE
 
 
 @direct.remembered
 class Geometry:
-    """What follows from a config."""
+    """The patches, the threads and the registers that follow from a config."""
 
     def __init__(self, layer: KernelSpec, config: Config, chip: Chip) -> None:
         self.warps = config.channels // config.warp_channels, config.filters // config.warp_filters, config.cells
-        self.threads, extents = math.prod(self.warps) * chip.lanes, config.sizes(layer)[1:]
+        self.threads, extents = math.prod(self.warps) * chip.lanes, config.sizes(layer.window)[1:]
         # No tap moves the gradients, so their planes can stay as they are.
         along, across = (COLUMNS, CHANNELS) if layer.output.along == "rows" else (CHANNELS, COLUMNS)
         channels, filters = ((config.cells * side, *extents) for side in (config.channels, config.filters))
-        factor, parted = partial(Factor.of, threads=self.threads), sweeps(layer)[0].spacing % 2 == 0
+        factor, parted = partial(Factor, threads=self.threads), sweeps(layer.window)[0].spacing % 2 == 0
         self.factors = [
-            factor(layer, layer_of, channels, lead=config.lead, along=CHANNELS, staggered=COLUMNS, parted=parted),
+            factor(layer.input, layer_of, channels, lead=config.lead, along=CHANNELS, staggered=COLUMNS, parted=parted),
             factor(gradient_spec(layer), gradient_view, filters, along=along, staggered=across),
         ]
         # A product's two runs of 8 pixels lie side by side, or in a narrow box one above the other.
         self.stacked = config.columns == SQUARE
         self.rows = config.rows // 2 if self.stacked else config.rows
         self.sums = _sums(layer, config.warp_channels, config.warp_filters)
-        live_rows = min(round_up(layer.taps[-2] + 1, 2), self.rows) if layer.rank > 1 else 1
+        live_rows = min(round_up(layer.window.taps[-2] + 1, 2), self.rows) if layer.rank > 1 else 1
         held = self.sums + live_rows * config.warp_filters // 4
         self.blocks_per_sm = common.blocks_per_sm(self.factors, max(held, self.sums + 24) + 56, chip)
 
@@ -129,7 +130,8 @@ def configs(problem: WeightGradient, chip: Chip) -> Iterator[Config]:
 def work(problem: WeightGradient, config: Config, chip: Chip) -> BoxWork:
     spec = spec_of(layer := problem.layer)
     geometry, strips = Geometry(spec, config, chip), ceil_div(config.columns, DEPTH)
-    tap_rows, input_rows = (spec.taps[-2], sweeps(spec)[1].span(geometry.rows)) if spec.rank > 1 else (1, 1)
+    down = three_sweeps(spec.window)[1]
+    tap_rows, input_rows = down.taps, down.span(geometry.rows)
     octets = config.warp_filters // SQUARE
     fetches = input_rows * geometry.sums / 4 / tap_rows / octets + ceil_div(geometry.rows, 2) * octets
     return common.work(

@@ -12,7 +12,7 @@ from tilewright.problem import Ints, Problem, Tensor, ceil_div
 from tilewright.targets.nvidia import wgmma
 from tilewright.targets.nvidia.tensor_map import TensorMap
 from tilewright.tiles.core.divide import Divisor, unravel
-from tilewright.tiles.core.spec import KernelSpec
+from tilewright.tiles.core.spec import WindowSpec
 from tilewright.tiles.core.tensor_maps import box_map
 from tilewright.tiles.core.window import per_dimension
 
@@ -36,7 +36,7 @@ class Pixels(Protocol):
 class LinearPixels:
     """Consecutive pixels, running on from row to row and from sample to sample. Only the last tile is ragged."""
 
-    def __init__(self, spec: KernelSpec, pixels: int) -> None:
+    def __init__(self, spec: WindowSpec, pixels: int) -> None:
         self.pixels, self._type = pixels, spec.index_type
         self.output_size = per_dimension("output", spec.rank, lambda p: p.output_size, Divisor.declare, self._type)
         self._samples = parameter("samples", lambda problem: problem.samples, self._type)
@@ -78,7 +78,7 @@ def strip_count(problem: Problem, pixels: int) -> int:
 class Strips:
     """Rectangles of one image, 8 pixels wide, because wgmma reads its rows in evenly spaced groups of 8."""
 
-    def __init__(self, spec: KernelSpec, pixels: int) -> None:
+    def __init__(self, spec: WindowSpec, pixels: int) -> None:
         self.pixels, self.height = pixels, pixels // STRIP_WIDTH
         self._grid = per_dimension("strips", spec.rank, lambda problem: strip_grid(problem, pixels), Divisor.declare)
         self._size = per_dimension("output", 2, lambda problem: problem.output_size, parameter)

@@ -96,7 +96,7 @@ class Schedule:
             self._group_channels = parameter("group_channels", lambda problem: problem.channels)
             self._group_filters = parameter("group_filters", lambda problem: problem.group_filters)
         self._batches = []
-        if axes := spec.batch_axes + spec.split:
+        if axes := spec.input.batch_axes + spec.split:
             self._batches = [
                 Divisor.declare("batch_tiles", lambda p: math.prod(counts(p))),
                 *map(batch_size, range(axes - 1)),

@@ -7,17 +7,18 @@ from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 
 from tilewright.lang import Int, Type, Value, constant, i64, load, pack, parameter, pointer, u32, u32x4, unpack
-from tilewright.problem import VECTOR_BYTES, Interleaving, Ints, Problem
+from tilewright.problem import VECTOR_BYTES, Problem
+from tilewright.tiles.core.access import Access
 from tilewright.tiles.core.divide import Divisor, unravel
-from tilewright.tiles.core.spec import Access, KernelSpec
+from tilewright.tiles.core.spec import WeightSpec
 
 
 class Strided:
     """Strides are in bytes and pointer-wide, so no size is a special case. The spatial ones come fastest first."""
 
-    def __init__(self, name: str, access: Access, rank: int, batch_axes: int = 0) -> None:
+    def __init__(self, name: str, access: Access) -> None:
         """`name` is that of the problem's field."""
-        tensor = attrgetter(name)
+        tensor, rank = attrgetter(name), access.rank
 
         def stride(label: str, index: int) -> Value:
             def value(problem: Problem) -> int:
@@ -29,26 +30,17 @@ class Strided:
         self.access, self._start = access, pointer(name, lambda problem: tensor(problem).name)
         self.row, self.channel = stride("row", 0), stride("channel", 1)
         self.spatial = [stride("whd"[axis], rank + 1 - axis) for axis in range(rank)]
-        self._batch = [stride("batch", rank + 2 + axis) for axis in range(batch_axes)]
+        self._batch = [stride("batch", rank + 2 + axis) for axis in range(access.batch_axes)]
         if access.block:
             self.block = stride("block", -1)
 
     @classmethod
-    def weight(cls, access: Access, taps: Ints, flipped: bool, batch_axes: int = 0) -> Strided:
-        weight = cls("weight", access, len(taps), batch_axes)
-        if flipped:
-            weight._start = weight.moved(weight._start, [constant(count - 1, i64) for count in taps[::-1]])
+    def weight(cls, spec: WeightSpec) -> Strided:
+        weight = cls("weight", spec)
+        if spec.flipped:
+            weight._start = weight.moved(weight._start, [constant(count - 1, i64) for count in spec.stored_taps[::-1]])
             weight.spatial = [-stride for stride in weight.spatial]
         return weight
-
-    @classmethod
-    def output(cls, spec: KernelSpec) -> Strided:
-        return cls("output", spec.output, spec.rank, spec.batch_axes + spec.split)
-
-    @classmethod
-    def residual(cls, spec: KernelSpec) -> Strided:
-        assert spec.residual is not None
-        return cls("residual", spec.residual, spec.rank, spec.batch_axes)
 
     def start(self, batch: Sequence[Value] = ()) -> Value:
         return sum((at.to(i64) * stride for at, stride in zip(batch, self._batch, strict=False)), self._start)
@@ -56,8 +48,12 @@ class Strided:
     def moved(self, address: Value, position: Sequence[Value]) -> Value:
         return sum((at.to(i64) * stride for at, stride in zip(position, self.spatial, strict=True)), address)
 
+    def at_row(self, row: Value, batch: Sequence[Value] = ()) -> Value:
+        """Where a sample, or a filter, begins."""
+        return self.start(batch) + row.to(i64) * self.row
+
     def pixel(self, batch: Sequence[Value], sample: Value, position: Sequence[Value]) -> Value:
-        return self.moved(self.start(batch) + sample.to(i64) * self.row, position)
+        return self.moved(self.at_row(sample, batch), position)
 
     def at_channel(self, address: Value, channel: Value) -> Value:
         if block := self.access.block:
@@ -88,10 +84,13 @@ def nested_row_bytes(field: str, axes: int, row: Value) -> Value:
     return sum((digit.to(i64) * stride(axis) for axis, digit in enumerate(digits)), constant(0, i64))
 
 
-def stored_tap(interleaving: Interleaving, stored_taps: Ints, filter: Value, tap: Value) -> Value:
-    """Where an interleaved filter's tap lies in the stored row. Such filters are flipped: both count from the last."""
+def stored_tap(weight: WeightSpec, filter: Value, tap: Value) -> tuple[Value, Value]:
+    """Where an interleaved filter's tap lies in the stored row, if it does. Both count from the last."""
+    interleaving, stored_taps = weight.interleaving, weight.stored_taps
+    assert interleaving is not None
     phases, (*_, count) = interleaving.phases, interleaving.taps(stored_taps)
-    return tap * phases - filter % phases + (stored_taps[-1] - 1 + interleaving.lead - (count - 1) * phases)
+    at = tap * phases - filter % phases + (stored_taps[-1] - 1 + interleaving.lead - (count - 1) * phases)
+    return at, (at >= 0) & (at < stored_taps[-1])
 
 
 def chunk_channels(type: Type) -> int:

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from tilewright.lang import Type, Value, i32, maximum, minimum, parameter, select
 from tilewright.problem import Problem
-from tilewright.tiles.core.spec import KernelSpec
+from tilewright.tiles.core.spec import WindowSpec
 
 T = TypeVar("T")
 
@@ -30,7 +30,7 @@ def per_dimension(
 class Window:
     """Each list has the fastest dimension first. The padding is that before the input."""
 
-    def __init__(self, spec: KernelSpec) -> None:
+    def __init__(self, spec: WindowSpec) -> None:
         def declare(name: str, values: Callable[[Problem], Sequence[int]]) -> list[Value]:
             return per_dimension(name, spec.rank, values, parameter, spec.index_type)
 

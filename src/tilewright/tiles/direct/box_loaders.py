@@ -9,10 +9,10 @@ from tilewright.lang import Int, Value, constant, i64, parameter, u32
 from tilewright.problem import Problem
 from tilewright.targets import Chip
 from tilewright.tiles.core.box_memory import CHANNELS, COLUMNS, SharedBox
-from tilewright.tiles.core.spec import KernelSpec, spec_of
+from tilewright.tiles.core.input_view import InputView
+from tilewright.tiles.core.spec import InputSpec, WeightSpec, spec_of
 from tilewright.tiles.core.strided import Strided
 from tilewright.tiles.core.thread_map import ThreadMap, TransposingThreadMap
-from tilewright.tiles.core.window import Window
 from tilewright.tiles.direct.box_copy import Locate, copy_in
 from tilewright.tiles.direct.boxes import Box, Sweep, sweeps
 
@@ -20,28 +20,17 @@ from tilewright.tiles.direct.boxes import Box, Sweep, sweeps
 TRANSPOSED_CHANNELS = 4
 
 
-def column_run(spec: KernelSpec, columns: int) -> int:
+def column_run(spec: InputSpec, columns: int) -> int:
     """How many neighbouring columns one load can bring, for boxes so wide."""
-    sweep = sweeps(spec)[0]
-    if spec.input.along != "rows" or spec.padding_mode != "zeros" or not sweep.is_dense:
+    sweep = sweeps(spec.window)[0]
+    if spec.along != "rows" or spec.window.padding_mode != "zeros" or not sweep.is_dense:
         return 1
-    return math.gcd(spec.input.row_run_bytes // spec.itemsize, columns * sweep.stride)
+    return math.gcd(spec.row_run_bytes // spec.type.bytes, columns * sweep.stride)
 
 
 def input_lead(problem: Problem, columns: int) -> int:
     """The unused columns that bring the start of a patch of the input to a whole vector."""
-    return -problem.padding_before[-1] % column_run(spec_of(problem), columns)
-
-
-def patch_thread_map(spec: KernelSpec, patch: SharedBox, run: int, repeats: int, threads: int) -> ThreadMap:
-    """The patch has each channel `repeats` times over."""
-    if spec.input.along == "rows":
-        if patch.along == COLUMNS or run == 1:
-            return ThreadMap(patch.sizes, COLUMNS, run, threads)
-        depth = math.gcd(patch.sizes[CHANNELS], TRANSPOSED_CHANNELS)
-        return TransposingThreadMap(patch.sizes, COLUMNS, run, threads, depth)
-    width = math.gcd(spec.input.channel_run_bytes // spec.itemsize, patch.sizes[CHANNELS]) if repeats == 1 else 1
-    return ThreadMap(patch.sizes, CHANNELS, width, threads)
+    return -problem.padding_before[-1] % column_run(spec_of(problem).input, columns)
 
 
 def _evenly_spaced(first: Int, count: Int, stride: Value) -> Locate:
@@ -54,67 +43,52 @@ def _evenly_spaced(first: Int, count: Int, stride: Value) -> Locate:
     return locate
 
 
-def load_patch(
-    spec: KernelSpec,
-    patch: SharedBox,
-    address: Value,
-    thread_map: ThreadMap,
-    box: Box,
-    chip: Chip,
-    first_channel: Value,
-    repeats: int = 1,
-    lead: int = 0,
-) -> None:
-    """The patch begins `lead` columns before the box's first tap. A negative lead leaves out padding."""
-    input, window, zero = Strided("input", spec.input, spec.rank), Window(spec), constant(0, i64)
-    channels = parameter("input_channels", lambda problem: problem.input.shape[1])
+class Patch:
+    """A box's inputs with their halo in shared `memory`, and how so many `threads` copy them there.
 
-    def channel(index: Value, distance: int) -> tuple[Value, Value]:
-        at = (first_channel + index + distance) // repeats
-        return input.at_channel(zero, at), at < channels
+    It begins `lead` columns before the box's first tap: a negative lead leaves out padding. It has each channel
+    `repeats` times over, and one load brings a `run` of neighbouring columns.
+    """
 
-    def spatial(axis: int, sweep: Sweep) -> Locate:
-        corner = box.first[1 + axis] * sweep.stride - window.padding[axis] - (0 if axis else lead * sweep.dilation)
-        if spec.padding_mode == "zeros" and sweep.is_dense:
-            return _evenly_spaced(corner, window.input_size[axis], input.spatial[axis])
+    def __init__(self, spec: InputSpec, memory: SharedBox, threads: int, run: int, lead: int, repeats: int) -> None:
+        self.spec, self.memory, self._lead, self._repeats = spec, memory, lead, repeats
+        if spec.along != "rows":
+            width = math.gcd(spec.channel_run_bytes // spec.type.bytes, memory.sizes[CHANNELS]) if repeats == 1 else 1
+            self.thread_map = ThreadMap(memory.sizes, CHANNELS, width, threads)
+        elif memory.along == COLUMNS or run == 1:
+            self.thread_map = ThreadMap(memory.sizes, COLUMNS, run, threads)
+        else:
+            depth = math.gcd(memory.sizes[CHANNELS], TRANSPOSED_CHANNELS)
+            self.thread_map = TransposingThreadMap(memory.sizes, COLUMNS, run, threads, depth)
 
-        def locate(index: Value, distance: int) -> tuple[Value, Value | bool]:
-            at, exists = window.resolve(axis, corner + sweep.distance(index + distance))
-            return at.to(i64) * input.spatial[axis], exists
+    def load(self, address: Value, box: Box, first_channel: Value, chip: Chip) -> None:
+        """Starts the copy. `finish_copies` completes it."""
+        spec, input, zero = self.spec, InputView(self.spec), constant(0, i64)
+        channels = parameter("input_channels", lambda problem: problem.input.shape[1])
 
-        return locate
+        def channel(index: Value, distance: int) -> tuple[Value, Value]:
+            at = (first_channel + index + distance) // self._repeats
+            return input.at_channel(zero, at), at < channels
 
-    plain = repeats == 1 and not spec.input.block
-    locators = [_evenly_spaced(first_channel, channels, input.channel) if plain else channel]
-    locators += [spatial(*each) for each in enumerate(sweeps(spec))]
-    copy_in(
-        patch,
-        address,
-        spec.input.type,
-        input.start() + box.sample.to(i64) * input.row,
-        locators,
-        thread_map,
-        box.thread,
-        chip,
-    )
+        def spatial(axis: int, sweep: Sweep) -> Locate:
+            lead = 0 if axis else self._lead * sweep.dilation
+            corner = box.first[1 + axis] * sweep.stride - input.window.padding[axis] - lead
+            if spec.window.padding_mode == "zeros" and sweep.is_dense:
+                return _evenly_spaced(corner, input.window.input_size[axis], input.spatial[axis])
+            return lambda index, distance: input.along(axis, corner + sweep.distance(index + distance))
+
+        plain = self._repeats == 1 and not spec.block
+        locators = [_evenly_spaced(first_channel, channels, input.channel) if plain else channel]
+        locators += [spatial(*each) for each in enumerate(sweeps(spec.window))]
+        copy_in(self.memory, address, spec.type, input.at_row(box.sample), locators, self.thread_map, box.thread, chip)
 
 
 def load_taps(
-    spec: KernelSpec, table: SharedBox, address: Value, threads: int, box: Box, chip: Chip, lead: int = 0
+    spec: WeightSpec, table: SharedBox, address: Value, threads: int, box: Box, chip: Chip, lead: int
 ) -> None:
     """Each row of the table begins `lead` columns before the filter's, and has zeros where the filter has no tap."""
-    weight = Strided.weight(spec.weight, spec.taps, spec.flipped)
-
+    weight, thread_map = Strided.weight(spec), ThreadMap(table.sizes, COLUMNS, 1, threads)
     firsts: Sequence[Int] = box.first[CHANNELS], -lead, 0, 0
-    counts: Sequence[Int] = parameter("filters", lambda problem: problem.filters), *spec.taps[::-1]
+    counts: Sequence[Int] = parameter("filters", lambda problem: problem.filters), *spec.stored_taps[::-1]
     locators = [_evenly_spaced(*each) for each in zip(firsts, counts, (weight.row, *weight.spatial), strict=False)]
-    copy_in(
-        table,
-        address,
-        spec.weight.type,
-        weight.start(),
-        locators,
-        ThreadMap(table.sizes, COLUMNS, 1, threads),
-        box.thread,
-        chip,
-    )
+    copy_in(table, address, spec.type, weight.start(), locators, thread_map, box.thread, chip)

@@ -30,13 +30,13 @@ from tilewright.lang import (
 )
 from tilewright.problem import Ints, Problem, WeightGradient, layer_of, round_up
 from tilewright.targets import Chip
+from tilewright.tiles.core.access import Access
 from tilewright.tiles.core.box_memory import SharedBox
 from tilewright.tiles.core.divide import Divisor
-from tilewright.tiles.core.spec import PROMOTION_TERMS, Access, FallbackSpec, KernelSpec, spec_of
+from tilewright.tiles.core.spec import PROMOTION_TERMS, FallbackSpec, InputSpec, KernelSpec, WindowSpec, spec_of
 from tilewright.tiles.core.strided import Strided
-from tilewright.tiles.core.thread_map import ThreadMap
 from tilewright.tiles.direct.box_copy import finish_copies
-from tilewright.tiles.direct.box_loaders import column_run, load_patch, patch_thread_map
+from tilewright.tiles.direct.box_loaders import Patch, column_run
 from tilewright.tiles.direct.boxes import BoxTiling, box_grid, box_in_loop, sweeps
 from tilewright.tiles.epilogue.fallback import Sums, exact_weights
 
@@ -55,39 +55,27 @@ class WgradSpec:
 
     layer: KernelSpec
     output: Access
-    # One for the groups, and one for the parts of a split sum, if there are any.
-    batch_axes: int
     period: int | None
     fallback: FallbackSpec | None
 
     @classmethod
     def of(cls, problem: WeightGradient, period: int = PROMOTION_TERMS) -> WgradSpec:
-        output, is_long = problem.output, problem.terms > period * problem.splits
-        fallback = FallbackSpec.of(problem.fallback) if problem.fallback else None
-        return cls(spec_of(problem.layer), Access.of(output), len(output.batch), period if is_long else None, fallback)
+        long_period = period if problem.terms > period * problem.splits else None
+        return cls(spec_of(problem.layer), Access.of(problem.output), long_period, FallbackSpec.of(problem.fallback))
 
 
-@dataclass(frozen=True)
-class Factor:
-    """A patch of `view(problem)`'s input, which `spec` describes. It begins `lead` columns before the first tap."""
+class Factor(Patch):
+    """A patch of `view(problem)`'s input. `sizes` are its channels and the box's extents, and `layout` has the rest of
+    its `SharedBox`."""
 
-    spec: KernelSpec
-    view: View
-    patch: SharedBox
-    thread_map: ThreadMap
-    lead: int
-    repeats: int
-
-    @classmethod
-    def of(
-        cls, spec: KernelSpec, view: View, sizes: Ints, threads: int, lead: int = 0, repeats: int = 1, **layout: Any
-    ) -> Factor:
-        """`sizes` are the patch's channels, and the box's extents. `layout` has the rest of a `SharedBox`."""
+    def __init__(
+        self, spec: InputSpec, view: View, sizes: Ints, threads: int, lead: int = 0, repeats: int = 1, **layout: Any
+    ) -> None:
         channels, *extents = sizes[: spec.rank + 1]
-        run = column_run(spec, extents[0])
-        columns, *rest = (s.span(n) for s, n in zip(sweeps(spec), extents, strict=True))
-        patch = SharedBox(spec.input.type, (channels, round_up(lead + columns, run), *rest), **layout)
-        return cls(spec, view, patch, patch_thread_map(spec, patch, run, repeats, threads), lead, repeats)
+        self.view, run = view, column_run(spec, extents[0])
+        columns, *rest = (sweep.span(count) for sweep, count in zip(sweeps(spec.window), extents, strict=True))
+        memory = SharedBox(spec.type, (channels, round_up(lead + columns, run), *rest), **layout)
+        super().__init__(spec, memory, threads, run, lead, repeats)
 
 
 def gradient_view(problem: WeightGradient) -> Problem:
@@ -95,10 +83,10 @@ def gradient_view(problem: WeightGradient) -> Problem:
     return replace(layer, input=layer.output, padding=((0, 0),) * layer.rank)
 
 
-def gradient_spec(layer: KernelSpec) -> KernelSpec:
-    """With one tap, and the dilation that picks out a box's own outputs."""
-    ones, gaps = (1,) * layer.rank, tuple(sweep.gap for sweep in sweeps(layer))[::-1]
-    return replace(layer, input=layer.output, taps=ones, stride=ones, dilation=gaps, padding_mode="zeros")
+def gradient_spec(layer: KernelSpec, taps: Ints = ()) -> InputSpec:
+    """The output's gradient as an input: by default with one tap, and the dilation that picks out a box's outputs."""
+    ones, gaps = (1,) * layer.rank, tuple(sweep.gap for sweep in sweeps(layer.window))[::-1]
+    return InputSpec.through(layer.output, WindowSpec(taps or ones, ones, gaps, "zeros", layer.window.index_type))
 
 
 def box_count(problem: Problem, tiling: BoxTiling) -> int:
@@ -110,12 +98,13 @@ class BoxSums:
 
     def __init__(self, spec: WgradSpec, tiling: BoxTiling, factors: Sequence[Factor], split: Value, chip: Chip) -> None:
         self._tiling, self._factors, self._split, self._period, self._chip = tiling, factors, split, spec.period, chip
-        self._spec, self._layer, self._type, self._taps = spec, spec.layer, spec.output.type, math.prod(spec.layer.taps)
-        self.addresses = [shared("patch", factor.patch.bytes) for factor in factors]
+        self._spec, self._layer = spec, spec.layer
+        self._type, self._taps = spec.output.type, math.prod(spec.layer.window.taps)
+        self.addresses = [shared("patch", factor.memory.bytes) for factor in factors]
         self._count = parameter("boxes", lambda problem: box_count(factors[0].view(problem), tiling))
         self._splits = parameter("splits", lambda problem: problem.splits)
         first_group = [constant(0, i32)] if spec.layer.group else []
-        self._start = Strided("output", spec.output, 0, spec.batch_axes).start([*first_group, split])
+        self._start = Strided("output", spec.output).start([*first_group, split])
         with about(layer_of):
             self.channels = parameter("channels", lambda problem: problem.channels)
             self.filters = parameter("filters", lambda problem: problem.filters)
@@ -136,11 +125,10 @@ class BoxSums:
         """Each turn has the patches of the next box, from these channels on."""
         for number in loop(self._first, self._stop, self._splits, "box"):
             with about(self._factors[0].view):
-                box = box_in_loop(self._factors[0].spec, self._tiling, first_channels[0], number)
+                box = box_in_loop(self._factors[0].spec.window, self._tiling, first_channels[0], number)
             for factor, address, channel in zip(self._factors, self.addresses, first_channels, strict=True):
-                spec, patch, thread_map = factor.spec, factor.patch, factor.thread_map
                 with about(factor.view):
-                    load_patch(spec, patch, address, thread_map, box, self._chip, channel, factor.repeats, factor.lead)
+                    factor.load(address, box, channel, self._chip)
             finish_copies(self._chip)
             yield
             sync_block()
@@ -151,7 +139,7 @@ class BoxSums:
 
     def locate(self, filter: Value, channel: Int, tap: Int) -> Value:
         """A weight's index. The channel is one of the filter's own group, and taps run along the rows first."""
-        column = channel + tap * self.channels if self._layer.channels_fastest else channel * self._taps + tap
+        column = channel + tap * self.channels if self._layer.weight.channels_fastest else channel * self._taps + tap
         return filter * (self.channels * self._taps) + column
 
     def store(self, sums: Sums, locate: Callable[..., tuple[Value, Value]]) -> None:

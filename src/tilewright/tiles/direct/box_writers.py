@@ -13,8 +13,9 @@ from functools import cache
 
 from tilewright.lang import Int, Value, f32, i64, load, minimum, pack, store, sync_block, unpack, when
 from tilewright.problem import Ints
+from tilewright.tiles.core.access import Access
 from tilewright.tiles.core.box_memory import CHANNELS, COLUMNS, SharedBox, moved, run_type
-from tilewright.tiles.core.spec import Access, KernelSpec
+from tilewright.tiles.core.spec import KernelSpec
 from tilewright.tiles.core.strided import Strided
 from tilewright.tiles.core.thread_map import ThreadMap
 from tilewright.tiles.direct.boxes import Box, BoxTiling, gaps, output_extents, sweeps
@@ -31,16 +32,18 @@ def vector_width(spec: KernelSpec, access: Access, along: int, run: int) -> int:
     """How many elements of an aligned run one access can move."""
     if along == CHANNELS:
         return math.gcd(access.channel_run_bytes // access.type.bytes, run)
-    return math.gcd(access.row_run_bytes // access.type.bytes, run) if sweeps(spec)[0].gap == 1 else 1
+    return math.gcd(access.row_run_bytes // access.type.bytes, run) if sweeps(spec.window)[0].gap == 1 else 1
 
 
 class RunWriter:
     """Each thread applies the epilogue to its own runs and stores them, as vectors where the tensor allows."""
 
     def __init__(self, spec: KernelSpec, tiling: BoxTiling, along: int) -> None:
-        self._spec, self._sizes, self._along, self._epilogue = spec, tiling.sizes(spec), along, Epilogue(spec)
-        self._output, self._residual = Strided.output(spec), Strided.residual(spec) if spec.residual else None
-        self._extents, self._gaps = output_extents(spec), gaps(spec)
+        self._spec, self._sizes = spec, tiling.sizes(spec.window)
+        self._along, self._epilogue = along, Epilogue(spec.output)
+        self._output = Strided("output", spec.output)
+        self._residual = Strided("residual", spec.output.residual) if spec.output.residual else None
+        self._extents, self._gaps = output_extents(spec.window), gaps(spec.window)
 
     def store(self, box: Box, origin: Sequence[Value], runs: Runs, filter_stop: Int | None = None) -> None:
         """Sums from the box's filter `filter_stop` on are dropped."""
@@ -72,7 +75,7 @@ class RunWriter:
         @cache
         def address(tensor: Strided, offset: Ints) -> Value:
             if not offset:
-                return tensor.start() + box.sample.to(i64) * tensor.row
+                return tensor.at_row(box.sample)
             axis, outer = len(origin) - len(offset), address(tensor, offset[1:])
             distance, stride = offset[0] * self._gaps[axis], (tensor.channel, *tensor.spatial)[axis]
             if axis == CHANNELS and tensor.access.block:
@@ -112,11 +115,11 @@ class RunWriter:
 
 
 def staging(spec: KernelSpec, tiling: BoxTiling, along: int) -> SharedBox:
-    return SharedBox(f32, tiling.sizes(spec), along, staggered=(along + 1) % (spec.rank + 1))
+    return SharedBox(f32, tiling.sizes(spec.window), along, staggered=(along + 1) % (spec.rank + 1))
 
 
 def staged_thread_map(spec: KernelSpec, tiling: BoxTiling, threads: int) -> ThreadMap:
-    along, sizes = COLUMNS if spec.output.along == "rows" else CHANNELS, tiling.sizes(spec)
+    along, sizes = COLUMNS if spec.output.along == "rows" else CHANNELS, tiling.sizes(spec.window)
     return ThreadMap(sizes, along, vector_width(spec, spec.output, along, math.gcd(sizes[along], 8)), threads)
 
 

@@ -17,7 +17,7 @@ from tilewright.lang import Value, block_index, parameter, thread_index
 from tilewright.problem import Ints, Problem, ceil_div
 from tilewright.tiles.core.divide import Divisor, unravel
 from tilewright.tiles.core.settings import SameBits
-from tilewright.tiles.core.spec import KernelSpec, spec_of
+from tilewright.tiles.core.spec import WindowSpec, spec_of
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,8 @@ class BoxTiling:
     columns: int
     rows: SameBits[int]
 
-    def sizes(self, spec: KernelSpec) -> Ints:
-        return (self.filters, self.columns, self.rows, 1)[: spec.rank + 1]
+    def sizes(self, window: WindowSpec) -> Ints:
+        return (self.filters, self.columns, self.rows, 1)[: window.rank + 1]
 
 
 @dataclass(frozen=True)
@@ -63,30 +63,26 @@ class Sweep:
 
 
 @lru_cache(maxsize=256)
-def _sweeps(taps: Ints, stride: Ints, dilation: Ints) -> list[Sweep]:
-    return [Sweep(*each) for each in zip(taps, stride, dilation, strict=True)][::-1]
+def sweeps(window: WindowSpec) -> list[Sweep]:
+    return [Sweep(*each) for each in zip(window.taps, window.stride, window.dilation, strict=True)][::-1]
 
 
-def sweeps(spec: KernelSpec) -> list[Sweep]:
-    return _sweeps(spec.taps, spec.stride, spec.dilation)
-
-
-def three_sweeps(spec: KernelSpec) -> list[Sweep]:
+def three_sweeps(window: WindowSpec) -> list[Sweep]:
     """The axes that a problem lacks have one tap."""
-    return [*sweeps(spec), Sweep(1, 1, 1), Sweep(1, 1, 1)][:3]
+    return [*sweeps(window), Sweep(1, 1, 1), Sweep(1, 1, 1)][:3]
 
 
-def gaps(spec: KernelSpec) -> list[int]:
-    return [1, *(sweep.gap for sweep in sweeps(spec))]
+def gaps(window: WindowSpec) -> list[int]:
+    return [1, *(sweep.gap for sweep in sweeps(window))]
 
 
 def box_grid(problem: Problem, tiling: BoxTiling) -> list[int]:
     """How many boxes there are along each axis of one sample."""
-    spec = spec_of(problem)
+    window = spec_of(problem).window
     extents = problem.output.shape[1], *problem.output_size[::-1]
     return [
         min(gap, extent) * ceil_div(extent, gap * size)
-        for gap, extent, size in zip(gaps(spec), extents, tiling.sizes(spec), strict=True)
+        for gap, extent, size in zip(gaps(window), extents, tiling.sizes(window), strict=True)
     ]
 
 
@@ -104,14 +100,14 @@ class Box:
         return Box(self.first, sample, self.thread + (sample >> 31))
 
 
-def _corner(spec: KernelSpec, tiling: BoxTiling, number: Value, axes: range) -> tuple[list[Value], Value]:
+def _corner(window: WindowSpec, tiling: BoxTiling, number: Value, axes: range) -> tuple[list[Value], Value]:
     """Where a box starts along these axes, the first of which runs fastest, and its sample."""
 
     def count(axis: int) -> Divisor:
         return Divisor.declare("boxes", lambda problem: box_grid(problem, tiling)[axis])
 
     def start(axis: int, number: Value) -> Value:
-        size, gap = tiling.sizes(spec)[axis], gaps(spec)[axis]
+        size, gap = tiling.sizes(window)[axis], gaps(window)[axis]
         if gap == 1:
             return number * size
         turn, phase = Divisor.declare("phases", lambda problem: min(gap, problem.output_size[-axis])).divmod(number)
@@ -121,19 +117,19 @@ def _corner(spec: KernelSpec, tiling: BoxTiling, number: Value, axes: range) -> 
     return [start(*each) for each in zip(axes, numbers, strict=True)], sample
 
 
-def own_box(spec: KernelSpec, tiling: BoxTiling) -> Box:
+def own_box(window: WindowSpec, tiling: BoxTiling) -> Box:
     """The box of this block. The filters run fastest, so that blocks which share sectors are in flight together."""
-    return Box(*_corner(spec, tiling, block_index(), range(spec.rank + 1)), thread_index())
+    return Box(*_corner(window, tiling, block_index(), range(window.rank + 1)), thread_index())
 
 
-def box_in_loop(spec: KernelSpec, tiling: BoxTiling, first_filter: Value, number: Value) -> Box:
+def box_in_loop(window: WindowSpec, tiling: BoxTiling, first_filter: Value, number: Value) -> Box:
     """For a block that keeps to its filters, and takes several boxes of pixels."""
-    position, sample = _corner(spec, tiling, number, range(1, spec.rank + 1))
+    position, sample = _corner(window, tiling, number, range(1, window.rank + 1))
     return Box([first_filter, *position], sample, thread_index()).in_sample(sample)
 
 
-def output_extents(spec: KernelSpec) -> list[Value]:
+def output_extents(window: WindowSpec) -> list[Value]:
     def extent(dimension: int) -> Value:
         return parameter("output_extent", lambda problem: problem.output.shape[dimension])
 
-    return [extent(dimension) for dimension in (1, *range(-1, -1 - spec.rank, -1))]
+    return [extent(dimension) for dimension in (1, *range(-1, -1 - window.rank, -1))]

@@ -26,7 +26,7 @@ from tilewright.lang import (
 )
 from tilewright.tiles.core.fragment import Fragment
 from tilewright.tiles.core.schedule import Tile
-from tilewright.tiles.core.spec import KernelSpec
+from tilewright.tiles.core.spec import OutputSpec
 from tilewright.tiles.core.strided import nested_row_bytes
 
 # A thread's outputs, from their (pixel, filter) offsets in a fragment and their residuals.
@@ -56,7 +56,7 @@ _OPERATORS: dict[str, Callable[..., Value]] = {
 }
 
 
-def term_names(spec: KernelSpec) -> list[str]:
+def term_names(spec: OutputSpec) -> list[str]:
     return [name for name, *_ in spec.filter_terms] + (["exists"] if spec.padded_filters else [])
 
 
@@ -71,8 +71,8 @@ def _term_loader(name: str, type: Type, row_axes: int) -> Callable[[Value, Value
 class Epilogue:
     """The epilogue inside a kernel: declares its operands as arguments, and applies them to one sum at a time."""
 
-    def __init__(self, spec: KernelSpec) -> None:
-        self._spec, self.type = spec, i32 if spec.output.type == i32 else f32
+    def __init__(self, spec: OutputSpec) -> None:
+        self._spec, self.type = spec, i32 if spec.type == i32 else f32
         self._filters = parameter("filters", lambda problem: problem.filters)
         self._loaders = {term[0]: _term_loader(*term) for term in spec.filter_terms}
         self._alpha = number("alpha", self.type) if spec.scaled else None

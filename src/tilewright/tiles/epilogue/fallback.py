@@ -31,7 +31,7 @@ from tilewright.problem import Ints
 from tilewright.tiles.core.fragment import Fragment
 from tilewright.tiles.core.pixels import Pixels
 from tilewright.tiles.core.schedule import Tile
-from tilewright.tiles.core.spec import IEEE_PROMOTION_TERMS, FallbackSpec, KernelSpec
+from tilewright.tiles.core.spec import IEEE_PROMOTION_TERMS, FallbackSpec
 from tilewright.tiles.epilogue.terms import OutputTerms, Sum, WeightGradientTerms
 
 # A thread's sums, by their offsets from its first. The first axis is the filters.
@@ -127,9 +127,9 @@ def recomputed(
     return results
 
 
-def exact_fragment(spec: KernelSpec, fragment: Fragment, pixels: Pixels, tile: Tile) -> None:
+def exact_fragment(fallback: FallbackSpec | None, fragment: Fragment, pixels: Pixels, tile: Tile) -> None:
     """Recomputes, in place, a mainloop's sums that are NaN."""
-    if not spec.fallback:
+    if not fallback:
         return
 
     def sum_at(terms: OutputTerms, offsets: Sequence[Int]) -> Sum:
@@ -137,7 +137,7 @@ def exact_fragment(spec: KernelSpec, fragment: Fragment, pixels: Pixels, tile: T
         return terms.of(tile.batch, pixels.pixel(tile.pixels, pixel), tile.first_filter + filter)
 
     sums: Sums = {offset[::-1]: fragment[offset] for offset in fragment.registers}
-    exact = recomputed(spec.fallback, OutputTerms, sums, sum_at, Reach(FILTERS, fragment.size[1]))
+    exact = recomputed(fallback, OutputTerms, sums, sum_at, Reach(FILTERS, fragment.size[1]))
     for (filter, pixel), value in exact.items():
         array, index = fragment.registers[pixel, filter]
         array[index] = value

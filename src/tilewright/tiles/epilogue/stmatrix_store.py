@@ -8,7 +8,7 @@ from functools import partial
 from tilewright.lang import Value, unpack
 from tilewright.targets.nvidia import mma, stmatrix
 from tilewright.targets.nvidia.ptx import Instruction
-from tilewright.tiles.core.spec import KernelSpec
+from tilewright.tiles.core.spec import OutputSpec
 from tilewright.tiles.epilogue.epilogue import Outputs
 
 SIDE = 16
@@ -17,8 +17,8 @@ SIDE = 16
 _OFFSETS = [(across + pixel, filter) for across in (0, 8) for filter in (0, 8) for pixel in (0, 1)]
 
 
-def fits(spec: KernelSpec) -> bool:
-    return all(access.type.bytes == 2 for access in spec.epilogue_tensors)
+def fits(spec: OutputSpec) -> bool:
+    return all(access.type.bytes == 2 for access in spec.tensors)
 
 
 def lane_row(lane: Value) -> tuple[Value, Value]:
@@ -32,7 +32,7 @@ def lane_plane(lane: Value) -> tuple[Value, Value]:
 
 
 def _stage(
-    load: Instruction, store: Instruction, address: Value, spec: KernelSpec, outputs: Outputs, first_pixel: int
+    load: Instruction, store: Instruction, address: Value, spec: OutputSpec, outputs: Outputs, first_pixel: int
 ) -> None:
     """Puts a square of outputs in the place of their residuals, if they have any."""
     residuals: Sequence[Value | None] = [None] * len(_OFFSETS)
@@ -40,7 +40,7 @@ def _stage(
         residuals = unpack(load(address), spec.residual.type)
     values = [outputs(first_pixel + p, k, residual) for (p, k), residual in zip(_OFFSETS, residuals, strict=True)]
     pairs = zip(values[::2], values[1::2], strict=True)
-    store(address, *(stmatrix.pack(spec.output.type, *pair) for pair in pairs))
+    store(address, *(stmatrix.pack(spec.type, *pair) for pair in pairs))
 
 
 stage = partial(_stage, stmatrix.load_transposed, stmatrix.store_transposed)

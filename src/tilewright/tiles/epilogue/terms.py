@@ -15,11 +15,12 @@ from dataclasses import dataclass
 from tilewright.lang import Value, about, constant, f32, i32, i64, load, parameter, select
 from tilewright.problem import Ints, Problem
 from tilewright.tiles.core.divide import Divisor, unravel
+from tilewright.tiles.core.input_view import InputView
 from tilewright.tiles.core.pixels import Pixel
 from tilewright.tiles.core.spec import FallbackSpec
 from tilewright.tiles.core.strided import Strided, nested_row_bytes, stored_tap
 from tilewright.tiles.core.thread_map import digits
-from tilewright.tiles.core.window import Window, per_dimension
+from tilewright.tiles.core.window import per_dimension
 
 
 @dataclass(frozen=True)
@@ -46,10 +47,10 @@ class _Terms:
     """What the terms of a convolution and of its weight gradient share: the input, as each tap sees it."""
 
     def __init__(self, fallback: FallbackSpec) -> None:
-        self._fallback, self._spec, self._type = fallback, fallback.layer, fallback.layer.index_type
+        self._fallback, self._spec, self._type = fallback, fallback.layer, fallback.layer.window.index_type
         spec = fallback.layer
         with about(_layer):
-            self._input, self._window = Strided("input", spec.input, spec.rank, spec.batch_axes), Window(spec)
+            self._input = InputView(spec.input)
             self._channels = Divisor.declare("channels", lambda layer: layer.channels, self._type)
             self._filters = parameter("filters", lambda layer: layer.filters)
             self._group_filters = Divisor.declare("group_filters", lambda layer: layer.group_filters)
@@ -59,24 +60,13 @@ class _Terms:
             return per_dimension("output", self._spec.rank, lambda p: p.output_size, Divisor.declare, self._type)
 
     def _seen(
-        self,
-        sample: Value,
-        position: Sequence[Value],
-        tap: Sequence[Value],
-        channel: Value,
-        filter: Value,
-        wanted: Value,
+        self, image: Value, position: list[Value], tap: list[Value], channel: Value, filter: Value, wanted: Value
     ) -> tuple[Value, Value]:
         """The input that a tap sees of one of a filter's channels, and whether it lies inside the image."""
-        window, inside, place = self._window, wanted, []
-        for axis, corner in enumerate(window.corner(position)):
-            at, exists = window.resolve(axis, corner + tap[axis] * window.dilation[axis])
-            inside &= exists
-            place.append(at)
+        address, inside = self._input.seen(image, self._input.window.corner(position), tap, wanted)
         if self._spec.group:
             channel += self._group_filters.quotient(filter).to(self._type) * self._channels.value
-        address = self._input.at_channel(self._input.moved(sample, place), channel)
-        return load(self._spec.input.type, address, inside).to(f32), inside
+        return load(self._spec.input.type, self._input.at_channel(address, channel), inside).to(f32), inside
 
 
 class OutputTerms(_Terms):
@@ -86,9 +76,9 @@ class OutputTerms(_Terms):
         super().__init__(fallback)
         spec = self._spec
         with about(_layer):
-            self._weight = Strided.weight(spec.weight, fallback.stored_taps, spec.flipped, spec.batch_axes)
+            self._weight = Strided.weight(spec.weight)
         # The term that is least often padding.
-        self.middle = constant(_middle(spec.taps), self._type)
+        self.middle = constant(_middle(spec.window.taps), self._type)
 
     def of(self, batch: Sequence[Value], pixel: Pixel, filter: Value) -> Sum:
         spec, fallback, weight = self._spec, self._fallback, self._weight
@@ -99,7 +89,7 @@ class OutputTerms(_Terms):
         wanted = pixel.exists & (filter < self._filters)
         if not fallback.adds_zero_terms:
             wanted &= self._meets_padding(position)
-        image = self._input.start(batch) + sample.to(i64) * self._input.row
+        image = self._input.at_row(sample, batch)
         with about(_layer):
             axes = spec.weight.row_axes
             taps = weight.start(batch) + (
@@ -107,19 +97,19 @@ class OutputTerms(_Terms):
             )
 
         def term(index: Value) -> Value:
-            *tap, channel = digits(index, (*spec.taps[::-1], 1))
+            *tap, channel = digits(index, (*spec.window.taps[::-1], 1))
             seen, inside = self._seen(image, position, tap, channel, filter, wanted)
             is_term = inside if fallback.structural_padding else wanted
-            if fallback.interleaving:
-                tap[0] = stored_tap(fallback.interleaving, fallback.stored_taps, filter.to(self._type), tap[0])
-                is_term &= (tap[0] >= 0) & (tap[0] < fallback.stored_taps[-1])
+            if spec.weight.interleaving:
+                tap[0], is_stored = stored_tap(spec.weight, filter.to(self._type), tap[0])
+                is_term &= is_stored
             factor = load(spec.weight.type, weight.at_channel(weight.moved(taps, tap), channel), is_term)
             return select(is_term, seen * factor.to(f32), 0.0)
 
-        return Sum(self._channels.value * math.prod(spec.taps), term, wanted)
+        return Sum(self._channels.value * math.prod(spec.window.taps), term, wanted)
 
     def _meets_padding(self, position: Sequence[Value]) -> Value:
-        window, meets = self._window, []
+        window, meets = self._input.window, []
         for axis, corner in enumerate(window.corner(position)):
             last = corner + (window.taps[axis] - 1) * window.dilation[axis]
             meets.append((corner < 0) | (last >= window.input_size[axis]))
@@ -132,7 +122,7 @@ class WeightGradientTerms(_Terms):
     def __init__(self, fallback: FallbackSpec) -> None:
         super().__init__(fallback)
         with about(_layer):
-            self._gradient = Strided("output", self._spec.output, self._spec.rank)
+            self._gradient = Strided("output", self._spec.output)
             self._count = parameter("pixels", lambda layer: layer.pixels, self._type)
             # The term that is least often padding.
             self.middle = parameter("middle", lambda layer: _middle(layer.output_size) * layer.samples, self._type)
@@ -141,8 +131,8 @@ class WeightGradientTerms(_Terms):
 
     def of(self, weight: Value, wanted: Value) -> Sum:
         """`weight` is an index into the dense gradient."""
-        spec, taps, weight = self._spec, self._spec.taps[::-1], weight.to(self._type)
-        if spec.channels_fastest:
+        spec, taps, weight = self._spec, self._spec.window.taps[::-1], weight.to(self._type)
+        if spec.weight.channels_fastest:
             rest, channel = self._channels.divmod(weight)
             *tap, filter = digits(rest, (*taps, 1))
         else:
@@ -151,7 +141,7 @@ class WeightGradientTerms(_Terms):
 
         def term(index: Value) -> Value:
             sample, *position = unravel(index, self._sizes)
-            image = self._input.start() + sample.to(i64) * self._input.row
+            image = self._input.at_row(sample)
             seen, _ = self._seen(image, position, tap, channel, filter.to(i32), wanted)
             address = self._gradient.at_channel(self._gradient.pixel((), sample, position), filter)
             return seen * load(spec.output.type, address, wanted).to(f32)

@@ -13,7 +13,7 @@ from tilewright.lang import Value, f32, load, pack, store, sync_warp
 from tilewright.tiles.core.fragment import Fragment
 from tilewright.tiles.core.pixels import Pixels
 from tilewright.tiles.core.schedule import Tile
-from tilewright.tiles.core.spec import KernelSpec
+from tilewright.tiles.core.spec import OutputSpec
 from tilewright.tiles.core.strided import Strided
 from tilewright.tiles.epilogue import stmatrix_store
 from tilewright.tiles.epilogue.epilogue import Epilogue, Outputs, term_names
@@ -23,13 +23,13 @@ from tilewright.tiles.epilogue.output_iterator import OutputIterator, Rectangle,
 class WarpBuffer:
     """One warp's shared memory, for fragments of this size. `offsets` places its parts, in bytes."""
 
-    def __init__(self, spec: KernelSpec, pixels: int, filters: int) -> None:
+    def __init__(self, spec: OutputSpec, pixels: int, filters: int) -> None:
         self.spec, self.rectangle = spec, Rectangle(pixels, filters)
-        sizes = {"output": self.rectangle.buffer_bytes(spec.output.type), "output table": self.rectangle.table_bytes}
+        sizes = {"output": self.rectangle.buffer_bytes(spec.type), "output table": self.rectangle.table_bytes}
         if spec.residual:
             sizes["residual table"] = self.rectangle.table_bytes
             # Otherwise each output just takes the place of its residual.
-            if spec.residual.type.bytes != spec.output.type.bytes:
+            if spec.residual.type.bytes != spec.type.bytes:
                 sizes["residual"] = self.rectangle.buffer_bytes(spec.residual.type)
         sizes |= dict.fromkeys(term_names(spec), filters * f32.bytes)
         self.offsets, self.bytes = {"residual": 0}, 0
@@ -50,8 +50,8 @@ class WarpWriter:
         def iterator(name: str, tensor: Strided) -> OutputIterator:
             return OutputIterator(tensor, self._rectangle, self._parts[name], self._parts[f"{name} table"], lane, lanes)
 
-        self._output = iterator("output", Strided.output(spec))
-        self._residual = iterator("residual", Strided.residual(spec)) if spec.residual else None
+        self._output = iterator("output", Strided("output", spec))
+        self._residual = iterator("residual", Strided("residual", spec.residual)) if spec.residual else None
         if self._residual:
             self._residual.clear_mask(~self._epilogue.adds_residual)
 

@@ -19,7 +19,7 @@ from tilewright.lang import Int, Value, Variable, loop, parameter
 from tilewright.problem import Ints, Problem, ceil_div, round_up
 from tilewright.tiles.core.divide import Divisor, unravel
 from tilewright.tiles.core.pixels import Pixel
-from tilewright.tiles.core.spec import KernelSpec
+from tilewright.tiles.core.spec import WindowSpec
 from tilewright.tiles.core.window import per_dimension
 from tilewright.tiles.sm90.taps import Tap, TapRanges
 
@@ -73,7 +73,7 @@ def band_geometry(problem: Problem, shared_dimensions: int, bands: int, run: int
 class Bands:
     """The `Pixels` of an image whose bands are laid end to end: a tile is a run of places along that line."""
 
-    def __init__(self, spec: KernelSpec, pixels: int, geometry: Callable[[Problem], BandGeometry]) -> None:
+    def __init__(self, spec: WindowSpec, pixels: int, geometry: Callable[[Problem], BandGeometry]) -> None:
         self.pixels, self._geometry = pixels, geometry
         self._periods = per_dimension("period", spec.rank, lambda p: geometry(p).periods, parameter)
         self._taps = per_dimension("taps", spec.rank, lambda problem: problem.taps, parameter)

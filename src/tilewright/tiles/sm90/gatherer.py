@@ -35,12 +35,12 @@ from tilewright.targets.nvidia.halves import same_halves
 from tilewright.targets.nvidia.loads import load_with_neighbours
 from tilewright.targets.nvidia.mma import round_to_tf32
 from tilewright.targets.nvidia.threads import LANES
+from tilewright.tiles.core.input_view import InputView
 from tilewright.tiles.core.pixels import Pixel
 from tilewright.tiles.core.schedule import Tile
 from tilewright.tiles.core.smem_layouts import KMajor, chunk_address
-from tilewright.tiles.core.spec import KernelSpec, spec_of
-from tilewright.tiles.core.strided import Strided, chunk_channels, finish_chunk, load_chunks, load_unit
-from tilewright.tiles.core.window import Window
+from tilewright.tiles.core.spec import InputSpec, spec_of
+from tilewright.tiles.core.strided import chunk_channels, finish_chunk, load_chunks, load_unit
 from tilewright.tiles.sm90.bands import Bands
 from tilewright.tiles.sm90.pipeline import Stage
 from tilewright.tiles.sm90.taps import Tap
@@ -67,14 +67,14 @@ def can_load_pairs(problem: Problem) -> bool:
     )
 
 
-def loads_per_run(spec: KernelSpec, depth: int) -> int:
+def loads_per_run(spec: InputSpec, depth: int) -> int:
     if spec.fold:
         return math.prod(spec.fold) * (spec.thin_channels or 0)
-    return depth * spec.itemsize // load_unit(spec.input, spec.input.type).bytes
+    return depth * spec.type.bytes // load_unit(spec, spec.type).bytes
 
 
-def runs_per_thread(spec: KernelSpec, depth: int, run: int, registers: int) -> int:
-    each = loads_per_run(spec, depth) * (4 if spec.input.along == "vectors" and not spec.fold else 1)
+def runs_per_thread(spec: InputSpec, depth: int, run: int, registers: int) -> int:
+    each = loads_per_run(spec, depth) * (4 if spec.along == "vectors" and not spec.fold else 1)
     # Packing single elements, or rounding them to TF32, takes registers of its own.
     each += each // 2 if run == 1 and not spec.fold else 0
     return max(min((registers - LOOP_REGISTERS) // (each + RUN_REGISTERS), MAX_RUNS), 1)
@@ -86,11 +86,11 @@ class Gatherer:
     blocks = 1
 
     def __init__(
-        self, spec: KernelSpec, layout: KMajor, bands: Bands, run: int, runs: int, warp: Value, warps: int
+        self, spec: InputSpec, is_tf32: bool, layout: KMajor, bands: Bands, run: int, runs: int, warp: Value, warps: int
     ) -> None:
-        self._spec, self._type, self._bands, self._window = spec, spec.input.type, bands, Window(spec)
+        self._spec, self._type, self._bands, self._input = spec, spec.type, bands, InputView(spec)
         self.layout, self._run, self._warp_places, self._warps = layout, run, runs * run * LANES, warps
-        self._input = Strided("input", spec.input, spec.rank)
+        self._prepare = round_to_tf32 if is_tf32 else None
         self._channels = parameter("channels", lambda problem: problem.channels)
         # The warps take their places in rotation, carrying on from patch to patch, so that none has more to do.
         self._next = Variable("next_share", warp)
@@ -139,15 +139,11 @@ class Gatherer:
     def _finish(self, chunk: Sequence[Value], side: Int) -> Value:
         if isinstance(side, Value):
             return pack([same_halves(*words, side) for words in zip(chunk[::2], chunk[1::2], strict=True)])
-        return finish_chunk(chunk, self._type, round_to_tf32 if self._spec.is_tf32 else None)
+        return finish_chunk(chunk, self._type, self._prepare)
 
     def _address(self, place: Pixel, patch: Tap, within_fold: tuple[int, ...]) -> tuple[Value, Value]:
-        window, position, wanted = self._window, [], place.exists
-        for axis, at in enumerate(window.corner(place.position)):
-            index, inside = window.resolve(axis, at + patch[axis] * window.dilation[axis] + within_fold[axis])
-            position.append(index)
-            wanted &= inside
-        return self._input.pixel((), place.sample, position), wanted
+        corner = [at + by for at, by in zip(self._input.window.corner(place.position), within_fold, strict=True)]
+        return self._input.seen(self._input.at_row(place.sample), corner, patch, place.exists)
 
     def _step_channels(self, place: Pixel, patch: Tap, channel: Value, remaining: Value | None) -> Loaded:
         address, wanted = self._address(place, patch, (0,) * len(patch))
@@ -163,7 +159,7 @@ class Gatherer:
         """A thin input's few channels, for each of the taps that are folded into one."""
         spec, values, width = self._spec, [], chunk_channels(self._type)
         offsets = [
-            range(0, dilation, dilation // taps) for taps, dilation in zip(spec.fold, spec.dilation, strict=True)
+            range(0, dilation, dilation // taps) for taps, dilation in zip(spec.fold, spec.window.dilation, strict=True)
         ]
         for within_fold in itertools.product(*offsets):
             address, wanted = self._address(place, patch, within_fold[::-1])

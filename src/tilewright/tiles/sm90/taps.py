@@ -11,7 +11,6 @@ from tilewright.problem import Problem, ceil_div
 from tilewright.tiles.core.divide import Divisor
 from tilewright.tiles.core.pixels import Pixels
 from tilewright.tiles.core.schedule import Tile
-from tilewright.tiles.core.spec import KernelSpec
 from tilewright.tiles.core.tiling import Tiling
 from tilewright.tiles.core.window import Window
 
@@ -82,10 +81,10 @@ class LiveTaps:
     dimensions, read slices for rows.
     """
 
-    def __init__(self, spec: KernelSpec, tiling: Tiling, window: Window, pixels: Pixels) -> None:
+    def __init__(self, tiling: Tiling, window: Window, pixels: Pixels) -> None:
         self._window, self._pixels = window, pixels
         self._cluster_pixels = tiling.pixels * tiling.blocks_sharing_filters
-        if spec.rank:
+        if window.taps:
             self._dilation = Divisor.declare("row_dilation", lambda problem: problem.dilation[0])
             self._rows_before = parameter("rows_before", lambda problem: _live_rows(problem).start)
             self._last_live_row = parameter("last_live_row", lambda problem: _live_rows(problem).stop - 1)

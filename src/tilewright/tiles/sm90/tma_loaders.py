@@ -19,7 +19,7 @@ from tilewright.tiles.core.divide import Divisor, unravel
 from tilewright.tiles.core.pixels import STRIP_WIDTH, LinearPixels, Strips
 from tilewright.tiles.core.schedule import Tile
 from tilewright.tiles.core.smem_layouts import KMajor, MnMajor
-from tilewright.tiles.core.spec import KernelSpec
+from tilewright.tiles.core.spec import KernelSpec, WeightSpec
 from tilewright.tiles.core.tensor_maps import box_map, declare_map, geometry
 from tilewright.tiles.core.tiling import Tiling
 from tilewright.tiles.core.window import Window, per_dimension
@@ -63,11 +63,11 @@ class Source:
 
 
 def _box_map(spec: KernelSpec, name: str, tensor: Callable[[Problem], Tensor], *box: int) -> Value:
-    return declare_map(f"{name}_map", lambda p: box_map(tensor(p), *box, rounds_to_tf32=spec.is_tf32))
+    return declare_map(f"{name}_map", lambda p: box_map(tensor(p), *box, rounds_to_tf32=spec.product.is_tf32))
 
 
-def _stored_tap(spec: KernelSpec, tap: Sequence[Int]) -> Sequence[Int]:
-    return [count - 1 - at for count, at in zip(spec.taps[::-1], tap, strict=True)] if spec.flipped else tap
+def _stored_tap(weight: WeightSpec, tap: Sequence[Int]) -> Sequence[Int]:
+    return [count - 1 - at for count, at in zip(weight.stored_taps[::-1], tap, strict=True)] if weight.flipped else tap
 
 
 class RowLoader:
@@ -80,17 +80,12 @@ class RowLoader:
 
     def locate(self, tile: Tile) -> Source:
         start = self._side.share_start(tile)
-        return Source([self._side.first_row(tile) + start, *tile.batch[: self._spec.batch_axes]], start)
+        return Source([self._side.first_row(tile) + start, *tile.batch[: self._spec.input.batch_axes]], start)
 
     def load(self, stage: Stage, source: Source, channel: Value, tap: Sequence[Int]) -> None:
         destination = stage[self].shifted(source.row).address
-        tma.load(
-            self._map,
-            destination,
-            stage.full,
-            self._access.map_coordinates(channel, [*_stored_tap(self._spec, tap), *source.coordinates]),
-            self.blocks,
-        )
+        at = self._access.map_coordinates(channel, [*_stored_tap(self._spec.weight, tap), *source.coordinates])
+        tma.load(self._map, destination, stage.full, at, self.blocks)
 
 
 class TransposedLoader:
@@ -103,11 +98,11 @@ class TransposedLoader:
         self._map = _box_map(spec, side.name, lambda problem: side.tensor(problem).transposed(), *box)
 
     def locate(self, tile: Tile) -> Source:
-        coordinates = [self._side.first_row(tile), *tile.batch[: self._spec.batch_axes]]
+        coordinates = [self._side.first_row(tile), *tile.batch[: self._spec.input.batch_axes]]
         return Source(coordinates, tile.rank * self._share if self.blocks > 1 else 0)
 
     def load(self, stage: Stage, source: Source, channel: Value, tap: Sequence[Int]) -> None:
-        (first_row, *batch), tap = source.coordinates, _stored_tap(self._spec, tap)
+        (first_row, *batch), tap = source.coordinates, _stored_tap(self._spec.weight, tap)
         for row in range(0, self.layout.rows, self.layout.panel_rows):
             destination = stage[self].shifted(row).address + source.row * self.layout.depth_offset_bytes(1)
             at = [first_row + row, *tap, channel + source.row, *batch]
@@ -124,7 +119,7 @@ def im2col_corners(problem: Problem) -> tuple[Ints, Ints]:
 def _im2col_map(spec: KernelSpec, channels: int, pixels: int) -> Value:
     def map(problem: Problem) -> Im2colMap:
         walk = *im2col_corners(problem), problem.stride[::-1]
-        return Im2colMap(*geometry(problem.input), (channels, pixels), *walk, rounds_to_tf32=spec.is_tf32)
+        return Im2colMap(*geometry(problem.input), (channels, pixels), *walk, rounds_to_tf32=spec.product.is_tf32)
 
     return declare_map("input_map", map)
 
@@ -151,15 +146,16 @@ class WgradTmaLoader:
     """A weight gradient's columns: what each tap sees of each channel, from the pixels that one step sums over."""
 
     def __init__(self, spec: KernelSpec, depth: int, side: Side) -> None:
-        layer, panel_rows = spec.layer, spec.panel_rows
+        layer, panel_rows = spec.layer, spec.weight.panel_rows
         assert layer is not None
         assert panel_rows is not None
         self._side, self.blocks, self._share = side, side.blocks, depth // side.blocks
         self.layout = MnMajor(side.rows, depth, layer.itemsize, panel_rows)
         self._grouped, self._last_panel = bool(layer.group), parameter("last", lambda p: (p.filters - 1) & -panel_rows)
         with about(layer_of):
-            self._map, self._window = _im2col_map(layer, panel_rows, self._share), Window(layer)
-            self._runs, channels = LinearPixels(layer, 1), Divisor.declare("channels", lambda problem: problem.channels)
+            self._map, self._window = _im2col_map(layer, panel_rows, self._share), Window(layer.window)
+            self._runs = LinearPixels(layer.window, 1)
+            channels = Divisor.declare("channels", lambda problem: problem.channels)
             self._sizes = [channels, *per_dimension("taps", layer.rank, lambda p: p.taps, Divisor.declare)[:-1]]
 
     def locate(self, tile: Tile) -> Source:
@@ -182,7 +178,7 @@ class WgradTmaLoader:
 
 def patch_layout(spec: KernelSpec, pixels: int, depth: int) -> KMajor:
     """The inputs that a strip's taps read in one slice, row by row."""
-    *_, down, across = ((taps - 1) * dilation for taps, dilation in zip(spec.taps, spec.dilation, strict=True))
+    down, across = ((spec.window.taps[axis] - 1) * spec.window.dilation[axis] for axis in (-2, -1))
     width = STRIP_WIDTH + across
     return KMajor(width * (pixels // STRIP_WIDTH + down), depth, spec.itemsize, pitch=width)
 
@@ -193,7 +189,8 @@ class PatchLoader:
     blocks = 1
 
     def __init__(self, spec: KernelSpec, depth: int, strips: Strips) -> None:
-        self._strips, self._access, self._dilation, self._window = strips, spec.input, spec.dilation, Window(spec)
+        self._strips, self._access = strips, spec.input
+        self._dilation, self._window = spec.window.dilation, Window(spec.window)
         self.layout = layout = patch_layout(spec, strips.pixels, depth)
         self._map = _box_map(
             spec, "input", lambda problem: problem.input, depth, layout.pitch, layout.rows // layout.pitch
@@ -207,12 +204,8 @@ class PatchLoader:
         """`slice_tap` is empty in two dimensions."""
         column, row, *slices, sample = source.coordinates
         slices = [at + tap * self._dilation[0] for at, tap in zip(slices, slice_tap, strict=True)]
-        tma.load(
-            self._map,
-            stage[self].address,
-            stage.full,
-            self._access.map_coordinates(channel, [column, row, *slices, sample]),
-        )
+        at = self._access.map_coordinates(channel, [column, row, *slices, sample])
+        tma.load(self._map, stage[self].address, stage.full, at)
 
     def tap_offset(self, row: Int, column: Int) -> Int:
         """The pixel of the patch at which a tap's view of it begins."""

@@ -17,10 +17,11 @@ from tilewright.targets.nvidia import mbarrier, tma, wgmma
 from tilewright.targets.nvidia.dialect import SHARED_ALIGNMENT_BYTES
 from tilewright.targets.nvidia.swizzle import swizzled
 from tilewright.targets.nvidia.tensor_map import TensorMap
+from tilewright.tiles.core.access import Access
 from tilewright.tiles.core.fragment import Fragment
 from tilewright.tiles.core.pixels import LinearPixels, Strips
 from tilewright.tiles.core.schedule import Tile
-from tilewright.tiles.core.spec import Access, KernelSpec
+from tilewright.tiles.core.spec import OutputSpec
 from tilewright.tiles.core.tensor_maps import box_map, declare_map
 from tilewright.tiles.core.tiling import HopperTiling
 from tilewright.tiles.epilogue import stmatrix_store
@@ -37,36 +38,36 @@ Piece = tuple[int, int]
 Stager = Callable[[int, int, Outputs, int], None]
 
 
-def takes(spec: KernelSpec) -> bool:
+def takes(spec: OutputSpec) -> bool:
     # TMA stores whole 16-byte chunks, even where a row of the tensor ends inside one.
-    plain = all(access.suits_tma and (access.block or 0) % wgmma.ROWS == 0 for access in spec.epilogue_tensors)
-    return stmatrix_store.fits(spec) and (spec.stores_planes or (plain and spec.output.along == "vectors"))
+    plain = all(access.suits_tma and (access.block or 0) % wgmma.ROWS == 0 for access in spec.tensors)
+    return stmatrix_store.fits(spec) and (spec.has_planes or (plain and spec.along == "vectors"))
 
 
-def _group_bytes(spec: KernelSpec, tiling: HopperTiling) -> int:
-    return math.prod(tiling.group_shape) * spec.output.type.bytes // tiling.store_passes
+def _group_bytes(spec: OutputSpec, tiling: HopperTiling) -> int:
+    return math.prod(tiling.group_shape) * spec.type.bytes // tiling.store_passes
 
 
-def staging_bytes(spec: KernelSpec, tiling: HopperTiling) -> int:
+def staging_bytes(spec: OutputSpec, tiling: HopperTiling) -> int:
     return CONSUMER_GROUPS * (_group_bytes(spec, tiling) + (mbarrier.BYTES if spec.residual else 0))
 
 
-def piece_pixels(spec: KernelSpec, tiling: HopperTiling) -> int:
+def piece_pixels(spec: OutputSpec, tiling: HopperTiling) -> int:
     """A piece is what one TMA store writes: 64 filters of this many pixels."""
     pixels = min(tiling.pixels, tiling.pixels * (tiling.group_shape[0] // wgmma.ROWS) // tiling.store_passes)
     # A row of the buffer must be one span of a swizzle.
-    return math.gcd(pixels, wgmma.ROWS) if spec.stores_planes else pixels
+    return math.gcd(pixels, wgmma.ROWS) if spec.has_planes else pixels
 
 
 class TmaWriter:
     """Transposes a warpgroup's outputs into shared memory, from where TMA stores those that are inside the output."""
 
     def __init__(
-        self, spec: KernelSpec, tiling: HopperTiling, pixels: LinearPixels | Strips, roles: CooperativeRoles
+        self, spec: OutputSpec, tiling: HopperTiling, pixels: LinearPixels | Strips, roles: CooperativeRoles
     ) -> None:
         self._spec, self._pixels, self._roles, self._epilogue = spec, pixels, roles, Epilogue(spec)
         self._piece_pixels, self._group_bytes = piece_pixels(spec, tiling), _group_bytes(spec, tiling)
-        self._piece_bytes = self._piece_pixels * wgmma.ROWS * spec.output.type.bytes
+        self._piece_bytes = self._piece_pixels * wgmma.ROWS * spec.type.bytes
         self._map = declare_map("output_map", lambda problem: self._tensor_map(problem.output))
         buffers = shared("staging", CONSUMER_GROUPS * self._group_bytes, SHARED_ALIGNMENT_BYTES)
         self._buffer = buffers + roles.group * self._group_bytes
@@ -97,7 +98,7 @@ class TmaWriter:
             tma.fence_proxy()
             roles.sync_group()
             with when(roles.leads_group()):
-                for buffer, at in self._copies(self._spec.output, tile, pieces):
+                for buffer, at in self._copies(self._spec, tile, pieces):
                     tma.store(self._map, buffer, at)
                 tma.commit_stores()
 
@@ -110,8 +111,8 @@ class TmaWriter:
     def _stager(self) -> Stager:
         spec, (pixel, filter) = self._spec, stmatrix_store.lane_row(self._roles.lane)
         filter += self._roles.warp_in_group * wgmma.WARP_ROWS
-        row_bytes = wgmma.ROWS * spec.output.type.bytes
-        offset = swizzled(pixel * row_bytes + filter * spec.output.type.bytes, row_bytes)
+        row_bytes = wgmma.ROWS * spec.type.bytes
+        offset = swizzled(pixel * row_bytes + filter * spec.type.bytes, row_bytes)
         row = (self._buffer + offset).named("staging_row")
         return lambda piece, step, *square: stmatrix_store.stage(row + (piece + step * row_bytes), spec, *square)
 
@@ -126,7 +127,7 @@ class TmaWriter:
         with when(self._roles.leads_group()):
             tma.wait_for_stores()
             mbarrier.arrive_expecting(self._landed, self._group_bytes)
-            for buffer, (first, *rest) in self._copies(self._spec.epilogue_tensors[-1], tile, pieces):
+            for buffer, (first, *rest) in self._copies(self._spec.tensors[-1], tile, pieces):
                 at = [select(self._epilogue.adds_residual, first, _NOWHERE), *rest]
                 tma.load(self._residual_map, buffer, self._landed, at)
 
@@ -159,7 +160,7 @@ class PlaneTmaWriter(TmaWriter):
     def _stager(self) -> Stager:
         spec, (pixel, filter) = self._spec, stmatrix_store.lane_plane(self._roles.lane)
         filter += self._roles.warp_in_group * wgmma.WARP_ROWS
-        size, row_bytes = spec.output.type.bytes, self._piece_pixels * spec.output.type.bytes
+        size, row_bytes = spec.type.bytes, self._piece_pixels * spec.type.bytes
         rows = {
             step: self._buffer + swizzled(filter * row_bytes + (pixel + step) * size, row_bytes)
             for step in range(0, self._piece_pixels, stmatrix_store.SIDE)

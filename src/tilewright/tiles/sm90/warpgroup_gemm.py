@@ -17,17 +17,17 @@ from tilewright.targets.nvidia import mma, wgmma
 from tilewright.tiles.core.fragment import Fragment
 from tilewright.tiles.core.promotion import clear, promote, promoted_steps
 from tilewright.tiles.core.smem_layouts import SharedTile
-from tilewright.tiles.core.spec import PROMOTION_TERMS, KernelSpec
+from tilewright.tiles.core.spec import PROMOTION_TERMS, ProductSpec
 from tilewright.tiles.core.tiling import HopperTiling
 from tilewright.tiles.sm90.pipeline import Pipeline, Stage
 from tilewright.tiles.sm90.roles import CooperativeRoles
 
 
-def _keeps_totals(spec: KernelSpec) -> bool:
+def _keeps_totals(spec: ProductSpec) -> bool:
     return spec.long_sum or spec.is_fp8
 
 
-def sum_registers(spec: KernelSpec, tiling: HopperTiling) -> int:
+def sum_registers(spec: ProductSpec, tiling: HopperTiling) -> int:
     rows, columns = tiling.group_shape
     return rows // wgmma.ROWS * columns // 2 * (2 if _keeps_totals(spec) else 1)
 
@@ -36,10 +36,10 @@ class WarpgroupGemm:
     """One tile's accumulators, and the wgmma calls that add pipeline stages to them and release those stages."""
 
     def __init__(
-        self, spec: KernelSpec, tiling: HopperTiling, roles: CooperativeRoles, pipelines: Sequence[Pipeline]
+        self, spec: ProductSpec, tiling: HopperTiling, roles: CooperativeRoles, pipelines: Sequence[Pipeline]
     ) -> None:
-        assert spec.product_types is not None
-        self._types = spec.product_types if tiling.on_rows == "pixels" else spec.product_types[::-1]
+        assert spec.types is not None
+        self._types = spec.types if tiling.on_rows == "pixels" else spec.types[::-1]
         self._spec, self._tiling, self._roles = spec, tiling, roles
         rows, self._columns = tiling.group_shape
         blocks, length = range(rows // wgmma.ROWS), self._columns // 2

@@ -12,11 +12,11 @@ from typing import Protocol
 from tilewright.lang import Int, Type, Value, Variable, constant, i32, i64, parameter, select, u32
 from tilewright.problem import Ints, Problem, WgradGemm, ceil_div
 from tilewright.tiles.core.divide import Divisor, unravel
+from tilewright.tiles.core.input_view import InputView
 from tilewright.tiles.core.pixels import Pixels
 from tilewright.tiles.core.schedule import Tile
-from tilewright.tiles.core.spec import KernelSpec
+from tilewright.tiles.core.spec import InputSpec, WeightSpec, WindowSpec
 from tilewright.tiles.core.strided import Strided, chunk_channels
-from tilewright.tiles.core.window import Window
 
 MASK_BITS = 32
 
@@ -92,8 +92,10 @@ class Operand(Protocol):
 
     # What the values become in shared memory.
     type: Type
-    tensor: Strided
     channels: Value
+
+    @property
+    def tensor(self) -> Strided: ...
 
     def cursor(self, start: Value, step: int) -> Cursor: ...
 
@@ -113,11 +115,10 @@ def _chunk_stride(tensor: Strided, type: Type) -> Value:
 class Filters:
     """Filters that come in vectors are a matrix, in which each tap follows the one before. Others may lie anyhow."""
 
-    def __init__(self, spec: KernelSpec, type: Type) -> None:
-        self.type = type
-        self.tensor = Strided.weight(spec.weight, spec.taps, spec.flipped, spec.batch_axes)
+    def __init__(self, spec: WeightSpec, type: Type, index_type: Type) -> None:
+        self.type, self.tensor = type, Strided.weight(spec)
         self._filters = parameter("filters", lambda problem: problem.filters)
-        self.channels = parameter("terms", lambda problem: problem.weight.shape[1], spec.index_type)
+        self.channels = parameter("terms", lambda problem: problem.weight.shape[1], index_type)
 
     def cursor(self, start: Value, step: int) -> Cursor:
         stride = _chunk_stride(self.tensor, self.type)
@@ -128,25 +129,24 @@ class Filters:
     def row(self, tile: Tile, index: Value, below: int) -> Row:
         # A thread's rows then share one pointer, and differ by multiples of an argument.
         filter, pitch = tile.first_filter + index, self.tensor.row
-        start = self.tensor.start(tile.batch) + filter.to(i64) * pitch
+        start = self.tensor.at_row(filter, tile.batch)
         return lambda cursor: (start + cursor.offset + pitch * below, filter < self._filters - below)
 
     def channel(self, tile: Tile, cursor: Cursor) -> Int:
         return 0
 
 
-def has_tap_masks(spec: KernelSpec) -> bool:
-    return spec.padding_mode == "zeros" and sum(spec.taps) <= MASK_BITS
+def has_tap_masks(window: WindowSpec) -> bool:
+    return window.padding_mode == "zeros" and sum(window.taps) <= MASK_BITS
 
 
 class Image:
     """What the taps see from each output pixel. With no taps, it is a matrix."""
 
-    def __init__(self, spec: KernelSpec, type: Type, pixels: Pixels) -> None:
-        self._spec, self.type, self._pixels, self._window = spec, type, pixels, Window(spec)
-        self.tensor = Strided("input", spec.input, spec.rank, spec.batch_axes)
-        self.channels = parameter("channels", lambda problem: problem.channels, spec.index_type)
-        self._by_masks = has_tap_masks(spec)
+    def __init__(self, spec: InputSpec, type: Type, pixels: Pixels) -> None:
+        self._spec, self.type, self._pixels, self.tensor = spec, type, pixels, InputView(spec)
+        self.channels = parameter("channels", lambda problem: problem.channels, spec.window.index_type)
+        self._window, self._by_masks = self.tensor.window, has_tap_masks(spec.window)
 
     def cursor(self, start: Value, step: int) -> Cursor:
         # Without masks the taps are placed row by row, and add nothing to the offset.
@@ -159,13 +159,15 @@ class Image:
 
     def row(self, tile: Tile, index: Value, below: int) -> Row:
         pixel = self._pixels.pixel(tile.pixels, index + below)
-        sample = self.tensor.start(tile.batch) + pixel.sample.to(i64) * self.tensor.row
+        sample = self.tensor.at_row(pixel.sample, tile.batch)
         if isinstance(tile.first_channel, Value) and not self.tensor.access.block:
             sample = self.tensor.at_channel(sample, tile.first_channel)
         if not self._spec.rank:
             return lambda cursor: (sample + cursor.offset, pixel.exists)
         corner = self._window.corner(pixel.position)
-        return (self._masked_row if self._by_masks else self._resolved_row)(sample, corner, pixel.exists)
+        if self._by_masks:
+            return self._masked_row(sample, corner, pixel.exists)
+        return lambda cursor: self.tensor.seen(sample + cursor.offset, corner, cursor.digits[1:], pixel.exists)
 
     def channel(self, tile: Tile, cursor: Cursor) -> Int:
         blocked = self.tensor.access.block
@@ -173,7 +175,7 @@ class Image:
 
     def _masked_row(self, sample: Value, corner: list[Value], exists: Value) -> Row:
         """One bit for each tap of each dimension says whether it is inside the input."""
-        taps, mask = self._spec.taps[::-1], constant(0, u32)
+        taps, mask = self._spec.window.taps[::-1], constant(0, u32)
         fields = [sum(taps[:axis]) for axis in range(len(taps))]
         for axis, at in enumerate(corner):
             for tap in range(taps[axis]):
@@ -186,18 +188,5 @@ class Image:
             for field, tap in zip(fields, cursor.digits[1:], strict=True):
                 needed |= (1 << field) << (tap.to(u32) & MASK_BITS - 1)
             return start + cursor.offset, mask & needed == needed
-
-        return locate
-
-    def _resolved_row(self, sample: Value, corner: list[Value], exists: Value) -> Row:
-        """For filters too wide for a mask, and for padding that is not zeros."""
-
-        def locate(cursor: Cursor) -> tuple[Value, Value]:
-            position, wanted = [], exists
-            for axis, (at, tap) in enumerate(zip(corner, cursor.digits[1:], strict=True)):
-                index, inside = self._window.resolve(axis, at + tap * self._window.dilation[axis])
-                position.append(index)
-                wanted &= inside
-            return self.tensor.moved(sample + cursor.offset, position), wanted
 
         return locate

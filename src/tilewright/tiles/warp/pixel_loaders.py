@@ -5,27 +5,31 @@ from __future__ import annotations
 import itertools
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from typing import Generic, TypeVar
 
 from tilewright.lang import Value, about, constant, i64, load, parameter
 from tilewright.problem import layer_of
 from tilewright.targets.warp_instruction import WarpInstruction
 from tilewright.tiles.core.divide import Divisor, unravel
+from tilewright.tiles.core.input_view import InputView
 from tilewright.tiles.core.schedule import Tile
 from tilewright.tiles.core.spec import KernelSpec
 from tilewright.tiles.core.strided import Strided, chunk_channels
-from tilewright.tiles.core.window import Window, per_dimension
+from tilewright.tiles.core.window import per_dimension
 from tilewright.tiles.warp.operands import Cursor, sum_sizes
 from tilewright.tiles.warp.staged_loader import ChunkLoader
 
 # From a chunk's first position, the fastest axis first, to the offset and the mask of each of its elements in one row.
 Row = Callable[[Sequence[Value]], Iterable[tuple[Value, Value]]]
+Reader = TypeVar("Reader", bound=Strided)
 
 
-class _PixelLoader(ChunkLoader):
+class _PixelLoader(ChunkLoader, Generic[Reader]):
     """What the loaders of a weight gradient's two factors share: both step along the output's pixels."""
 
     # The layer's tensor that is loaded.
     field: str
+    declare: Callable[[KernelSpec], Reader]
 
     def __init__(
         self, spec: KernelSpec, instruction: WarpInstruction, rows: int, row_bytes: int, threads: int, tile: Tile
@@ -33,13 +37,13 @@ class _PixelLoader(ChunkLoader):
         assert spec.layer is not None
         layer, access, type = spec.layer, getattr(spec.layer, self.field), instruction.a_type
         super().__init__(type, instruction, rows, row_bytes, threads, along_rows=access.along != "rows")
-        self._layer, self._index_type, self._length = layer, spec.index_type, chunk_channels(type)
+        self._layer, self._index_type, self._length = layer, spec.window.index_type, chunk_channels(type)
         with about(layer_of):
-            self._tensor = Strided(self.field, access, layer.rank)
-            self._width = parameter("output_width", lambda problem: problem.output_size[-1], spec.index_type)
+            self._tensor = self.declare(layer)
+            self._width = parameter("output_width", lambda problem: problem.output_size[-1], spec.window.index_type)
             self._rows = {below: self._locate(tile, self._row + below) for below in self._belows}
         strides = [*[constant(0, i64)] * layer.rank, self._tensor.row]
-        first = self._first_chunk(tile, spec.index_type)
+        first = self._first_chunk(tile, spec.window.index_type)
         self._cursor = Cursor(lambda problem: sum_sizes(problem, type), strides, first, self._chunks)
 
     @abstractmethod
@@ -64,10 +68,10 @@ class _PixelLoader(ChunkLoader):
         self._cursor.advance()
 
 
-class GradientLoader(_PixelLoader):
+class GradientLoader(_PixelLoader[Strided]):
     """The output's gradient, with a row for each of a group's filters."""
 
-    field = "output"
+    field, declare = "output", staticmethod(lambda layer: Strided("output", layer.output))
 
     def _locate(self, tile: Tile, row: Value) -> Row:
         tensor, filters = self._tensor, parameter("group_filters", lambda problem: problem.group_filters)
@@ -78,32 +82,32 @@ class GradientLoader(_PixelLoader):
         )
 
 
-class WgradIm2colLoader(_PixelLoader):
+class WgradIm2colLoader(_PixelLoader[InputView]):
     """The input, with a row for what each tap sees of each of a group's channels, in the order of the weight."""
 
-    field = "input"
+    field, declare = "input", staticmethod(lambda layer: InputView(layer.input))
 
     def _locate(self, tile: Tile, row: Value) -> Row:
-        layer, tensor, window, type = self._layer, self._tensor, Window(self._layer), self._index_type
+        layer, tensor, window, type = self._layer, self._tensor, self._tensor.window, self._index_type
         channels = Divisor.declare("channels", lambda problem: problem.channels, type)
         taps = per_dimension("taps", layer.rank, lambda problem: problem.taps, Divisor.declare, type)
         own = (tile.first_filter + row).to(type)
-        if layer.channels_fastest:
+        if layer.weight.channels_fastest:
             channel, *tap = unravel(own, [channels, *taps[:-1]])
         else:
             *tap, channel = unravel(own, taps)
         start = (channel + tile.batch[0].to(type) * channels.value if layer.group else channel).to(i64) * tensor.channel
-        shifts = [(at * step).to(layer.index_type) for at, step in zip(tap, window.dilation, strict=True)]
+        shifts = [(at * step).to(layer.window.index_type) for at, step in zip(tap, window.dilation, strict=True)]
         is_row = own < tile.filter_stop.to(type)
 
         def elements(position: Sequence[Value]) -> Iterable[tuple[Value, Value]]:
-            corner = window.corner([at.to(layer.index_type) for at in position])
+            corner = window.corner([at.to(layer.window.index_type) for at in position])
             line, inside = start, is_row
             for axis in range(1, layer.rank):
-                at, exists = window.resolve(axis, corner[axis] + shifts[axis])
-                line, inside = line + at.to(i64) * tensor.spatial[axis], inside & exists
+                offset, exists = tensor.along(axis, corner[axis] + shifts[axis])
+                line, inside = line + offset, inside & exists
             for column in self._along_row(corner[0] + shifts[0], window.stride[0]):
-                at, exists = window.resolve(0, column)
-                yield line + at.to(i64) * tensor.spatial[0], inside & exists
+                offset, exists = tensor.along(0, column)
+                yield line + offset, inside & exists
 
         return elements

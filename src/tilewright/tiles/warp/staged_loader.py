@@ -13,9 +13,9 @@ from tilewright.problem import VECTOR_BYTES
 from tilewright.targets import Chip
 from tilewright.targets.nvidia import async_copy
 from tilewright.targets.warp_instruction import WarpInstruction
+from tilewright.tiles.core.access import Access
 from tilewright.tiles.core.schedule import Tile
 from tilewright.tiles.core.smem_layouts import chunk_address
-from tilewright.tiles.core.spec import Access
 from tilewright.tiles.core.strided import chunk_channels, finish_chunk, load_chunks
 from tilewright.tiles.warp.operands import Operand
 
