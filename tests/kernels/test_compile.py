@@ -1,5 +1,6 @@
 """The shipped kernels under the real compiler, and the cache of binaries."""
 
+import itertools
 import re
 from dataclasses import replace
 
@@ -8,13 +9,16 @@ import torch
 from support import ROOT, Place, by_kind, channels_first, convolution
 
 import tilewright as tw
+from tilewright.cli import problems
 from tilewright.planning.candidates import candidates
 from tilewright.runtime import binaries
-from tilewright.targets import named_chip
+from tilewright.targets import H100, named_chip
 from tilewright.targets.nvidia import compiler
 from tilewright.targets.toolchains import source_of
 
 pytestmark = pytest.mark.nvrtc
+
+LAYERS = problems.read([str(problems.SUITE)])
 
 
 def layer(*sizes, dtype=torch.float16, first=False, residual=None, groups=1, **keywords):
@@ -94,6 +98,19 @@ def check_compiles_cleanly(plans, target):
 @pytest.mark.parametrize("form", FORMS)
 def test_no_kernel_spills_or_loses_its_pipelining(form, sample):
     check_compiles_cleanly(sample(largest_of_each_kind(FORMS[form]()), 3), "sm90")
+
+
+@pytest.mark.parametrize("family", dict.fromkeys(case.family for case in LAYERS))
+def test_the_plans_that_the_suite_gets_do_not_spill(family, sample):
+    """Register counts are estimates, and the direct kernels' are the tightest. So all their forward plans are taken."""
+    forward = [case.text for case in LAYERS if case.family == family]
+    others = [
+        text.replace(" ", f"{gradient} ", 1) + f" layout={layout}"
+        for text, gradient, layout in itertools.product(forward, ("", "_input", "_weight"), ("nchw", "nhwc"))
+        if family != "gemm"
+    ]
+    texts = forward + sample(others, 1) if "depthwise" in family or family == "grouped" else sample(forward + others, 1)
+    check_compiles_cleanly([plans[0] for case in problems.read(texts) for plans in case.plans(H100)], "sm90")
 
 
 @pytest.mark.parametrize(

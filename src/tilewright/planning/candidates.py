@@ -9,7 +9,7 @@ from dataclasses import replace
 from tilewright.kernels import ALGORITHMS, Algorithm
 from tilewright.kernels.core.algorithm import Unsuitable
 from tilewright.kernels.core.plan import Plan
-from tilewright.planning import store
+from tilewright.planning import correction, store
 from tilewright.planning.preferences import Forced
 from tilewright.problem import AnyProblem, rewrites
 from tilewright.targets import Chip
@@ -69,6 +69,7 @@ def candidates(problem: AnyProblem, chip: Chip, forced: Forced | None = None, us
     """The stored winner, if there is one, and then the rest in the cost model's order."""
     problem = rewrites.simplified(_for_chip(problem, chip))
     plans = _forced_plans(forced, problem, chip) if forced else _every_plan(problem, chip)
+    plans = correction.with_predictions(plans, chip)
     if uses_store and (winner := store.load(problem, chip)) and (algorithm := ALGORITHMS.get(winner.kernel)):
         for index, plan in enumerate(plans):
             if plan.main.function is algorithm.function and plan.config == winner.config:

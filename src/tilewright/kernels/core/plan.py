@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
@@ -23,7 +24,7 @@ traced = lru_cache(maxsize=256)(trace)
 class Pass(NamedTuple):
     """A small kernel's step. `scratch` is the piece of the workspace that it fills or sums."""
 
-    predicted_us: float
+    estimated_us: Callable[[], float]
     # Takes the number of a chunk. Planning compares thousands of steps, so only this traces and binds.
     launch: Callable[[int], Launch]
     scratch: Tensor | None = None
@@ -41,9 +42,8 @@ class MainStep:
     work: Work
     fallback: Fallback | None
 
-    @property
-    def predicted_us(self) -> float:
-        return self.work.predicted_us(self.problem, self.chip)
+    def estimated_us(self) -> float:
+        return self.work.estimated_us(self.problem, self.chip)
 
     @cached_property
     def _launched(self) -> Any:
@@ -71,6 +71,7 @@ class Plan:
     """The `steps`, among which is `main`, run in order, once for each of the problem's `chunks`.
 
     `choices` has the settings that the proposer chose, such as `splits`. They follow the kernel's own in `config`.
+    Planning sets `predicted_us`, from `estimated_us`.
     """
 
     problem: AnyProblem
@@ -78,6 +79,7 @@ class Plan:
     steps: Sequence[Step]
     choices: dict[str, int]
     chunks: int = 1
+    predicted_us: float = math.inf
     measured_us: float | None = None
 
     @property
@@ -98,9 +100,9 @@ class Plan:
         config = self.config | {"splits": self.choices["splits"] > 1}
         return self.kernel, *(config[name] for name in (*self.choices, *marked(self.main.settings, VARIANT)))
 
-    @cached_property
-    def predicted_us(self) -> float:
-        return self.chunks * sum(step.predicted_us for step in self.steps)
+    def estimated_us(self) -> float:
+        """The time that follows from the counts of work alone."""
+        return self.chunks * sum(step.estimated_us() for step in self.steps)
 
     @property
     def time_us(self) -> float:

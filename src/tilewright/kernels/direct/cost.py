@@ -1,4 +1,4 @@
-"""The cost model of the direct kernels, those for weight gradients included.
+"""The cost model of the direct kernels. Those for weight gradients share it, with rates of their own.
 
 An SM's four schedulers share out its warps' issue slots, and the blocks that it holds hide each other's waits.
 """
@@ -6,12 +6,11 @@ An SM's four schedulers share out its warps' issue slots, and the blocks that it
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import ClassVar
 
-from tilewright.kernels.core.cost import CYCLES_PER_US, rates_of, slowest
+from tilewright.kernels.core.cost import CYCLES_PER_US, Rates, memory_us, rates_of, slowest
 from tilewright.problem import AnyProblem, ceil_div
 from tilewright.targets import Chip
-
-RATES = rates_of("direct")
 
 
 @dataclass(frozen=True)
@@ -36,29 +35,35 @@ class BoxWork:
     requested_bytes: float
     stretches: float
 
-    def predicted_us(self, problem: AnyProblem, chip: Chip) -> float:
-        blocks = ceil_div(self.tiles, chip.sms)
+    rates: ClassVar[Rates] = rates_of("direct")
+
+    @property
+    def l2_bytes(self) -> float:
+        return self.tiles * self.boxes_per_block * self.requested_bytes
+
+    def estimated_us(self, problem: AnyProblem, chip: Chip) -> float:
+        rates, blocks = self.rates, ceil_div(self.tiles, chip.sms)
         slots = (
-            RATES.setup_slots
+            rates.setup_slots
             + self.arithmetic
-            + self.shared_accesses * RATES.shared_slots
-            + self.copies * RATES.copy_slots
-            + self.loads * RATES.load_slots
-            + self.stores * RATES.store_slots
-            + self.transposing_accesses * RATES.transposing_slots
-            + self.products * RATES.product_slots
+            + self.shared_accesses * rates.shared_slots
+            + self.copies * rates.copy_slots
+            + self.loads * rates.load_slots
+            + self.stores * rates.store_slots
+            + self.transposing_accesses * rates.transposing_slots
+            + self.products * rates.product_slots
         )
-        issuing = ceil_div(blocks * self.warps, 4) * slots * RATES.issue_cycles
-        alone = RATES.latency_cycles + self.loads * RATES.load_latency_cycles + slots * RATES.lone_warp_cycles
+        issuing = ceil_div(blocks * self.warps, 4) * slots * rates.issue_cycles
+        alone = rates.latency_cycles + self.loads * rates.load_latency_cycles + slots * rates.lone_warp_cycles
         waiting = (ceil_div(blocks, self.blocks_per_sm) + blocks / self.blocks_per_sm) / 2 * alone
-        scattered_bytes = self.scattered_stores * self.warps * RATES.scattered_bytes
-        box_bytes = self.requested_bytes + self.stretches * RATES.stretch_bytes + scattered_bytes
+        scattered_bytes = self.scattered_stores * self.warps * rates.scattered_bytes
+        box_bytes = self.requested_bytes + self.stretches * rates.stretch_bytes + scattered_bytes
         limits = (
             *(cycles * self.boxes_per_block / CYCLES_PER_US for cycles in (issuing, waiting)),
-            self.tiles * self.boxes_per_block * box_bytes / RATES.l2_bytes_per_us,
-            problem.bytes / RATES.memory_bytes_per_us,
+            self.tiles * self.boxes_per_block * box_bytes / rates.l2_bytes_per_us,
+            memory_us(rates, problem),
         )
         # Nothing is multiplied until the first patches come, and nothing is loaded while the last are multiplied.
-        ends = self.requested_bytes / RATES.arrival_bytes_per_cycle + slots * self.warps * RATES.last_cycles
-        ends *= min(blocks, self.blocks_per_sm) ** RATES.lockstep
-        return float(RATES.launch_us + ends / CYCLES_PER_US + slowest(RATES, *limits))
+        ends = self.requested_bytes / rates.arrival_bytes_per_cycle + slots * self.warps * rates.last_cycles
+        ends *= min(blocks, self.blocks_per_sm) ** rates.lockstep
+        return rates.launch_us + ends / CYCLES_PER_US + slowest(rates, *limits)

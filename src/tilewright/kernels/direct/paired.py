@@ -84,7 +84,7 @@ class Geometry(BoxGeometry):
         live_rows = min(config.thread_rows * down.spacing, down.taps)
         held = PAIRS * (4 * config.thread_rows + (live_rows + 3) * self.input_quads)
         # The assembler starts every row's loads at once. Where those would spill, a fence holds the later ones back.
-        self.fenced_rows = range(3, self.input_rows if held > 128 else 0, 3)
+        self.fenced_rows = range(5, self.input_rows if held > 128 and down.spacing == 1 else 0, 5)
         registers = max(held + 56, 80 * self.input_quads - 24) + 8 * (config.samples > 1)
         self.fit(spec, config, config.samples, registers, chip)
 

@@ -1,9 +1,11 @@
-"""The passes' cost model: a launch, and bytes at the speed of memory."""
+"""The passes' cost model: a launch, and bytes at the speed of memory. Each pass has its own rates for those."""
+
+from collections.abc import Callable
 
 from tilewright.kernels.core.cost import rates_of
 
-RATES = rates_of("passes")
+RATES = vars(rates_of("passes"))
 
 
-def pass_us(size_bytes: int) -> float:
-    return float(RATES.launch_us + size_bytes / RATES.bytes_per_us)
+def pass_cost(name: str, size_bytes: int) -> Callable[[], float]:
+    return lambda: RATES[f"{name}_launch_us"] + size_bytes / RATES[f"{name}_bytes_per_us"]

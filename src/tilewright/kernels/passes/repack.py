@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from tilewright.kernels.core.plan import Pass, traced
-from tilewright.kernels.passes.cost import pass_us
+from tilewright.kernels.passes.cost import pass_cost
 from tilewright.lang import (
     block_index,
     element_type,
@@ -127,4 +127,4 @@ def repack(weight: WeightSpec, packing: Packing, chip: Chip) -> None:
 
 def step(problem: Problem, packing: Packing, chip: Chip) -> Pass:
     copy, weight = packed(problem, packing).weight, spec_of(problem).weight
-    return Pass(pass_us(copy.bytes), lambda _: traced(repack, weight, packing, chip).bind(problem), copy)
+    return Pass(pass_cost("repack", copy.bytes), lambda _: traced(repack, weight, packing, chip).bind(problem), copy)

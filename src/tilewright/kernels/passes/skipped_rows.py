@@ -70,5 +70,5 @@ def skipped_rows(spec: KernelSpec, chip: Chip) -> None:
 
 
 def step(problem: Problem, chip: Chip) -> Pass:
-    """It is predicted to take no time, since the cost model does not count the larger saving that it pays for."""
-    return Pass(0, lambda _: traced(skipped_rows, spec_of(problem), chip).bind(problem))
+    """It is estimated to take no time, since the cost model does not count the larger saving that it pays for."""
+    return Pass(lambda: 0, lambda _: traced(skipped_rows, spec_of(problem), chip).bind(problem))

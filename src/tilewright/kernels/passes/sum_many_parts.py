@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from tilewright.kernels.core.plan import Pass, traced
-from tilewright.kernels.passes.cost import pass_us
+from tilewright.kernels.passes.cost import pass_cost
 from tilewright.lang import (
     Launch,
     Type,
@@ -114,4 +114,4 @@ def step(parts: Tensor, summing_of: Callable[[int], Summing], fallback: Fallback
         structure = element_type(summing.output.dtype), summing.sharers(chip), FallbackSpec.of(own), chip
         return traced(sum_many_parts, *structure).bind(replace(summing, fallback=own))
 
-    return Pass(pass_us(parts.bytes), launch, parts)
+    return Pass(pass_cost("sum_many_parts", parts.bytes), launch, parts)

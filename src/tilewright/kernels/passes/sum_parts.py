@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilewright.kernels.core.plan import Pass, traced
-from tilewright.kernels.passes.cost import pass_us
+from tilewright.kernels.passes.cost import pass_cost
 from tilewright.lang import Launch, Value, block_index, grid, i64, load, parameter, pointer, store, thread_index
 from tilewright.problem import Fallback, Ints, Problem, ceil_div
 from tilewright.problem.rewrites import PARTS, parts_order, split_k
@@ -62,4 +62,4 @@ def step(problem: Problem, splits: int, fallback: Fallback | None, chip: Chip) -
         return traced(sum_parts, spec_of(whole), splits, parts_order(problem.output), chip).bind(whole)
 
     parts = split_k(problem, splits).output
-    return Pass(pass_us(parts.bytes), launch, parts)
+    return Pass(pass_cost("sum_parts", parts.bytes), launch, parts)

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tilewright.kernels.core.plan import Pass, traced
-from tilewright.kernels.passes.cost import pass_us
+from tilewright.kernels.passes.cost import pass_cost
 from tilewright.lang import (
     Launch,
     Value,
@@ -102,5 +102,4 @@ def step(scratch: Tensor, copy_of: Callable[[int], Copy], chip: Chip) -> Pass:
         structure = Access.of(copy.input), copy.tile_channels, chip
         return traced(to_channels_last, *structure).bind(copy)
 
-    # It reads from device memory, where the other passes mostly find their bytes in L2.
-    return Pass(pass_us(scratch.bytes * 3 // 2), launch, scratch)
+    return Pass(pass_cost("to_channels_last", scratch.bytes), launch, scratch)

@@ -170,5 +170,6 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
 def work(problem: Problem, config: Config, chip: Chip) -> PortableWork:
     spec, steps = spec_of(problem), ceil_div(step_count(problem, config, chip), problem.splits)
     tiles = tile_count(problem, config, ceil_div(problem.pixels, config.pixels))
-    blocks = chip.registers // (config.warps * chip.lanes * (_sum_registers(spec, config, chip) + 110))
-    return PortableWork(config, tiles, steps, config.instruction_for(spec, chip), config.warps, max(blocks, 1))
+    blocks = max(chip.registers // (config.warps * chip.lanes * (_sum_registers(spec, config, chip) + 110)), 1)
+    l2_bytes = tiles * steps * (config.filters + config.pixels) * config.depth * spec.itemsize
+    return PortableWork(config, tiles, steps, config.instruction_for(spec, chip), config.warps, blocks, l2_bytes)

@@ -23,8 +23,9 @@ class PortableWork:
     instruction: WarpInstruction
     warps: int
     blocks_per_sm: int
+    l2_bytes: float
 
-    def predicted_us(self, problem: Problem, chip: Chip) -> float:
+    def estimated_us(self, problem: Problem, chip: Chip) -> float:
         tiling, spec, size = self.tiling, spec_of(problem), self.instruction.a_type.bytes
         outputs, rows = tiling.filters * tiling.pixels, tiling.filters + tiling.pixels
         if self.instruction.registers == 1:
@@ -33,13 +34,14 @@ class PortableWork:
             multiplying = outputs * size / 2 / PRODUCTS_PER_CYCLE * RATES.product_cycles
         shared = 2 * (rows + (outputs * self.warps) ** 0.5) * size / SHARED_BYTES_PER_CYCLE
         sides = (tiling.pixels, spec.input), (tiling.filters, spec.weight)
-        scalar_rows = sum(count for count, access in sides if access.along != "vectors")
-        loading = shared * RATES.shared_cycles + scalar_rows * RATES.scalar_load_cycles
+        scalar_cycles = sum(count for count, access in sides if access.along != "vectors") * RATES.scalar_load_cycles
+        # A weight gradient loads each element by itself.
+        loading = shared * RATES.shared_cycles + (rows * RATES.wgrad_load_cycles if spec.layer else scalar_cycles)
 
         tiles = ceil_div(self.tiles, chip.sms)
         together = min(tiles, self.blocks_per_sm)
-        step = cost.slowest(RATES, tiling.depth * multiplying, tiling.depth * loading, RATES.step_cycles / together)
+        latency = RATES.step_cycles + loading * tiling.depth / self.warps * RATES.lone_warp_cycles
+        step = cost.slowest(RATES, tiling.depth * multiplying, tiling.depth * loading, latency / together)
         store = outputs * cost.thread_store_cycles(RATES, spec.output) / 2
         cycles = tiles * (self.steps_per_tile * step + store + RATES.tile_cycles / together)
-        step_bytes = rows * tiling.depth * problem.input.itemsize
-        return cost.mainloop_us(RATES, problem, cycles, self.tiles * self.steps_per_tile * step_bytes)
+        return cost.mainloop_us(RATES, problem, cycles, self.l2_bytes)

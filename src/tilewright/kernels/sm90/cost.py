@@ -36,7 +36,7 @@ class Gathering:
         each_load = RATES.gather_load_cycles + RATES.gather_sector_cycles * self.sectors_per_load
         trips = shares * slowest(RATES, 1 / self.warps, 1 / (shares * (self.patches - 1)))
         issuing = shares * self.share_runs * (RATES.gather_run_cycles + self.loads_per_run * each_load)
-        return float(self.patches_per_step * (trips * RATES.gather_trip_cycles + issuing))
+        return self.patches_per_step * (trips * RATES.gather_trip_cycles + issuing)
 
 
 @dataclass(frozen=True)
@@ -52,9 +52,14 @@ class HopperWork:
     received_bytes: float
     requested_bytes: float
     gathering: Gathering | None = None
-    # The rows in a step that TMA must walk to one by one, where they are too short to hide that.
+    # The rows that TMA fetches in a step, and those of them that are too short to hide its walk to them.
+    tma_rows: float = 0
     short_rows: int = 0
     blocks_per_sm: int = 1
+
+    @property
+    def l2_bytes(self) -> float:
+        return self.tiles * self.steps_per_tile * self.requested_bytes
 
     def _step_cycles(self, spec: KernelSpec) -> float:
         tiling, (rows, columns) = self.tiling, self.tiling.group_shape
@@ -66,30 +71,33 @@ class HopperWork:
         if spec.product.is_fp8:
             # Each warpgroup stops after each step to promote its sums. Only the other's products can fill the gap.
             promoting = RATES.promotion_cycles + rows * columns / WARPGROUP_THREADS
-            multiplying = max(multiplying, multiplying / groups + promoting)
+            multiplying = slowest(RATES, multiplying, multiplying / groups + promoting)
         limits = (
             multiplying,
             RATES.shortest_step_cycles,
-            self.short_rows * RATES.short_row_cycles,
+            self.tma_rows * RATES.row_cycles + self.short_rows * RATES.short_row_cycles,
             self.received_bytes / RATES.received_bytes_per_cycle,
             self.requested_bytes / RATES.requested_bytes_per_cycle,
             RATES.load_latency_cycles / self.lookahead_steps,
             self.gathering.step_cycles() if self.gathering else 0,
         )
-        return float(RATES.step_cycles + RATES.cluster_step_cycles * (tiling.cluster > 1) + slowest(RATES, *limits))
+        return RATES.step_cycles + RATES.cluster_step_cycles * (tiling.cluster > 1) + slowest(RATES, *limits)
 
-    def predicted_us(self, problem: Problem, chip: Chip) -> float:
+    def estimated_us(self, problem: Problem, chip: Chip) -> float:
         tiling, spec, outputs = self.tiling, spec_of(problem), math.prod(self.tiling.group_shape)
         waves = ceil_div(self.tiles, chip.sms // tiling.cluster * tiling.cluster)
-        mainloop = self.steps_per_tile * self._step_cycles(spec)
+        mainloop = self.steps_per_tile * self._step_cycles(spec) + RATES.tile_cycles
         if tiling.store_passes:
             store = outputs * RATES.tma_store_cycles + tiling.store_passes * RATES.tma_store_pass_cycles
+            store += tiling.store_passes * RATES.tma_residual_cycles if spec.output.residual else 0
         else:
             store = outputs * cost.thread_store_cycles(RATES, spec.output) + tiling.pixels * RATES.store_address_cycles
         between_tiles = alone = mainloop + store
         if tiling.pingpong:
             # One group's store hides behind the other's mainloop, but each group still has both to do.
             between_tiles = slowest(RATES, mainloop, alone / 2) / slowest(RATES, 1, 0.5)
-        cycles = (RATES.gather_start_cycles if self.gathering else 0) + (waves - 1) * between_tiles + alone
-        time_us = cost.mainloop_us(RATES, problem, cycles, self.tiles * self.steps_per_tile * self.requested_bytes)
-        return float(time_us + RATES.cluster_launch_us * (tiling.cluster > 1))
+        cycles = (
+            (RATES.gather_start_cycles if self.gathering else RATES.start_cycles) + (waves - 1) * between_tiles + alone
+        )
+        time_us = cost.mainloop_us(RATES, problem, cycles, self.l2_bytes)
+        return time_us + RATES.cluster_launch_us * (tiling.cluster > 1)

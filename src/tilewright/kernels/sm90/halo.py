@@ -87,6 +87,7 @@ def work(problem: Problem, config: Config, chip: Chip) -> HopperWork:
         lookahead_steps=(config.patches - 1) * patch_taps if config.resident else config.stages - 1,
         received_bytes=patch_bytes + filter_bytes,
         requested_bytes=patch_bytes + filter_bytes / config.cluster,
+        tma_rows=(patch_bytes + filter_bytes / config.cluster) / (config.depth * problem.input.itemsize),
     )
 
 

@@ -112,6 +112,7 @@ def work(problem: Problem, config: Config, chip: Chip) -> HopperWork:
         lookahead_steps=config.stages - 1,
         received_bytes=(config.filters + config.pixels) * row_bytes,
         requested_bytes=requested_rows * row_bytes,
+        tma_rows=requested_rows,
         short_rows=_short_rows(problem, config),
     )
 

@@ -64,7 +64,7 @@ def _gradients(problem: WeightGradient) -> Problem:
     return replace(layer, input=layer.output, padding=((0, 0), (layer.reach[1] - layer.padding_before[1], 0)))
 
 
-class Geometry:
+class Geometry(common.Geometry):
     """The patches, the threads and the registers that follow from a config."""
 
     def __init__(self, layer: KernelSpec, config: Config, chip: Chip) -> None:
@@ -78,7 +78,7 @@ class Geometry:
         ]
         self.rows, self.columns = range(0, tap_rows, SIDE), range(0, taps, SIDE)
         self.sums = len(self.rows) * len(self.columns) * SIDE * SIDE // chip.lanes
-        self.blocks_per_sm = common.blocks_per_sm(self.factors, self.sums + 80, chip)
+        self.fit(config, self.sums + 80, chip)
 
 
 def configs(problem: WeightGradient, chip: Chip) -> Iterator[Config]:
@@ -105,25 +105,16 @@ def configs(problem: WeightGradient, chip: Chip) -> Iterator[Config]:
 def work(problem: WeightGradient, config: Config, chip: Chip) -> BoxWork:
     geometry = Geometry(spec_of(problem.layer), config, chip)
     fetches, squares = len(geometry.rows) * config.columns // SIDE, (config.columns + geometry.columns.stop) // SQUARE
-    return common.work(
-        problem,
-        config,
-        geometry.factors,
-        chip,
-        weight_tiles=common.filter_tiles(problem, config),
-        blocks_per_sm=geometry.blocks_per_sm,
-        sums=geometry.sums,
-        arithmetic=config.rows * (squares + 6),
-        shared_accesses=config.rows * (4 * fetches + 2 * squares),
-        products=config.rows * fetches * len(geometry.columns),
-    )
+    each_row = squares + 6, 4 * fetches + 2 * squares, fetches * len(geometry.columns)
+    return geometry.work(problem, chip, *(config.rows * count for count in each_row))
 
 
 @algorithm(configs, work, common.WGRAD, spec=WgradSpec.of)
 def banded_gradient(spec: WgradSpec, config: Config, chip: Chip) -> None:
     geometry, instruction = Geometry(spec.layer, config, chip), warp_instruction(chip, spec.layer.product.types)
     (tap_rows, taps), (patch, table) = spec.layer.window.taps, (factor.memory for factor in geometry.factors)
-    split, tile = common.launch_by_filters(config, geometry.threads, geometry.blocks_per_sm)
+    geometry.launch()
+    split, tile = geometry.split_and_tile()
     summing = BoxSums(spec, config, geometry.factors, split, chip)
 
     filter, lane = warp_index().named("filter"), thread_index() % chip.lanes

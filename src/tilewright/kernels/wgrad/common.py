@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewright.kernels.core.algorithm import Unsuitable
+from tilewright.kernels.core.cost import rates_of
 from tilewright.kernels.direct import common as direct
 from tilewright.kernels.direct.cost import BoxWork
 from tilewright.kernels.proposers.wgrad import Wgrad
@@ -17,6 +18,10 @@ from tilewright.tiles.direct.box_sums import Factor, box_count
 from tilewright.tiles.direct.boxes import BoxTiling
 
 WGRAD = Wgrad(adds_zero_terms=True)
+
+
+class WgradWork(BoxWork):
+    rates = rates_of("wgrad")
 
 
 def check_supported(problem: WeightGradient) -> tuple[Problem, KernelSpec]:
@@ -33,49 +38,44 @@ def can_promote(problem: WeightGradient, period: int) -> bool:
     return problem.splits > 1 or problem.terms <= period
 
 
-def blocks_per_sm(factors: Sequence[Factor], registers: int, chip: Chip) -> int:
-    if any(factor.thread_map.runs > direct.MAX_COPIES for factor in factors):
-        return 0
-    return chip.blocks_per_sm(factors[0].thread_map.threads, registers, sum(factor.memory.bytes for factor in factors))
+class Geometry:
+    """What each of these kernels works out from its config. A subclass sets the fields, and then calls `fit`."""
 
+    factors: Sequence[Factor]
+    threads: int
+    # The weights that each thread sums, and stores once for all its boxes.
+    sums: int
 
-def filter_tiles(problem: WeightGradient, tiling: BoxTiling) -> int:
-    return ceil_div(problem.layer.filters, tiling.filters)
+    def fit(self, tiling: BoxTiling, registers: int, chip: Chip) -> None:
+        self.tiling, size_bytes = tiling, sum(factor.memory.bytes for factor in self.factors)
+        unrolls = all(factor.thread_map.runs <= direct.MAX_COPIES for factor in self.factors)
+        self.blocks_per_sm = chip.blocks_per_sm(self.threads, registers, size_bytes) if unrolls else 0
 
+    def weight_tiles(self, layer: Problem) -> int:
+        return ceil_div(layer.filters, self.tiling.filters)
 
-def launch_by_filters(tiling: BoxTiling, threads: int, blocks_per_sm: int) -> tuple[Value, Value]:
-    """A block for each tile of filters in each part of the sums. Gives this block's part and tile."""
-    grid(lambda problem: filter_tiles(problem, tiling) * problem.splits, threads, blocks_per_sm=blocks_per_sm)
-    return Divisor.declare("weight_tiles", lambda problem: filter_tiles(problem, tiling)).divmod(block_index())
+    def launch(self) -> None:
+        """A block for each tile of weights in each part of the sums."""
+        grid(lambda p: self.weight_tiles(p.layer) * p.splits, self.threads, blocks_per_sm=self.blocks_per_sm)
 
+    def split_and_tile(self) -> tuple[Value, Value]:
+        """This block's part of the sums, and its tile of weights."""
+        return Divisor.declare("weight_tiles", lambda problem: self.weight_tiles(problem.layer)).divmod(block_index())
 
-def work(
-    problem: WeightGradient,
-    tiling: BoxTiling,
-    factors: Sequence[Factor],
-    chip: Chip,
-    *,
-    weight_tiles: int,
-    blocks_per_sm: int,
-    sums: int,
-    arithmetic: float,
-    shared_accesses: float,
-    products: float = 0,
-) -> BoxWork:
-    """Adds the patches' share to a kernel's own counts. Each thread stores so many `sums`, once for all its boxes."""
-    boxes = ceil_div(box_count(factors[0].view(problem), tiling), problem.splits)
-    inputs = ((factor, factor.view(problem).input) for factor in factors)
-    each = (direct.traffic(factor, input, input.shape[1], chip) for factor, input in inputs)
-    patches = direct.Traffic(*map(sum, zip(*each, strict=True)))
-    return BoxWork(
-        tiles=weight_tiles * problem.splits,
-        boxes_per_block=boxes,
-        warps=factors[0].thread_map.threads // chip.lanes,
-        blocks_per_sm=blocks_per_sm,
-        arithmetic=arithmetic,
-        shared_accesses=shared_accesses,
-        stores=sums / boxes,
-        products=products,
-        scattered_stores=0,
-        **patches._asdict(),
-    )
+    def work(self, problem: WeightGradient, chip: Chip, arithmetic: float, reads: float, products: float) -> BoxWork:
+        """Adds the patches' share to a kernel's own counts."""
+        boxes = ceil_div(box_count(self.factors[0].view(problem), self.tiling), problem.splits)
+        inputs = ((factor, factor.view(problem).input) for factor in self.factors)
+        each = (direct.traffic(factor, input, input.shape[1], chip) for factor, input in inputs)
+        return WgradWork(
+            tiles=self.weight_tiles(problem.layer) * problem.splits,
+            boxes_per_block=boxes,
+            warps=self.threads // chip.lanes,
+            blocks_per_sm=self.blocks_per_sm,
+            arithmetic=arithmetic,
+            shared_accesses=reads,
+            stores=self.sums / boxes,
+            products=products,
+            scattered_stores=self.sums / boxes,
+            **direct.Traffic(*map(sum, zip(*each, strict=True)))._asdict(),
+        )

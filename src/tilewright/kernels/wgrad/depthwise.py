@@ -38,7 +38,7 @@ class Config(BoxTiling):
     lead: int
 
 
-class Geometry:
+class Geometry(common.Geometry):
     """The patches, the threads and the registers that follow from a config."""
 
     def __init__(self, layer: KernelSpec, config: Config, chip: Chip) -> None:
@@ -49,7 +49,8 @@ class Geometry:
             factor(layer.input, layer_of, lead=config.lead, repeats=layer.multiplier),
             factor(gradient_spec(layer), gradient_view),
         ]
-        self.blocks_per_sm = common.blocks_per_sm(self.factors, self.across.taps + self.across.span(RUN) + 80, chip)
+        self.sums = self.across.taps
+        self.fit(config, self.sums + self.across.span(RUN) + 80, chip)
 
 
 def configs(problem: WeightGradient, chip: Chip) -> Iterator[Config]:
@@ -73,17 +74,7 @@ def configs(problem: WeightGradient, chip: Chip) -> Iterator[Config]:
 def work(problem: WeightGradient, config: Config, chip: Chip) -> BoxWork:
     geometry, outputs = Geometry(spec_of(problem.layer), config, chip), config.columns * config.rows
     reads = outputs * (1 + geometry.across.span(RUN) / RUN)
-    return common.work(
-        problem,
-        config,
-        geometry.factors,
-        chip,
-        weight_tiles=common.filter_tiles(problem, config),
-        blocks_per_sm=geometry.blocks_per_sm,
-        sums=geometry.across.taps,
-        arithmetic=outputs * geometry.across.taps + reads,
-        shared_accesses=reads,
-    )
+    return geometry.work(problem, chip, outputs * geometry.sums + reads, reads, products=0)
 
 
 def _read(patch: SharedBox, first: Value, count: int) -> list[Value]:
@@ -94,7 +85,8 @@ def _read(patch: SharedBox, first: Value, count: int) -> list[Value]:
 def depthwise_gradient(spec: WgradSpec, config: Config, chip: Chip) -> None:
     geometry = Geometry(spec.layer, config, chip)
     across, (patch, box) = geometry.across, (factor.memory for factor in geometry.factors)
-    split, tile = common.launch_by_filters(config, geometry.threads, geometry.blocks_per_sm)
+    geometry.launch()
+    split, tile = geometry.split_and_tile()
     summing = BoxSums(spec, config, geometry.factors, split, chip)
 
     # The threads that round the last warp off repeat the work of the last one before them.

@@ -12,7 +12,6 @@ Barriers: one after the copies, and one before the next box's.
 from __future__ import annotations
 
 import itertools
-import math
 from functools import cache
 
 from tilewright.kernels.core.algorithm import algorithm
@@ -26,7 +25,6 @@ from tilewright.lang import (
     about,
     block_index,
     f32,
-    grid,
     loop,
     minimum,
     parameter,
@@ -115,11 +113,7 @@ class WarpSums:
 def patch_gradient(spec: WgradSpec, config: Config, chip: Chip) -> None:
     geometry, across = Geometry(spec.layer, config, chip), sweeps(spec.layer.window)[0]
     patch, box = (factor.memory for factor in geometry.factors)
-    grid(
-        lambda p: math.prod(weight_tiles(p.layer, config)) * p.splits,
-        geometry.threads,
-        blocks_per_sm=geometry.blocks_per_sm,
-    )
+    geometry.launch()
 
     def tile_count(axis: int) -> Divisor:
         return Divisor.declare("weight_tiles", lambda layer: weight_tiles(layer, config)[axis])

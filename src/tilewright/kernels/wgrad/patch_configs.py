@@ -60,7 +60,7 @@ def _sums(spec: KernelSpec, warp_channels: int, warp_filters: int) -> int:
 
 
 @direct.remembered
-class Geometry:
+class Geometry(common.Geometry):
     """The patches, the threads and the registers that follow from a config."""
 
     def __init__(self, layer: KernelSpec, config: Config, chip: Chip) -> None:
@@ -80,7 +80,11 @@ class Geometry:
         self.sums = _sums(layer, config.warp_channels, config.warp_filters)
         live_rows = min(round_up(layer.window.taps[-2] + 1, 2), self.rows) if layer.rank > 1 else 1
         held = self.sums + live_rows * config.warp_filters // 4
-        self.blocks_per_sm = common.blocks_per_sm(self.factors, max(held, self.sums + 24) + 56, chip)
+        self.fit(config, max(held, self.sums + 24) + 56, chip)
+        self._config = config
+
+    def weight_tiles(self, layer: Problem) -> int:
+        return math.prod(weight_tiles(layer, self._config))
 
 
 def _block_tiles(layer: Problem, spec: KernelSpec) -> Iterator[tuple[int, ...]]:
@@ -128,21 +132,10 @@ def configs(problem: WeightGradient, chip: Chip) -> Iterator[Config]:
 
 
 def work(problem: WeightGradient, config: Config, chip: Chip) -> BoxWork:
-    spec = spec_of(layer := problem.layer)
+    spec = spec_of(problem.layer)
     geometry, strips = Geometry(spec, config, chip), ceil_div(config.columns, DEPTH)
     down = three_sweeps(spec.window)[1]
     tap_rows, input_rows = down.taps, down.span(geometry.rows)
     octets = config.warp_filters // SQUARE
     fetches = input_rows * geometry.sums / 4 / tap_rows / octets + ceil_div(geometry.rows, 2) * octets
-    return common.work(
-        problem,
-        config,
-        geometry.factors,
-        chip,
-        weight_tiles=math.prod(weight_tiles(layer, config)),
-        blocks_per_sm=geometry.blocks_per_sm,
-        sums=geometry.sums,
-        arithmetic=0,
-        shared_accesses=4 * strips * fetches,
-        products=strips * geometry.rows * geometry.sums / 8,
-    )
+    return geometry.work(problem, chip, 0, 4 * strips * fetches, strips * geometry.rows * geometry.sums / 8)

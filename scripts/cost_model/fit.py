@@ -1,0 +1,107 @@
+"""Fits the cost model to the timings: each family's rates.json, and then the trees that correct its estimates.
+
+It needs scipy and catboost, and no GPU. It never sees the problems that are held out.
+"""
+
+import json
+import random
+import tempfile
+from pathlib import Path
+
+import catboost
+import numpy as np
+import typer
+from dataset import name_of, read_problems, read_timings
+from scipy.optimize import least_squares
+
+import tilewright.kernels
+from tilewright.kernels.core.cost import rates_of
+from tilewright.kernels.core.plan import Plan
+from tilewright.planning import correction
+
+KERNELS = Path(tilewright.kernels.__file__).parent
+
+# The rates are fitted to so many timings of each kernel at most.
+MOST_TIMINGS = 1500
+# How hard a rate is held to its value so far. This only settles those that the timings say little about.
+INERTIA, NUDGE = 0.5, 1e-5
+TREES = {"iterations": 1200, "depth": 6, "learning_rate": 0.12, "border_count": 64, "random_seed": 0}
+
+Timed = list[tuple[Plan, float]]
+
+
+def timed_plans() -> Timed:
+    timings, timed = read_timings(), []
+    for row in (row for row in read_problems() if not row.held_out and row.text in timings):
+        for plans, times in zip(row.plans(), timings[row.text], strict=True):
+            timed += [(plan, times[name_of(plan)]) for plan in plans if name_of(plan) in times]
+    return timed
+
+
+def log_errors(timed: Timed) -> np.ndarray:
+    return np.log([time_us / plan.estimated_us() for plan, time_us in timed])
+
+
+def fit_rates(timed: Timed) -> None:
+    """All families at once, since they share the passes. Every rate is positive, so its logarithm is what moves."""
+    families = {path: vars(rates_of(path.parent.name)) for path in sorted(KERNELS.glob("*/rates.json"))}
+    places, sample = [(rates, name) for rates in families.values() for name in rates], []
+    for kernel in sorted({plan.kernel for plan, _ in timed}):
+        own = [each for each in timed if each[0].kernel == kernel]
+        sample += random.Random(0).sample(own, min(len(own), MOST_TIMINGS))
+    start = np.log([rates[name] for rates, name in places])
+
+    def errors(logs: np.ndarray) -> np.ndarray:
+        """Given a row of values for each rate, it gives a row for each timing."""
+        for (rates, name), value in zip(places, np.exp(logs), strict=True):
+            rates[name] = value
+        return np.concatenate([log_errors(sample), INERTIA * (logs.T - start).T])
+
+    def slopes(logs: np.ndarray) -> np.ndarray:
+        nudged = errors(logs[:, None] + NUDGE * np.eye(len(logs), len(logs) + 1))
+        return (nudged[:, :-1] - nudged[:, -1:]) / NUDGE
+
+    errors(least_squares(errors, start, slopes, loss="soft_l1", f_scale=0.15, max_nfev=30).x)
+    for path, rates in families.items():
+        rates |= {name: float(f"{value:.3g}") for name, value in rates.items()}
+        path.write_text(json.dumps(rates, indent=1) + "\n")
+
+
+def fit_trees(timed: Timed) -> None:
+    features = [correction.features(plan) for plan, _ in timed]
+    numbers = {name for each in features for name, value in each.items() if isinstance(value, int | float)}
+    words = {f"{name}={value}" for each in features for name, value in each.items() if isinstance(value, str)}
+    table = correction.table(names := sorted(numbers | words), features).T
+    model = catboost.CatBoostRegressor(**TREES, verbose=False, allow_writing_files=False).fit(table, log_errors(timed))
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_model(path := Path(folder, "trees.json"), format="json")
+        trees = json.loads(path.read_text())["oblivious_trees"]
+
+    # A tree that stopped early gets further levels that no plan passes.
+    levels = [(tree["splits"] + [{"float_feature_index": 0, "border": np.inf}] * 8)[: TREES["depth"]] for tree in trees]
+    leaves = np.array([np.resize(tree["leaf_values"], 2 ** TREES["depth"]) for tree in trees])
+    leaves[0] += model.get_scale_and_bias()[1]
+    np.savez_compressed(
+        correction.TREES,
+        names=names,
+        features=np.int16([[level["float_feature_index"] for level in tree] for tree in levels]).T,
+        thresholds=np.float32([[level["border"] for level in tree] for tree in levels]).T,
+        # Rounded leaves keep the file small, and add up to the same bits in any order.
+        leaves=np.float32(np.round(leaves * 2**12) / 2**12),
+    )
+    correction.load_trees.cache_clear()
+    exported = correction.log_factors(features[::100])
+    np.testing.assert_allclose(exported, model.predict(table[::100]), atol=0.02)
+
+
+def main(rates: bool = True) -> None:
+    """With --no-rates, only the trees are fitted again."""
+    timed = timed_plans()
+    if rates:
+        fit_rates(timed)
+    print(f"{len(timed)} timings differ from their estimates by {log_errors(timed).std():.1%}")
+    fit_trees(timed)
+
+
+if __name__ == "__main__":
+    typer.run(main)
