@@ -25,7 +25,7 @@ KERNELS = Path(tilewright.kernels.__file__).parent
 MOST_TIMINGS = 1500
 # How hard a rate is held to its value so far. This only settles those that the timings say little about.
 INERTIA, NUDGE = 0.5, 1e-5
-TREES = {"iterations": 1200, "depth": 6, "learning_rate": 0.12, "border_count": 64, "random_seed": 0}
+TREES = {"iterations": 1500, "depth": 6, "learning_rate": 0.15, "rsm": 0.5, "border_count": 64, "random_seed": 0}
 
 Timed = list[tuple[Plan, float]]
 

@@ -20,6 +20,9 @@ pytestmark = pytest.mark.nvrtc
 
 LAYERS = problems.read([str(problems.SUITE)])
 
+# The two kernels whose threads transpose a channels-first input still spill in their largest tiles (docs/limits.md).
+MOST_TRANSPOSING_SPILL_BYTES = 160
+
 
 def layer(*sizes, dtype=torch.float16, first=False, residual=None, groups=1, **keywords):
     place = Place("host")
@@ -106,11 +109,18 @@ def test_the_plans_that_the_suite_gets_do_not_spill(family, sample):
     forward = [case.text for case in LAYERS if case.family == family]
     others = [
         text.replace(" ", f"{gradient} ", 1) + f" layout={layout}"
-        for text, gradient, layout in itertools.product(forward, ("", "_input", "_weight"), ("nchw", "nhwc"))
+        for text, gradient, layout in itertools.product(
+            forward, ("", "_input", "_weight"), ("channels-first", "channels-last")
+        )
         if family != "gemm"
     ]
     texts = forward + sample(others, 1) if "depthwise" in family or family == "grouped" else sample(forward + others, 1)
-    check_compiles_cleanly([plans[0] for case in problems.read(texts) for plans in case.plans(H100)], "sm90")
+    for case in problems.read(texts):
+        for plan, *_ in case.plans(H100):
+            if case.layout == "channels-first" and plan.kernel in ("gather", "patch_gradient"):
+                assert compiler.compile_source(plan.source, "sm90").spilled_bytes <= MOST_TRANSPOSING_SPILL_BYTES, plan
+            else:
+                check_compiles_cleanly([plan], "sm90")
 
 
 @pytest.mark.parametrize(

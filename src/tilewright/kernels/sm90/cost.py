@@ -19,27 +19,6 @@ RATES = cost.rates_of("sm90")
 
 
 @dataclass(frozen=True)
-class Gathering:
-    """What threads load. A run is the places that one load fills, and a share is the runs that a warp takes at once."""
-
-    warps: int
-    patches_per_step: float
-    patch_runs: float
-    share_runs: int
-    loads_per_run: int
-    sectors_per_load: float
-    patches: int
-
-    def step_cycles(self) -> float:
-        """Each share takes a trip to memory. Only the warps whose shares lie in a free patch can make theirs."""
-        shares = math.ceil(self.patch_runs / self.share_runs)
-        each_load = RATES.gather_load_cycles + RATES.gather_sector_cycles * self.sectors_per_load
-        trips = shares * slowest(RATES, 1 / self.warps, 1 / (shares * (self.patches - 1)))
-        issuing = shares * self.share_runs * (RATES.gather_run_cycles + self.loads_per_run * each_load)
-        return self.patches_per_step * (trips * RATES.gather_trip_cycles + issuing)
-
-
-@dataclass(frozen=True)
 class HopperWork:
     """A Hopper mainloop's `Work`. A step is one stage's products."""
 
@@ -48,10 +27,8 @@ class HopperWork:
     steps_per_tile: float
     # How many steps the loads may run ahead of the products.
     lookahead_steps: int
-    # What TMA brings to a block's shared memory in an average step, and the part of it that the block asks L2 for.
-    received_bytes: float
+    # What a block asks L2 for by TMA, in an average step.
     requested_bytes: float
-    gathering: Gathering | None = None
     # The rows that TMA fetches in a step, and those of them that are too short to hide its walk to them.
     tma_rows: float = 0
     short_rows: int = 0
@@ -60,6 +37,12 @@ class HopperWork:
     @property
     def l2_bytes(self) -> float:
         return self.tiles * self.steps_per_tile * self.requested_bytes
+
+    def _start_cycles(self) -> float:
+        return RATES.start_cycles
+
+    def _gathering_cycles(self) -> float:
+        return 0
 
     def _step_cycles(self, spec: KernelSpec) -> float:
         tiling, (rows, columns) = self.tiling, self.tiling.group_shape
@@ -76,12 +59,10 @@ class HopperWork:
             multiplying,
             RATES.shortest_step_cycles,
             self.tma_rows * RATES.row_cycles + self.short_rows * RATES.short_row_cycles,
-            self.received_bytes / RATES.received_bytes_per_cycle,
-            self.requested_bytes / RATES.requested_bytes_per_cycle,
             RATES.load_latency_cycles / self.lookahead_steps,
-            self.gathering.step_cycles() if self.gathering else 0,
+            self._gathering_cycles(),
         )
-        return RATES.step_cycles + RATES.cluster_step_cycles * (tiling.cluster > 1) + slowest(RATES, *limits)
+        return RATES.cluster_step_cycles * (tiling.cluster > 1) + slowest(RATES, *limits)
 
     def estimated_us(self, problem: Problem, chip: Chip) -> float:
         tiling, spec, outputs = self.tiling, spec_of(problem), math.prod(self.tiling.group_shape)
@@ -96,8 +77,33 @@ class HopperWork:
         if tiling.pingpong:
             # One group's store hides behind the other's mainloop, but each group still has both to do.
             between_tiles = slowest(RATES, mainloop, alone / 2) / slowest(RATES, 1, 0.5)
-        cycles = (
-            (RATES.gather_start_cycles if self.gathering else RATES.start_cycles) + (waves - 1) * between_tiles + alone
-        )
+        cycles = self._start_cycles() + (waves - 1) * between_tiles + alone
         time_us = cost.mainloop_us(RATES, problem, cycles, self.l2_bytes)
         return time_us + RATES.cluster_launch_us * (tiling.cluster > 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatherWork(HopperWork):
+    """Adds what threads load. A run is the places that one load fills, and a share is the runs that a warp takes."""
+
+    warps: int
+    patches_per_step: float
+    patch_runs: float
+    share_runs: int
+    loads_per_run: int
+    sectors_per_load: float
+    patches: int
+    # Only the correction reads these: the shared memory that L1 goes without, and how a band's stores are aligned.
+    shared_bytes: int
+    band_alignment: int
+
+    def _start_cycles(self) -> float:
+        return RATES.gather_start_cycles
+
+    def _gathering_cycles(self) -> float:
+        """Each share takes a trip to memory. Only the warps whose shares lie in a free patch can make theirs."""
+        shares = math.ceil(self.patch_runs / self.share_runs)
+        each_load = RATES.gather_load_cycles + RATES.gather_sector_cycles * self.sectors_per_load
+        trips = shares * slowest(RATES, 1 / self.warps, 1 / (shares * (self.patches - 1)))
+        issuing = shares * self.share_runs * (RATES.gather_run_cycles + self.loads_per_run * each_load)
+        return self.patches_per_step * (trips * RATES.gather_trip_cycles + issuing)

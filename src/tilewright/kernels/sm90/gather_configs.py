@@ -10,7 +10,7 @@ from typing import Literal
 from tilewright.kernels.core.algorithm import Unsuitable
 from tilewright.kernels.passes import repack
 from tilewright.kernels.sm90 import common
-from tilewright.kernels.sm90.cost import Gathering, HopperWork
+from tilewright.kernels.sm90.cost import GatherWork
 from tilewright.problem import Ints, Problem, ceil_div, round_up
 from tilewright.targets import Chip
 from tilewright.targets.nvidia.swizzle import SPANS_BYTES
@@ -22,6 +22,7 @@ from tilewright.tiles.core.tiling import HopperTiling
 from tilewright.tiles.sm90.bands import BandGeometry, band_geometry
 from tilewright.tiles.sm90.gatherer import can_load_pairs, loads_per_run, runs_per_thread
 from tilewright.tiles.sm90.roles import RegisterBudget
+from tilewright.tiles.sm90.taps import mean_live_taps
 
 LEAST_CONSUMER_REGISTERS, MOST_CONSUMER_REGISTERS = 136, 176
 GATHERING_WARPS = 7
@@ -150,28 +151,28 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
                 yield from _fittings(folded, spec, tiling, fold, chip)
 
 
-def work(problem: Problem, config: Config, chip: Chip) -> HopperWork:
+def work(problem: Problem, config: Config, chip: Chip) -> GatherWork:
     spec, geometry, taps = spec_of(problem), config.geometry(problem), math.prod(problem.taps)
     filter_bytes = 0 if config.resident else config.filters * config.depth * problem.weight.itemsize
     lane_bytes = abs(problem.input.strides[-1]) * problem.stride[-1] * problem.input.itemsize * config.run
-    return HopperWork(
+    band_ends = LANES * config.run / geometry.width if config.bands > 1 else 0
+    visited = mean_live_taps(problem, config.pixels) if skips_rows(problem, config) else taps
+    rows = config.stages * config.filters + config.patches * config.patch_places
+    return GatherWork(
         config,
         tiles=tile_count(problem, config, ceil_div(geometry.places, config.pixels)),
-        steps_per_tile=ceil_div(common.channel_blocks(problem, config), problem.splits) * taps,
+        steps_per_tile=ceil_div(common.channel_blocks(problem, config), problem.splits) * visited,
         lookahead_steps=common.MAX_STAGES if config.resident else config.stages - 1,
-        received_bytes=filter_bytes,
         requested_bytes=filter_bytes / config.cluster,
-        gathering=Gathering(
-            warps=GATHERING_WARPS,
-            patches_per_step=math.prod(geometry.periods) / taps,
-            patch_runs=(config.pixels + geometry.halo) / config.run,
-            share_runs=runs_of(spec, config, config.run) * LANES,
-            loads_per_run=loads_per_run(spec.input, config.depth),
-            sectors_per_load=min(
-                lane_bytes + 1 + (LANES * config.run / geometry.width if config.bands > 1 else 0), LANES
-            ),
-            patches=config.patches,
-        ),
+        warps=GATHERING_WARPS,
+        patches_per_step=math.prod(geometry.periods) / taps,
+        patch_runs=(config.pixels + geometry.halo) / config.run,
+        share_runs=runs_of(spec, config, config.run) * LANES,
+        loads_per_run=loads_per_run(spec.input, config.depth),
+        sectors_per_load=min(lane_bytes + 1 + band_ends, LANES),
+        patches=config.patches,
+        shared_bytes=rows * config.depth * spec.itemsize,
+        band_alignment=math.gcd(geometry.width, geometry.pitches[-1], LANES),
     )
 
 

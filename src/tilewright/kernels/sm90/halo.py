@@ -85,7 +85,6 @@ def work(problem: Problem, config: Config, chip: Chip) -> HopperWork:
         tiles=tile_count(problem, config, strip_count(problem, config.pixels)),
         steps_per_tile=ceil_div(common.channel_blocks(problem, config), problem.splits) * math.prod(problem.taps),
         lookahead_steps=(config.patches - 1) * patch_taps if config.resident else config.stages - 1,
-        received_bytes=patch_bytes + filter_bytes,
         requested_bytes=patch_bytes + filter_bytes / config.cluster,
         tma_rows=(patch_bytes + filter_bytes / config.cluster) / (config.depth * problem.input.itemsize),
     )

@@ -11,7 +11,6 @@ A weight gradient is a product of two transposed matrices, one of which TMA gath
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -35,7 +34,7 @@ from tilewright.tiles.core.window import Window
 from tilewright.tiles.epilogue.fallback import exact_fragment
 from tilewright.tiles.sm90.pipeline import Pipeline
 from tilewright.tiles.sm90.roles import roles_for
-from tilewright.tiles.sm90.taps import LiveTaps, skips_terms
+from tilewright.tiles.sm90.taps import LiveTaps, mean_live_taps, skips_terms
 from tilewright.tiles.sm90.tma_loaders import filter_loader, im2col_corners, run_loader
 from tilewright.tiles.sm90.warpgroup_gemm import WarpgroupGemm
 
@@ -104,13 +103,13 @@ def _short_rows(problem: Problem, config: Config) -> int:
 
 def work(problem: Problem, config: Config, chip: Chip) -> HopperWork:
     row_bytes = config.depth * problem.input.itemsize
+    taps = mean_live_taps(problem, config.pixels)
     requested_rows = config.filters / config.blocks_sharing_filters + config.pixels / config.blocks_sharing_pixels
     return HopperWork(
         config,
         tiles=tile_count(problem, config, ceil_div(problem.pixels, config.pixels)),
-        steps_per_tile=ceil_div(common.channel_blocks(problem, config), problem.splits) * math.prod(problem.taps),
+        steps_per_tile=ceil_div(common.channel_blocks(problem, config), problem.splits) * taps,
         lookahead_steps=config.stages - 1,
-        received_bytes=(config.filters + config.pixels) * row_bytes,
         requested_bytes=requested_rows * row_bytes,
         tma_rows=requested_rows,
         short_rows=_short_rows(problem, config),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -41,13 +42,13 @@ class TapRanges:
                 yield (*inner, outer)
 
 
-def _padding_rows(problem: Problem) -> int:
-    """How many pairs of an output row and a row of taps see only padding."""
+def _padding_share(problem: Problem) -> float:
+    """The share of the pairs of an output row and a row of taps that see only padding."""
     (size, *_), (stride, *_), (outputs, *_), total = problem.input_size, problem.stride, problem.output_size, 0
     for tap in range(problem.taps[0]):
         shift = problem.padding_before[0] - tap * problem.dilation[0]
         total += outputs - max(min(ceil_div(size + shift, stride), outputs) - max(ceil_div(shift, stride), 0), 0)
-    return total
+    return total / (outputs * problem.taps[0])
 
 
 def _needs_padded_products(problem: Problem) -> bool:
@@ -61,17 +62,27 @@ def skips_terms(problem: Problem) -> bool:
 
     It does so only where that saves more than the launch costs.
     """
-    if not _needs_padded_products(problem):
-        return False
-    share = _padding_rows(problem) / (problem.output_size[0] * problem.taps[0])
-    return share * problem.pixels * problem.filters * problem.terms >= LEAST_SKIPPED_PRODUCTS
+    products = problem.pixels * problem.filters * problem.terms
+    return _needs_padded_products(problem) and _padding_share(problem) * products >= LEAST_SKIPPED_PRODUCTS
+
+
+def _skips_rows(problem: Problem) -> bool:
+    return bool(problem.rank) and (skips_terms(problem) or not _needs_padded_products(problem))
+
+
+@lru_cache(maxsize=256)
+def mean_live_taps(problem: Problem, tile_pixels: int) -> float:
+    """About how many taps a tile visits. It skips a row of them only if all its own rows can."""
+    if not _skips_rows(problem):
+        return math.prod(problem.taps)
+    skipped = _padding_share(problem) - tile_pixels / math.prod(problem.output_size) / problem.taps[0]
+    return math.prod(problem.taps) * min(max(1 - skipped, 1 / problem.taps[0]), 1)
 
 
 def _live_rows(problem: Problem) -> range:
     """The rows of the padded input that must be multiplied."""
     (size, *_), ((before, after), *_) = problem.input_size, problem.padding
-    skips = skips_terms(problem) or not _needs_padded_products(problem)
-    return range(before, before + size) if skips else range(before + size + after)
+    return range(before, before + size) if _skips_rows(problem) else range(before + size + after)
 
 
 class LiveTaps:
