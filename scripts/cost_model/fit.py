@@ -69,9 +69,8 @@ def fit_rates(timed: Timed) -> None:
 
 def fit_trees(timed: Timed) -> None:
     features = [correction.features(plan) for plan, _ in timed]
-    numbers = {name for each in features for name, value in each.items() if isinstance(value, int | float)}
-    words = {f"{name}={value}" for each in features for name, value in each.items() if isinstance(value, str)}
-    table = correction.table(names := sorted(numbers | words), features).T
+    names = sorted({name for each in features for name, value in each.items() if isinstance(value, int | float)})
+    table = correction.table(names, features).T
     model = catboost.CatBoostRegressor(**TREES, verbose=False, allow_writing_files=False).fit(table, log_errors(timed))
     with tempfile.TemporaryDirectory() as folder:
         model.save_model(path := Path(folder, "trees.json"), format="json")

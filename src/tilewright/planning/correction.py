@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, lru_cache
 from importlib import resources
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -21,10 +22,15 @@ from tilewright.problem import AnyProblem, as_gemm, round_up
 from tilewright.targets import Chip
 from tilewright.tiles.core.spec import spec_of
 
-# Numbers and words by name. Other values are ignored.
+# Numbers by name. Other values are ignored.
 Features = dict[str, Any]
 
 TREES = resources.files("tilewright.planning") / "h100.npz"
+
+
+def _without_words(fields: dict[str, Any]) -> Features:
+    """A word becomes a feature of its own, such as "kernel=halo", which is 1."""
+    return dict((f"{name}={value}", 1) if type(value) is str else (name, value) for name, value in fields.items())
 
 
 @lru_cache(maxsize=64)
@@ -58,7 +64,7 @@ def _of_problem(problem: AnyProblem) -> Features:
         own = {"share": tensor.bytes / problem.bytes, "step": pitches[0], "line": math.gcd(pitches[1], 128)}
         named = {name: getattr(access, name) for name in ("along", "suits_tma", "vector_bytes", "row_run_bytes")}
         found |= {f"{role}.{name}": value for name, value in (own | named | {"itemsize": tensor.itemsize}).items()}
-    return found
+    return _without_words(found)
 
 
 def features(plan: Plan) -> Features:
@@ -69,8 +75,7 @@ def features(plan: Plan) -> Features:
     return {
         **found,
         **vars(work),
-        **plan.config,
-        "kernel": plan.kernel,
+        **_without_words(plan.config | {"kernel": plan.kernel}),
         "steps": len(plan.steps),
         "screens": bool(main.fallback),
         "estimated_us": plan.chunks * (main_us + passes_us),
@@ -87,10 +92,9 @@ def features(plan: Plan) -> Features:
 
 
 def table(names: Sequence[str], plans: Sequence[Features]) -> Any:
-    """A row for each name, and a column for each plan. A name such as "kernel=halo" asks whether a word is that one."""
-    asked = (name.partition("=") for name in names)
-    rows = [[own.get(key) == word if word else own.get(key, 0) for own in plans] for key, _, word in asked]
-    return np.array(rows, np.float32)
+    """A row for each name, and a column for each plan. A feature that a plan lacks is 0."""
+    zeros, pick = dict.fromkeys(names, 0), itemgetter(*names)
+    return np.array([pick(zeros | own) for own in plans], np.float32).reshape(-1, len(names)).T.copy()
 
 
 @cache

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal
 
 from tilewright.kernels.core.algorithm import Unsuitable
@@ -65,6 +66,7 @@ def runs_of(spec: KernelSpec, tiling: HopperTiling, run: int) -> int:
     return runs_per_thread(spec.input, tiling.depth, run, register_budget(spec, tiling).producer_registers)
 
 
+@lru_cache(maxsize=64)
 def _fold(problem: Problem, fold: Fold) -> Ints:
     """How many taps become one, along each axis."""
     ones, strides = (1,) * problem.rank, tuple(map(min, problem.stride, problem.taps))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, fields
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from tilewright.lang import FP8, Type, element_type, i32, i64
 from tilewright.problem import VECTOR_BYTES, Fallback, Interleaving, Ints, Problem, Tensor, WgradGemm, hashed_once
@@ -100,7 +100,7 @@ class ProductSpec:
     long_sum: bool
     long_ieee_sum: bool
 
-    @property
+    @cached_property
     def is_fp8(self) -> bool:
         return self.types is not None and self.types[0] in FP8
 
