@@ -80,17 +80,16 @@ def fit_trees(timed: Timed) -> None:
     levels = [(tree["splits"] + [{"float_feature_index": 0, "border": np.inf}] * 8)[: TREES["depth"]] for tree in trees]
     leaves = np.array([np.resize(tree["leaf_values"], 2 ** TREES["depth"]) for tree in trees])
     leaves[0] += model.get_scale_and_bias()[1]
-    np.savez_compressed(
-        correction.TREES,
-        names=names,
+    correction.TREES.update(
+        names=np.array(names),
         features=np.int16([[level["float_feature_index"] for level in tree] for tree in levels]).T,
         thresholds=np.float32([[level["border"] for level in tree] for tree in levels]).T,
         # Rounded leaves keep the file small, and add up to the same bits in any order.
         leaves=np.float32(np.round(leaves * 2**12) / 2**12),
     )
-    correction.load_trees.cache_clear()
     exported = correction.log_factors(features[::100])
     np.testing.assert_allclose(exported, model.predict(table[::100]), atol=0.02)
+    np.savez_compressed(correction.FILE, **correction.TREES)
 
 
 def main(rates: bool = True) -> None:

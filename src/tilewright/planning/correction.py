@@ -7,10 +7,11 @@ timed problems the estimate still decides.
 
 from __future__ import annotations
 
+import io
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import lru_cache
 from importlib import resources
 from operator import itemgetter
 from typing import Any
@@ -25,7 +26,9 @@ from tilewright.tiles.core.spec import spec_of
 # Numbers by name. Other values are ignored.
 Features = dict[str, Any]
 
-TREES = resources.files("tilewright.planning") / "h100.npz"
+# Each level of a tree compares one feature with one threshold, and the answers are the bits of a leaf's index.
+FILE = resources.files("tilewright.planning") / "h100.npz"
+TREES = dict(np.load(io.BytesIO(FILE.read_bytes())))
 
 
 def _without_words(fields: dict[str, Any]) -> Features:
@@ -97,18 +100,10 @@ def table(names: Sequence[str], plans: Sequence[Features]) -> Any:
     return np.array([pick(zeros | own) for own in plans], np.float32).reshape(-1, len(names)).T.copy()
 
 
-@cache
-def load_trees() -> dict[str, Any]:
-    """Each level of a tree compares one feature with one threshold, and the answers are the bits of a leaf's index."""
-    with TREES.open("rb") as file, np.load(file) as stored:
-        return dict(stored)
-
-
 def log_factors(plans: Sequence[Features]) -> Any:
-    trees = load_trees()
-    values, leaves = table(trees["names"].tolist(), plans), trees["leaves"]
+    values, leaves = table(TREES["names"].tolist(), plans), TREES["leaves"]
     reached = np.zeros((len(leaves), len(plans)), np.uint8)
-    for tested, thresholds in zip(trees["features"][::-1], trees["thresholds"][::-1], strict=True):
+    for tested, thresholds in zip(TREES["features"][::-1], TREES["thresholds"][::-1], strict=True):
         reached += reached + (values[tested] > thresholds[:, None])
     return leaves.ravel().take(reached + np.arange(0, leaves.size, leaves.shape[1])[:, None]).sum(axis=0)
 
