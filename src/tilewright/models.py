@@ -13,11 +13,14 @@ from tilewright.records import Report, seen
 from tilewright.snapshot import Snapshot
 
 
-def enable() -> None:
-    """From now on, all of this process's PyTorch convolutions on the GPU run on our kernels, forward and backward."""
+def enable(*, always: bool = False) -> None:
+    """From now on, this process's PyTorch convolutions on the GPU run on our kernels, forward and backward.
+
+    Unless it is told to take them `always`, it leaves with PyTorch those that are not expected to gain on their chip.
+    """
     from tilewright.torch.eager import override
 
-    override.enable()
+    override.enable(always)
 
 
 def disable() -> None:

@@ -31,9 +31,9 @@ _InferenceAware: Any = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass
 class _Rewrite(_InferenceAware or CustomGraphPass):  # type: ignore[misc]
     """Runs after the passes that the user has put at the same hook."""
 
-    def __init__(self, earlier: Any, gpus: Sequence[int]) -> None:
+    def __init__(self, earlier: Any, gpus: Sequence[int], always: bool) -> None:
         self._earlier = earlier if isinstance(earlier, list | tuple) else list(filter(None, [earlier]))
-        self._gpus = gpus
+        self._gpus, self._always = gpus, always
 
     def __call__(self, graph: Any, is_inference: bool = False) -> None:
         for each in self._earlier:
@@ -41,12 +41,12 @@ class _Rewrite(_InferenceAware or CustomGraphPass):  # type: ignore[misc]
                 each(graph, is_inference=is_inference)
             else:
                 each(graph)
-        rewrite(graph)
+        rewrite(graph, self._always)
 
     def uuid(self) -> Any:
         """For Inductor's cache of compiled graphs: all that the rewrite depends on. None turns that cache off."""
         earlier = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self._earlier]
-        places = emulation.chip and emulation.chip.target, *map(why_no_kernels, self._gpus)
+        places = self._always, emulation.chip and emulation.chip.target, *map(why_no_kernels, self._gpus)
         return None if None in earlier else (get_hash_for_files(_SOURCES), *places, *earlier)
 
 
@@ -59,11 +59,13 @@ def _compile_piece(module: Any, examples: Sequence[Any], **keywords: Any) -> Any
 def compile_graph(
     module: Any, examples: Sequence[Any], mode: str | None = None, options: dict[str, Any] | None = None
 ) -> Callable[..., Any]:
-    """`mode` and `options` are Inductor's."""
+    """`mode` and `options` are Inductor's, but for the option "always", which is as in `enable`."""
+    options = dict(options or {})
+    always = bool(options.pop("always", False))
     settings = torch._TorchCompileInductorWrapper(mode, options, None).config
     values = (node.meta.get("example_value") for node in module.graph.nodes)
     gpus = sorted({each.device.index for each in values if isinstance(each, torch.Tensor) and each.is_cuda})
-    settings[_HOOK] = _Rewrite(settings.get(_HOOK, getattr(torch._inductor.config, _HOOK)), gpus)
-    fold_padding(module.graph)
+    settings[_HOOK] = _Rewrite(settings.get(_HOOK, getattr(torch._inductor.config, _HOOK)), gpus, always)
+    fold_padding(module.graph, always)
     module.recompile()
     return compile_fx(module, examples, inner_compile=_compile_piece, config_patches=settings)

@@ -17,7 +17,7 @@ from tilewright.problem import Tensor, channels_last, row_major
 from tilewright.records import Record, Settings, seen
 from tilewright.runtime import emulation
 from tilewright.runtime.arrays import PyTorch
-from tilewright.runtime.engines import why_no_kernels
+from tilewright.runtime.engines import gpu, why_no_kernels
 from tilewright.torch.nodes import depends_on_data
 
 
@@ -119,6 +119,16 @@ def why_not_there(tensor: Any) -> str | None:
             warnings.warn(f"tilewright leaves the convolutions on {tensor.device} with PyTorch: {reason}", stacklevel=1)
         return reason
     return None if tensor.is_cpu and emulation.chip else f"it is on the {tensor.device.type.upper()}"
+
+
+def why_not_faster(tensor: Any, groups: int) -> str | None:
+    """For a layer that our kernels can run. Off Hopper only grouped ones win widely enough to be taken untimed."""
+    if emulation.chip or not tensor.is_cuda:
+        return None
+    chip = gpu(tensor.device.index).chip
+    if chip.vendor == "amd":
+        return "our kernels have never run on an AMD card"
+    return f"our dense kernels have not been timed on {chip.target}" if groups == 1 and chip.target != "sm90" else None
 
 
 def why_not_ours(*tensors: Any) -> str | None:

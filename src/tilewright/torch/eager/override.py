@@ -25,6 +25,7 @@ MOST_ROUTES = 4096
 _FP32 = torch.float32
 
 _library: Any = None
+_always = False
 _routes: dict[Any, Route] = {}
 _kind = PyTorch()
 _deferral, _is_deterministic = deferral.get, _kind.is_deterministic
@@ -77,7 +78,7 @@ def _forward(original: Callable[..., Any]) -> Callable[..., Any]:
             return original(input, weight, bias, *options)
         arrays = (input, weight) if bias is None else (input, weight, bias)
         key = _key(input, weight, bias, options)
-        route = _routes.get(key) or _remembered(key, forward_route(Layer(input, weight, *options), bias))
+        route = _routes.get(key) or _remembered(key, forward_route(Layer(input, weight, *options), bias, _always))
         if deferred:
             return _deferred(deferred, route, arrays, partial(original, input, weight, bias, *options))
         record, run, _ = route
@@ -93,7 +94,8 @@ def _backward(original: Callable[..., Any]) -> Callable[..., Any]:
             return original(gradient, input, weight, *others)
         arrays, options, wanted = (gradient, input, weight), others[1:-1], others[-1]
         key = _key(input, weight, gradient, options), *wanted
-        route = _routes.get(key) or _remembered(key, backward_route(Layer(input, weight, *options), gradient, wanted))
+        if not (route := _routes.get(key)):
+            route = _remembered(key, backward_route(Layer(input, weight, *options), gradient, wanted, _always))
         if deferred:
             return _deferred(deferred, route, arrays, partial(original, *arrays, *others))
         record, run, _ = route
@@ -103,11 +105,14 @@ def _backward(original: Callable[..., Any]) -> Callable[..., Any]:
     return convolution_backward
 
 
-def enable() -> None:
-    global _library
+def enable(always: bool) -> None:
+    global _library, _always
+    if _library and always == _always:
+        return
+    _always = always
+    _routes.clear()
     if _library:
         return
-    _routes.clear()
     seen.clear()
     _library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():

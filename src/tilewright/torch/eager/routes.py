@@ -13,7 +13,7 @@ from tilewright.ops.execute.kernel_call import KernelCall
 from tilewright.ops.op_call import OpCall
 from tilewright.records import Record
 from tilewright.runtime.arrays import PyTorch
-from tilewright.torch.layer import Layer, dense_result, described, why_not_there
+from tilewright.torch.layer import Layer, dense_result, described, why_not_faster, why_not_there
 
 
 class Route(NamedTuple):
@@ -51,23 +51,27 @@ def _refusal(layer: Layer, bias: Any, gradient: Any = None) -> str | None:
     return None if gradient is None or gradient.shape == shape else "its gradient has the wrong shape"
 
 
+def _why_left(layer: Layer, always: bool) -> str | None:
+    return why_not_there(layer.input) or (None if always else why_not_faster(layer.input, layer.groups))
+
+
 def _why_ours(pieces: Sequence[KernelCall]) -> str:
     kernels = ["the tuner's choice" if piece.will_tune else piece.plans[0].kernel for piece in pieces]
     return "by " + ", ".join(dict.fromkeys(kernels or ["a sum"]))
 
 
-def forward_route(layer: Layer, bias: Any) -> Route:
+def forward_route(layer: Layer, bias: Any, always: bool) -> Route:
     if reason := _refusal(layer, bias):
         return Route(layer.record("", "PyTorch", reason))
     problems = [layer.problem("", bias, input=described(layer.input), weight=described(layer.weight))]
-    if reason := why_not_there(layer.input):
+    if reason := _why_left(layer, always):
         return Route(layer.record("", "PyTorch", reason, problems))
     pieces: list[KernelCall] = []
     run = _prepared(layer.op_call, [layer.input, layer.weight, bias], layer.is_channels_last(bias), pieces)
     return Route(layer.record("", "tilewright", _why_ours(pieces), problems), run, pieces)
 
 
-def backward_route(layer: Layer, gradient: Any, wanted: Sequence[bool]) -> Route:
+def backward_route(layer: Layer, gradient: Any, wanted: Sequence[bool], always: bool) -> Route:
     if reason := _refusal(layer, None, gradient):
         return Route(layer.record("_backward", "PyTorch", reason))
     pieces: list[KernelCall] = []
@@ -81,7 +85,7 @@ def backward_route(layer: Layer, gradient: Any, wanted: Sequence[bool]) -> Route
         layer.problem("_weight", None, input=described(layer.input), output=output),
     )
     problems = list(compress(each_gradient, wanted))
-    if reason := why_not_there(layer.input):
+    if reason := _why_left(layer, always):
         return Route(layer.record("_backward", "PyTorch", reason, problems))
     calls, reached = gradient_calls(layer.op_call, layer.input.shape, layer.weight.shape, gradient.shape)
 

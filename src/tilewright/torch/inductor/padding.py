@@ -14,7 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 
 from tilewright.api import conv
 from tilewright.ops.describe import window
-from tilewright.torch.layer import why_not_ours
+from tilewright.torch.layer import why_not_faster, why_not_ours
 from tilewright.torch.nodes import same
 
 _PADS = torch._C._nn.pad, F.pad
@@ -55,7 +55,7 @@ def _visible_strides(function: Callable[..., Any], examples: Sequence[Any], diff
     ]
 
 
-def _fold(node: Any) -> None:
+def _fold(node: Any, always: bool) -> None:
     pad, weight, bias, stride, padding, dilation, groups = arguments = _conv_arguments(*node.args, **node.kwargs)
     uses = sum(each is pad for each in arguments)
     if pad.target not in _PADS or len(pad.users) > 1 or uses > 1 or not _follows(node, pad):
@@ -67,6 +67,8 @@ def _fold(node: Any) -> None:
     if any(type(each) is not FakeTensor for each in examples) or why_not_ours(*examples):
         return
     if value or not all(map(_are_sizes, (sides, stride, padding, dilation, groups))) or len(sides) > 2 * rank:
+        return
+    if not always and why_not_faster(examples[0], groups):
         return
     every_side, own = [*sides, *[0] * (2 * rank - len(sides))], window.integers("padding", padding, rank, least=0)
     if mode != "zeros" and any(own):
@@ -89,7 +91,7 @@ def _fold(node: Any) -> None:
         node.graph.erase_node(pad)
 
 
-def fold_padding(graph: Any) -> None:
+def fold_padding(graph: Any, always: bool) -> None:
     for node in graph.nodes:
         if node.op == "call_function" and node.target in _OURS:
-            _fold(node)
+            _fold(node, always)

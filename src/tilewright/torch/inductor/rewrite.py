@@ -22,7 +22,7 @@ from tilewright.ops.request import DEFAULTS
 from tilewright.runtime import emulation
 from tilewright.runtime.engines import engine_for
 from tilewright.torch.inductor.chains import Chain, longest
-from tilewright.torch.layer import Layer, why_not_ours
+from tilewright.torch.layer import Layer, why_not_faster, why_not_ours
 from tilewright.torch.nodes import CONVOLUTIONS, PADDED, same, value
 
 _aten = torch.ops.aten
@@ -59,8 +59,8 @@ def _is_stored(node: Node) -> bool:
 class _Rewriter:
     """One pass over one graph, which replaces each layer that we take, together with the chain that fuses into it."""
 
-    def __init__(self, graph: Any) -> None:
-        self._graph, nodes = graph, list(graph.nodes)
+    def __init__(self, graph: Any, always: bool) -> None:
+        self._graph, self._always, nodes = graph, always, list(graph.nodes)
         # Channels-last is faster, but pays for its conversions only where convolutions follow each other.
         self._connected = _in_a_row(nodes, lambda node: node.users)
         self._connected |= _in_a_row(nodes[::-1], lambda node: node.all_input_nodes)
@@ -78,6 +78,9 @@ class _Rewriter:
             elif node.target in (_aten.mm.default, _aten.addmm.default):
                 self._replace_product(node)
         self._graph.eliminate_dead_code()
+
+    def _takes(self, layer: Layer, third: Any) -> bool:
+        return not layer.why_not_ours(third) and (self._always or not why_not_faster(layer.input, layer.groups))
 
     def _refresh(self, node: Node) -> None:
         """A new layout carries on through the operations that follow it, as far as strides.py lets it."""
@@ -147,7 +150,7 @@ class _Rewriter:
                 return
         else:
             layer = Layer(*arguments[:2], *arguments[3:])
-            if layer.why_not_ours(arguments[2]):
+            if not self._takes(layer, arguments[2]):
                 return
             op_call = layer.op_call
         pays = op_call.operation.rank > 1 and node in self._connected
@@ -169,7 +172,7 @@ class _Rewriter:
     def _replace_gradients(self, node: Node) -> None:
         operands, (gradient, *arguments, _) = node.args[:3], map_arg(node.args, value)
         layer = Layer(*arguments[:2], *arguments[3:])
-        if layer.why_not_ours(gradient):
+        if not self._takes(layer, gradient):
             return
         last, users = any(map(_is_channels_last, arguments[:2])), list(node.users)
 
@@ -182,5 +185,5 @@ class _Rewriter:
             self._put(new, old)
 
 
-def rewrite(graph: Any) -> None:
-    _Rewriter(graph).run()
+def rewrite(graph: Any, always: bool) -> None:
+    _Rewriter(graph, always).run()
