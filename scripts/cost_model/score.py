@@ -38,8 +38,10 @@ def score(row: Row, timings: list[dict[str, float]]) -> Score:
 
 def main() -> None:
     timings, families = read_timings(), defaultdict(dict)
-    for row in (row for row in read_problems() if row.held_out):
+    for row in (row for row in read_problems() if row.held_out and row.text in timings):
         families[row.family][row.text] = families["all"][row.text] = score(row, timings[row.text])
+    if not families:
+        raise SystemExit("no held-out problem has timings: run collect.py --held-out")
     for family, scores in families.items():
         slowdowns, on_gpu, timed = zip(*scores.values(), strict=True)
         print(
