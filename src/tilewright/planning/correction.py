@@ -26,8 +26,9 @@ from tilewright.tiles.core.spec import spec_of
 # Numbers by name. Other values are ignored.
 Features = dict[str, Any]
 
-# Each level of a tree compares one feature with one threshold, and the answers are the bits of a leaf's index.
 FILE = resources.files("tilewright.planning") / "h100.npz"
+
+# Each level of a tree compares one feature with one threshold, and the answers are the bits of a leaf's index.
 TREES = dict(np.load(io.BytesIO(FILE.read_bytes())))
 
 
@@ -38,6 +39,7 @@ def _without_words(fields: dict[str, Any]) -> Features:
 
 @lru_cache(maxsize=64)
 def _of_problem(problem: AnyProblem) -> Features:
+    """The features that all plans for one main problem share."""
     gemm = as_gemm(problem)
     layer = getattr(gemm, "layer", gemm)
     spec, last = spec_of(layer), slice(-1, None)
@@ -71,7 +73,7 @@ def _of_problem(problem: AnyProblem) -> Features:
 
 
 def features(plan: Plan) -> Features:
-    """Trees cannot divide, so the ratios that matter are among them."""
+    """The numbers that the trees see of a plan. Trees cannot divide, so the ratios that matter are among them."""
     main, work, sms = plan.main, plan.main.work, plan.chip.sms
     main_us, slots, found = main.estimated_us(), sms * work.blocks_per_sm, _of_problem(main.problem)
     passes_us = sum(step.estimated_us() for step in plan.steps if step is not main)
@@ -101,6 +103,7 @@ def table(names: Sequence[str], plans: Sequence[Features]) -> Any:
 
 
 def log_factors(plans: Sequence[Features]) -> Any:
+    """For each plan, the sum of the leaves that it reaches: the logarithm of its time over its estimate."""
     values, leaves = table(TREES["names"].tolist(), plans), TREES["leaves"]
     reached = np.zeros((len(leaves), len(plans)), np.uint8)
     for tested, thresholds in zip(TREES["features"][::-1], TREES["thresholds"][::-1], strict=True):

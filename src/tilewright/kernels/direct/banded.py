@@ -135,8 +135,9 @@ def work(problem: Problem, config: Config, chip: Chip) -> BoxWork:
     geometry, strips = Geometry(spec_of(problem), config, chip), config.rows // SIDE
     squares = len(geometry.diagonals) / (config.samples if geometry.held_words else 1)
     fetches = 4 * strips * config.patch_columns // SIDE + 2 * squares
-    each_row = squares + 6, fetches, strips * len(geometry.matrix_blocks)
-    return common.work(problem, geometry, chip, *(geometry.tap_rows * count for count in each_row))
+    arithmetic, reads = geometry.tap_rows * (squares + 6), geometry.tap_rows * fetches
+    products = geometry.tap_rows * strips * len(geometry.matrix_blocks)
+    return common.work(problem, geometry, chip, arithmetic, reads, products)
 
 
 def _matrix_blocks(geometry: Geometry, config: Config, taps_at: Value) -> Matrix:

@@ -112,8 +112,10 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
 
 def work(problem: Problem, config: Config, chip: Chip) -> BoxWork:
     geometry, tap_rows = Geometry(spec_of(problem), config, chip), problem.taps[0]
-    each_quad = PAIRS * tap_rows, 8 * geometry.input_rows + 2 * tap_rows, PAIRS * config.thread_rows * tap_rows / 4
-    return common.work(problem, geometry, chip, *(geometry.input_quads * count for count in each_quad))
+    arithmetic = PAIRS * geometry.input_quads * tap_rows
+    reads = geometry.input_quads * (8 * geometry.input_rows + 2 * tap_rows)
+    products = PAIRS * config.thread_rows * tap_rows * geometry.input_quads / 4
+    return common.work(problem, geometry, chip, arithmetic, reads, products)
 
 
 def _quad_corner(geometry: Geometry, config: Config, quad: Any) -> tuple[Any, Any]:

@@ -105,8 +105,8 @@ def configs(problem: WeightGradient, chip: Chip) -> Iterator[Config]:
 def work(problem: WeightGradient, config: Config, chip: Chip) -> BoxWork:
     geometry = Geometry(spec_of(problem.layer), config, chip)
     fetches, squares = len(geometry.rows) * config.columns // SIDE, (config.columns + geometry.columns.stop) // SQUARE
-    each_row = squares + 6, 4 * fetches + 2 * squares, fetches * len(geometry.columns)
-    return geometry.work(problem, chip, *(config.rows * count for count in each_row))
+    arithmetic, reads = config.rows * (squares + 6), config.rows * (4 * fetches + 2 * squares)
+    return geometry.work(problem, chip, arithmetic, reads, products=config.rows * fetches * len(geometry.columns))
 
 
 @algorithm(configs, work, common.WGRAD, spec=WgradSpec.of)

@@ -138,4 +138,5 @@ def work(problem: WeightGradient, config: Config, chip: Chip) -> BoxWork:
     tap_rows, input_rows = down.taps, down.span(geometry.rows)
     octets = config.warp_filters // SQUARE
     fetches = input_rows * geometry.sums / 4 / tap_rows / octets + ceil_div(geometry.rows, 2) * octets
-    return geometry.work(problem, chip, 0, 4 * strips * fetches, strips * geometry.rows * geometry.sums / 8)
+    products = strips * geometry.rows * geometry.sums / 8
+    return geometry.work(problem, chip, arithmetic=0, reads=4 * strips * fetches, products=products)
