@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
-from tilewright.ops.execute.precompile import deferring
+from tilewright.ops.execute.precompile import compile_all, deferring, needed_by
 from tilewright.planning.preferences import tuning
 from tilewright.records import Report, seen
 from tilewright.snapshot import Snapshot
@@ -30,7 +30,7 @@ def disable() -> None:
 
 
 def report() -> Report:
-    """The distinct convolutions seen since `enable`, with how often each ran, where and why."""
+    """The distinct calls that `enable` and the backend have seen, with how often each ran, where and why."""
     return seen.report()
 
 
@@ -57,7 +57,7 @@ def warmup(function: Callable[..., Any], /, *arguments: Any, tune: bool = False,
         # Only this thread's calls are put off, so a backward pass must stay on it.
         with deferring(stand_in) as deferred, sys.modules["torch"].autograd.set_multithreading_enabled(False):
             run(TorchSnapshot())
-        deferred.compile()
+            compile_all(needed_by(deferred.calls))
         # Tuning needs real operands.
         if any(call.will_tune for call in deferred.calls):
             run(TorchSnapshot())

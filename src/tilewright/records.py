@@ -20,7 +20,11 @@ Settings = dict[str, object]
 
 @dataclass(unsafe_hash=True)
 class Record:
-    """`operation` is a name such as "conv2d" or "conv_transpose1d", with "_backward" after it for the gradients."""
+    """`operation` is a name such as "conv2d" or "conv_transpose1d", with "_backward" after it for the gradients.
+
+    In a compiled graph each gradient is a call of its own, and has the name of its function in `tilewright.grad`.
+    There `fused` lists what the kernel does besides its sums, and `stopped_by` names what comes next in the graph.
+    """
 
     operation: str
     input: Ints
@@ -28,12 +32,14 @@ class Record:
     dtype: str
     layout: str
     stride: Ints
-    padding: Ints
+    padding: tuple[int | tuple[int, int], ...]
     output_padding: Ints
     dilation: Ints
     groups: int
     ran_on: str
     why: str
+    fused: tuple[str, ...] = ()
+    stopped_by: str = ""
     count: int = field(default=0, compare=False)
     # The problems behind these calls, which also differ in what the table leaves out: bias, precision and strides.
     _problems: tuple[Settings, ...] = field(default=(), compare=False, repr=False)
@@ -42,7 +48,7 @@ class Record:
     def window(self) -> str:
         """The options that are not at their defaults."""
         defaults = {"stride": 1, "padding": 0, "output_padding": 0, "dilation": 1}
-        changed = [name for name, default in defaults.items() if set(getattr(self, name)) != {default}]
+        changed = [name for name, default in defaults.items() if set(getattr(self, name)) - {default}]
         options = [f"{name} {_sizes(getattr(self, name))}" for name in changed]
         return ", ".join(options if self.groups == 1 else [*options, f"groups {self.groups}"])
 
@@ -70,9 +76,13 @@ class Report(list[Record]):
         from rich.table import Table
 
         table = Table("count", "operation", "input", "weight", "type", "layout", "window", "ran on", "why", box=None)
+        is_compiled = any(each.fused or each.stopped_by for each in self)
+        for heading in ("fused", "stopped by") if is_compiled else ():
+            table.add_column(heading)
         for each in self:
             problem = each.operation, _sizes(each.input), _sizes(each.weight), each.dtype, each.layout, each.window
-            table.add_row(str(each.count), *problem, each.ran_on, each.why)
+            fusion = (", ".join(each.fused), each.stopped_by) if is_compiled else ()
+            table.add_row(str(each.count), *problem, each.ran_on, each.why, *fusion)
         console = Console(width=400, color_system=None, markup=False, force_jupyter=False)
         with console.capture() as captured:
             console.print(table)
@@ -81,7 +91,10 @@ class Report(list[Record]):
 
 
 class Ledger:
+    """The records of this process. Whoever holds one must enter it again once the `generation` has changed."""
+
     def __init__(self) -> None:
+        self.generation = 0
         self._records: dict[Record, Record] = {}
         self._unlisted: Record | None = None
         self._lock = threading.Lock()
@@ -100,6 +113,7 @@ class Ledger:
     def clear(self) -> None:
         with self._lock:
             self._records, self._unlisted = {}, None
+            self.generation += 1
 
     def report(self) -> Report:
         with self._lock:

@@ -9,31 +9,41 @@ import torch.nn.functional as F
 from operators import in_memory_order
 from support import Place
 from torch import nn
+from torch._dynamo.utils import counters
+from torch._inductor.codecache import PyCodeCache
+from torch._inductor.utils import run_and_get_code
 
 import tilewright as tw
 from tilewright.cli.bench.networks import with_real_norms
-from tilewright.ops.execute import call
+from tilewright.records import seen
 from tilewright.torch import backend
 
 
 @pytest.fixture(params=["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
-def place(request, monkeypatch, tmp_path):
-    """`place.calls` lists our calls, each as its name with those of the terms that it fuses."""
-    execute, calls = call.execute, []
-
-    def recording(structure, *arguments):
-        operation, names, _, activation, *options = structure
-        padding = dict(zip(operation.options, options, strict=True)).get("padding_mode", "zeros")
-        terms = [*names[2:], *["activation"] * bool(activation), *[padding] * (padding != "zeros")]
-        calls.append(" ".join([operation.name, *terms]))
-        return execute(structure, *arguments)
-
-    monkeypatch.setattr(call, "execute", recording)
+def place(request, monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     torch.compiler.reset()
+    seen.clear()
     with Place(request.param) as place:
-        place.calls = calls
         yield place
+
+
+def calls():
+    """Our calls so far, sorted, each as its name with what it fuses."""
+    ours = (each for each in tw.report() if each.ran_on == "tilewright")
+    return sorted(" ".join([each.operation, *each.fused]) for each in ours for _ in range(each.count))
+
+
+def kernels_of(place, function):
+    """The names of our kernels that a function launches."""
+    if place.run:
+        before = len(place.run.launches)
+        function()
+        return [each.kernel for each in place.run.launches[before:]]
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        function()
+        torch.cuda.synchronize()
+    return [each.name for each in profile.events() if each.name.startswith("tw_")]
 
 
 def assert_as_good_as_eager(ours, model, *inputs):
@@ -70,15 +80,17 @@ def test_folding_with_dynamic_shapes_and_an_edited_weight(place):
     compiled = torch.compile(model, backend="tilewright", dynamic=True, fullgraph=True)
     inputs = place.randn(5, 3, 7, 9), place.randn(5, 16)
     assert_as_good_as_eager(compiled(*inputs), model, *inputs)
-    assert sorted(place.calls) == [
+    assert calls() == [
         "conv2d bias",
-        "conv2d bias alpha residual shift activation",
-        "conv2d bias alpha shift activation reflect",
         "conv2d bias residual activation",
-        "matmul alpha residual shift",
+        "conv2d reflect padding shift alpha bias activation",
+        "conv2d shift alpha bias residual activation",
         "matmul bias activation",
+        "matmul shift alpha residual",
     ]
+    assert [each.stopped_by for each in tw.report()][::5] == ["several readers: conv2d, convolution", "mean"]
     model.stem_norm.weight.neg_()
+    model.main[1].weight.data = -model.main[1].weight
     inputs = place.randn(2, 3, 11, 5), place.randn(2, 16)
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_as_good_as_eager(compiled(*inputs), model, *inputs)
@@ -90,7 +102,65 @@ def test_freezing_folds_constants(place):
     model, x = with_real_norms(nn.Sequential(*layers)).to(place.device, torch.float16).eval(), place.randn(2, 3, 5, 6)
     with torch._inductor.config.patch(freezing=True):
         assert_as_good_as_eager(torch.compile(model, backend="tilewright", mode="reduce-overhead")(x), model, x)
-    assert set(place.calls) == {"conv2d bias activation", "conv_transpose2d bias activation"}
+    assert set(calls()) == {"conv2d bias activation", "conv_transpose2d bias activation"}
+
+
+class Bottleneck(nn.Module):
+    """As in a ResNet, the shortcut's layer comes after the one to which it is added."""
+
+    def __init__(self):
+        super().__init__()
+        self.main = nn.Sequential(nn.Conv2d(16, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU())
+        self.main += nn.Sequential(nn.Conv2d(16, 16, 3, padding=1), nn.BatchNorm2d(16))
+        self.shortcut = nn.Sequential(nn.Conv2d(16, 16, 1), nn.BatchNorm2d(16))
+
+    def forward(self, x):
+        return (self.main(x) + self.shortcut(x)).relu().amax()
+
+
+@torch.no_grad()
+def test_a_graph_launches_directly_and_survives_inductors_cache(place):
+    model, x = with_real_norms(Bottleneck()).to(place.device, torch.float16).eval(), place.image(1, 16, 4, 4)
+    compiled = torch.compile(model, backend="tilewright")
+    expected, (code,) = run_and_get_code(compiled, x)
+    assert_as_good_as_eager(expected, model, x)
+    assert "torch.ops.tilewright" not in code[code.index("def call(") :]
+    # Only the maximum is Inductor's: the norms' terms, the filters' copies and the residual need no kernel of theirs.
+    assert code.count("= async_compile.") == 1
+    first, *others = kernels_of(place, lambda: compiled(x))
+    assert (first, len(others)) == ("tw_many_jobs", 3)
+
+    torch.compiler.reset()
+    PyCodeCache.cache_clear()
+    counters.clear()
+    seen.clear()
+    compiled = torch.compile(model, backend="tilewright")
+    assert torch.equal(compiled(x), expected)
+    assert (counters["inductor"]["fxgraph_cache_hit"], len(calls())) == (1, 3)
+
+    # Settings and alignment are read in each call, and not when the graph is compiled.
+    with torch.compiler.set_stance("fail_on_recompile"):
+        with tw.force("portable"):
+            assert kernels_of(place, lambda: compiled(x)) == ["tw_many_jobs"] + ["tw_portable"] * 3
+        weight = model.shortcut[0].weight
+        weight.data = weight.new_empty(weight.numel() + 1)[1:].view_as(weight).copy_(weight)
+        assert_as_good_as_eager(compiled(x), model, x)
+    with torch.profiler.profile() as profile:
+        compiled(x)
+    assert [each.name for each in profile.events() if each.device_type.name == "CPU"].count("tilewright::conv2d") == 3
+
+
+@torch.no_grad()
+def test_calls_in_branches(place):
+    def model(x, w, scale):
+        branches = lambda: F.conv2d(x, w) * by_channel(scale.sqrt()), lambda: F.conv2d(x[:, :, 1:], w[:, :, 1:])
+        return torch.cond(x.sum() > 0, *branches)
+
+    compiled = torch.compile(model, backend="tilewright", fullgraph=True)
+    x, w, scale = whole(place, 1, 4, 3, 3).abs(), whole(place, 4, 4, 2, 2), whole(place, 4).square()
+    for signed in (x, -x):
+        assert torch.equal(compiled(signed, w, scale), model(signed, w, scale))
+    assert calls() == ["conv2d", "conv2d alpha"]
 
 
 def test_training(place):
@@ -99,16 +169,14 @@ def test_training(place):
     exact = copy.deepcopy(model).double()
     compiled = torch.compile(model, backend="tilewright", options={"epilogue_fusion": False})
     tw.warmup(lambda: compiled(x).sum().backward())
-    rehearsed = [*place.calls]
-    place.calls.clear()
+    assert not calls()
     with torch.compiler.set_stance("fail_on_recompile"):
         compiled(x).square().sum().backward()
-    assert place.calls == rehearsed
     exact(x.double()).square().sum().backward()
     for ours, expected in zip(model.parameters(), exact.parameters(), strict=True):
         assert (ours.grad - expected.grad).norm() < 5e-3 * expected.grad.norm()
-    assert place.calls[0] == "conv2d bias activation"
-    assert place.calls.count("conv2d_weight") == 3
+    assert "conv2d bias activation" in calls()
+    assert calls().count("conv2d_weight") == 3
 
 
 def test_a_tensor_that_is_read_by_its_strides_keeps_its_layout(place):
@@ -117,7 +185,7 @@ def test_a_tensor_that_is_read_by_its_strides_keeps_its_layout(place):
 
     x, w = place.randn(1, 4, 4, 4), place.randn(4, 4, 2, 2)
     torch.testing.assert_close(torch.compile(model, backend="tilewright")(x, w), model(x, w), atol=0.05, rtol=0.01)
-    assert place.calls == ["conv2d"] * 2
+    assert calls() == ["conv2d"] * 2
 
 
 def whole(place, *shape):
@@ -184,7 +252,7 @@ def test_a_users_pass_learns_that_the_graph_is_for_inference(place):
         lambda x: F.conv1d(x, x), backend="tilewright", options={"post_grad_custom_pre_pass": own()}
     )
     assert compiled(torch.ones(2, 2, 2, device=place.device)).eq(4).all()
-    assert (told, place.calls) == ([True], ["conv1d"])
+    assert (told, calls()) == ([True], ["conv1d"])
 
 
 def test_inductors_cache_key_covers_all_our_source():

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import tilewright as tw
+from tilewright.records import seen
 from tilewright.targets import named_chip
 from tilewright.torch import layer
 from tilewright.torch.eager import routes
@@ -61,8 +62,12 @@ def test_enable_leaves_a_layer_until_it_is_told_to_take_it_always(run):
 
 def test_the_backend_does_the_same(run):
     expected = step(padded_layer)
+    seen.clear()
     for options in ({}, {"always": True}):
         torch.compiler.reset()
         compiled = torch.compile(padded_layer, backend="tilewright", options=options)
         torch.testing.assert_close(step(compiled), expected, atol=2e-2, rtol=2e-2)
         assert bool(run.launches) == bool(options)
+        if not options:
+            left = [(each.operation, each.input, each.count, each.ran_on, each.why) for each in tw.report()]
+            assert left == [(name, (1, 4, 7, 7), 1, "PyTorch", "untimed") for name in ("conv2d", "conv2d_backward")]

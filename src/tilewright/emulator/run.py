@@ -16,7 +16,7 @@ from tilewright.emulator.memory import Buffer, GlobalMemory
 from tilewright.emulator.warp import Cluster, Counts, Warp
 from tilewright.lang import Launch
 from tilewright.lang.machine import Blocked
-from tilewright.lang.tree import Symbol
+from tilewright.lang.tree import Items, Symbol
 from tilewright.targets import Chip
 
 
@@ -66,9 +66,12 @@ class Run:
 
 
 def _argument(symbol: Symbol, argument: Any, buffers: Mapping[str, Buffer]) -> Any:
-    if hasattr(argument, "operand"):
-        argument = argument.at(buffers[argument.operand].address)
-    return argument if symbol.type.numpy is object else symbol.type.numpy(argument)
+    def resolved(value: Any) -> Any:
+        return value.at(buffers[value.operand].address) if hasattr(value, "operand") else value
+
+    if isinstance(argument, Items):
+        return np.array([*map(resolved, argument.values)], argument.type.numpy)
+    return resolved(argument) if symbol.type.numpy is object else symbol.type.numpy(resolved(argument))
 
 
 def _advance(warp: Warp, program: Iterator[Blocked]) -> Blocked | None:

@@ -134,6 +134,14 @@ class Pointer:
 
 
 @dataclass(frozen=True)
+class Items:
+    """An argument that is an array of numbers and addresses, all of one type."""
+
+    type: Type
+    values: tuple[int | Pointer, ...]
+
+
+@dataclass(frozen=True)
 class Grid:
     blocks: Callable[[Any], int]
     threads: int
@@ -161,7 +169,7 @@ class Kernel:
 class Launch:
     """A kernel with everything but the operands' addresses.
 
-    An argument is a number, or a record with `operand` and `at(address)`, such as a `Pointer`.
+    An argument is a number, `Items`, or a record with `operand` and `at(address)`, such as a `Pointer`.
     """
 
     kernel: Kernel

@@ -95,6 +95,9 @@ def _binary(sign: str, left: Number, right: Number) -> Value:
     return compute(_operator(sign, type), operand(left, type), operand(right, type))
 
 
+_TRUE_DIVIDE = Operation("/", f32, lambda _, left, right: left / right, Spelling("{0} / {1}", infix=True), pure=True)
+
+
 def _forward(sign: str) -> Callable[[Value, Number], Value]:
     return lambda self, other: _binary(sign, self, other)
 
@@ -161,6 +164,10 @@ class Value:
 
     def __ne__(self, other: Number) -> Value:  # type: ignore[override]
         return _binary("!=", self, other)
+
+    def __truediv__(self, other: Number) -> Value:
+        """IEEE division of two f32."""
+        return compute(_TRUE_DIVIDE, operand(self, f32), operand(other, f32))
 
     def __neg__(self) -> Value:
         return self * -1

@@ -56,6 +56,11 @@ class Operation:
     def __post_init__(self) -> None:
         self.name = self.kind.named(self.rank)
 
+    @property
+    def precision_flag(self) -> str:
+        """Which of an array library's flags says whether TF32 is allowed."""
+        return "conv" if self.rank else "matmul"
+
     def flops(self, problem: Problem) -> int:
         """Two for each product, as PyTorch counts them. The sizes may be symbols."""
         size = problem.input_size if self.kind.is_transposed else problem.output_size

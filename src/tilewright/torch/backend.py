@@ -17,11 +17,13 @@ from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_file
 
 from tilewright.runtime import emulation
 from tilewright.runtime.engines import why_no_kernels
+from tilewright.torch.inductor.lowering import launch_directly
 from tilewright.torch.inductor.padding import fold_padding
 from tilewright.torch.inductor.rewrite import rewrite
 from tilewright.torch.inductor.strides import keep_visible_strides
 
 _HOOK = "post_grad_custom_pre_pass"
+_WRAPPERS = "cpp_wrapper", "fx_wrapper"
 _SOURCES = tuple(sorted(map(str, Path(__file__).parent.parent.rglob("*.py"))))
 
 # Inductor tells a pass of this class whether the graph is for inference. Older versions have no such class.
@@ -29,11 +31,14 @@ _InferenceAware: Any = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass
 
 
 class _Rewrite(_InferenceAware or CustomGraphPass):  # type: ignore[misc]
-    """Runs after the passes that the user has put at the same hook."""
+    """Runs after the passes that the user has put at the same hook.
 
-    def __init__(self, earlier: Any, gpus: Sequence[int], always: bool) -> None:
+    `is_python` says whether Inductor writes the graph as Python. Otherwise our calls stay operators.
+    """
+
+    def __init__(self, earlier: Any, gpus: Sequence[int], always: bool, is_python: bool) -> None:
         self._earlier = earlier if isinstance(earlier, list | tuple) else list(filter(None, [earlier]))
-        self._gpus, self._always = gpus, always
+        self._gpus, self._always, self._is_python = gpus, always, is_python
 
     def __call__(self, graph: Any, is_inference: bool = False) -> None:
         for each in self._earlier:
@@ -42,12 +47,18 @@ class _Rewrite(_InferenceAware or CustomGraphPass):  # type: ignore[misc]
             else:
                 each(graph)
         rewrite(graph, self._always)
+        if self._is_python:
+            launch_directly(graph)
 
     def uuid(self) -> Any:
         """For Inductor's cache of compiled graphs: all that the rewrite depends on. None turns that cache off."""
         earlier = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self._earlier]
-        places = self._always, emulation.chip and emulation.chip.target, *map(why_no_kernels, self._gpus)
-        return None if None in earlier else (get_hash_for_files(_SOURCES), *places, *earlier)
+        places = emulation.chip and emulation.chip.target, *map(why_no_kernels, self._gpus)
+        return (
+            None
+            if None in earlier
+            else (get_hash_for_files(_SOURCES), self._always, self._is_python, *places, *earlier)
+        )
 
 
 def _compile_piece(module: Any, examples: Sequence[Any], **keywords: Any) -> Any:
@@ -65,7 +76,8 @@ def compile_graph(
     settings = torch._TorchCompileInductorWrapper(mode, options, None).config
     values = (node.meta.get("example_value") for node in module.graph.nodes)
     gpus = sorted({each.device.index for each in values if isinstance(each, torch.Tensor) and each.is_cuda})
-    settings[_HOOK] = _Rewrite(settings.get(_HOOK, getattr(torch._inductor.config, _HOOK)), gpus, always)
+    earlier, *wrappers = (settings.get(name, getattr(torch._inductor.config, name)) for name in (_HOOK, *_WRAPPERS))
+    settings[_HOOK] = _Rewrite(earlier, gpus, always, is_python=not any(wrappers))
     fold_padding(module.graph, always)
     module.recompile()
     return compile_fx(module, examples, inner_compile=_compile_piece, config_patches=settings)

@@ -9,11 +9,13 @@ from typing import Any
 
 import torch
 
-from tilewright.ops.describe import OPERATIONS, checks
+from tilewright.ops.describe import OPERATIONS, checks, window
+from tilewright.ops.execute.call import Prepared
+from tilewright.ops.execute.kernel_call import KernelCall
 from tilewright.ops.op_call import OpCall
 from tilewright.ops.operation import OpKind
 from tilewright.ops.request import DEFAULTS
-from tilewright.problem import Tensor, channels_last, row_major
+from tilewright.problem import Ints, Tensor, channels_last, row_major
 from tilewright.records import Record, Settings, seen
 from tilewright.runtime import emulation
 from tilewright.runtime.arrays import PyTorch
@@ -84,13 +86,46 @@ class Layer:
         return {"op": self.name + suffix} | sizes | window | types | _layouts(operands)
 
     def record(self, suffix: str, ran_on: str, why: str, problems: Sequence[Settings] = ()) -> Record:
-        input = self.input
-        last = input.dim() > 1 and input.movedim(1, -1).is_contiguous()
-        layout = "channels-first" if input.is_contiguous() else "channels-last" if last else "strided"
-        operands = tuple(input.shape), tuple(self.weight.shape), checks.dtype_name(input.dtype), layout
+        operands = _operands(self.input, self.weight)
         return seen.enter(
             Record(self.name + suffix, *operands, **self.window, ran_on=ran_on, why=why, _problems=tuple(problems))
         )
+
+
+def _operands(input: Any, weight: Any) -> tuple[Ints, Ints, str, str]:
+    """A record's shapes, type and layout."""
+    last = input.dim() > 1 and input.movedim(1, -1).is_contiguous()
+    layout = "channels-first" if input.is_contiguous() else "channels-last" if last else "strided"
+    return tuple(input.shape), tuple(weight.shape), checks.dtype_name(input.dtype), layout
+
+
+def call_record(op_call: OpCall, prepared: Prepared, tensors: Sequence[Any], stopped_by: str) -> Record:
+    """The record of a call in a compiled graph, from its two operands and its output."""
+    operation, problem, (first, second, out) = op_call.operation, prepared.problem, tensors
+    # A gradient's record has the input and the weight of its layer.
+    layer = {OpKind.DGRAD: (out, second), OpKind.WGRAD: (second, out)}.get(operation.kind, (first, second))
+    terms = "shift", "alpha", "bias", "residual", "activation"
+    padding = [] if problem.padding_mode == "zeros" else [f"{problem.padding_mode} padding"]
+    record = Record(
+        operation.name,
+        *_operands(*layer),
+        stride=problem.stride,
+        padding=tuple(before if before == after else (before, after) for before, after in problem.padding),
+        output_padding=window.integers("output_padding", op_call.options.get("output_padding", 0), problem.rank, 0),
+        dilation=problem.dilation,
+        groups=problem.groups,
+        ran_on="tilewright",
+        why=kernel_names(prepared.pieces),
+        fused=(*padding, *(name for name in terms if getattr(problem.epilogue, name))),
+        stopped_by=stopped_by,
+    )
+    return seen.enter(record)
+
+
+def kernel_names(pieces: Sequence[KernelCall]) -> str:
+    """A record's `why`, for a call that is ours."""
+    kernels = ["the tuner's choice" if piece.will_tune else piece.plans[0].kernel for piece in pieces]
+    return "by " + ", ".join(dict.fromkeys(kernels or ["a sum"]))
 
 
 def described(tensor: Any) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from typing import Any
 
 import torch
@@ -11,11 +12,14 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.utils._pytree import tree_leaves
 
 from tilewright.ops.describe import OPERATIONS
+from tilewright.ops.operation import OpKind
 
 CONVERT = torch.ops.prims.convert_element_type.default
 
+OURS = {getattr(torch.ops.tilewright, name).default: operation for name, operation in OPERATIONS.items()}
+
 # Our own convolutions, which a graph holds where padding has been folded.
-PADDED = {getattr(torch.ops.tilewright, name).default: OPERATIONS[name] for name in ("conv1d", "conv2d", "conv3d")}
+PADDED = {target: operation for target, operation in OURS.items() if operation.kind is OpKind.FPROP}
 CONVOLUTIONS = {torch.ops.aten.convolution.default, torch.ops.aten.convolution_backward.default, *PADDED}
 
 
@@ -39,6 +43,12 @@ def depends_on_data(values: Any) -> bool:
     """Whether a size among these tensors' is known only once the graph runs, so that nothing may be asked about it."""
     tensors = [each for each in tree_leaves(values) if isinstance(each, torch.Tensor)]
     return any(hint(size) == math.inf for each in tensors for size in each.shape)
+
+
+def base(node: Node) -> Node:
+    """The node whose memory this one views, or else itself."""
+    source = node.args[0] if node.target is operator.getitem else node
+    return base(source.args[0]) if getattr(source.target, "is_view", False) else node
 
 
 def measurers(node: Node) -> list[Node]:

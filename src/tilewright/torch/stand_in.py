@@ -78,7 +78,7 @@ def stand_in(request: Request) -> Any:
         return None
     op_call, tensors, out = OpCall.of(request)
     problem, result = (op_call if out is None else op_call.with_options(out_dtype=out.dtype)).describe(tensors)
-    theirs = PyTorch().default_precision(arrays[0].dtype, "conv" if op_call.operation.rank else "matmul")
+    theirs = PyTorch().default_precision(arrays[0].dtype, op_call.operation.precision_flag)
     if min(problem.input.itemsize, result.itemsize) == 1 or (theirs == "tf32" and not problem.allows_tf32):
         return None
     try:

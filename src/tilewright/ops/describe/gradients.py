@@ -45,6 +45,8 @@ def _describe_weight(rank: int, tensors: epilogue.Tensors, _: None, size: Any, *
     input, gradient = images.batched(rank, input), images.batched(rank, gradient)
     order = channels_last if any(map(images.suggests_channels_last, (input, gradient))) else row_major
     result = Tensor.dense("output", input.dtype, shape, order(len(shape)))
+    if (out := tensors.get("out")) and not out.lies_as(result):
+        raise ValueError(f"out must have strides {result.strides}, not {out.strides}")
     return Problem(input, result, gradient, padding_mode=options[-2], **fields), result
 
 

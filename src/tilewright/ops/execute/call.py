@@ -16,7 +16,7 @@ from tilewright.ops.request import Structure
 from tilewright.planning import preferences
 from tilewright.planning.candidates import candidates
 from tilewright.planning.preferences import Preferences
-from tilewright.problem import AnyProblem, Tensor, rewrites
+from tilewright.problem import AnyProblem, Problem, Tensor, rewrites
 from tilewright.runtime import dlpack, emulation
 from tilewright.runtime.arrays import ArrayKind, Signature, kind_of
 from tilewright.runtime.engines import GpuEngine, engine_for
@@ -32,7 +32,11 @@ Call = Callable[[Sequence[float], Arrays], Any]
 
 
 class Prepared(NamedTuple):
+    """A planned call. `call` takes arrays, and `compute` is the same for a caller that has only their addresses."""
+
     call: Call
+    compute: Compute
+    problem: Problem
     result: Tensor
     pieces: Sequence[KernelCall]
 
@@ -124,22 +128,31 @@ def _prepare(
     on_host = (functools.partial(host.compute, rewrites.simplified(piece)) for piece in pieces)
     compute = _in_turn(pieces, [each.compute for each in kernel_calls] or list(on_host))
     if names[-1] == "out":
-        return Prepared(_filling_out(compute, kind, list(_tensors(names, signatures).values())), result, kernel_calls)
-    return Prepared(_returning_new(compute, kind, kind.allocator(result, device)), result, kernel_calls)
+        call = _filling_out(compute, kind, list(_tensors(names, signatures).values()))
+    else:
+        call = _returning_new(compute, kind, kind.allocator(result, device))
+    return Prepared(call, compute, problem, result, kernel_calls)
 
 
 def _precision(operation: Operation, first: Any, asked: str | None) -> str | None:
     """Unless one is asked for, the first array's own library decides. One that came through DLPack has no say."""
     if asked is None and (kind := kind_of(type(first))):
-        return kind.default_precision(first.dtype, "conv" if operation.rank else "matmul")
+        return kind.default_precision(first.dtype, operation.precision_flag)
     return asked
 
 
-def prepared(structure: Structure, arrays: Arrays, prefs: Preferences) -> Prepared:
+def prepared_for(
+    structure: Structure, signatures: Sequence[Signature], precision: str | None, prefs: Preferences
+) -> Prepared:
     """For a caller that keeps its own table of calls, and gives them only plain memory."""
-    signatures, precision = _signatures(structure[1], arrays)[1], _precision(structure[0], arrays[0], None)
     prefs = prefs.deterministic if signatures[0][0].is_deterministic() else prefs
-    return _prepare(signatures, emulation.chip, prefs, precision, *structure)
+    return _prepare(tuple(signatures), emulation.chip, prefs, precision, *structure)
+
+
+def prepared(structure: Structure, arrays: Arrays, prefs: Preferences) -> Prepared:
+    """The same from arrays, in the precision that their library allows."""
+    precision = _precision(structure[0], arrays[0], None)
+    return prepared_for(structure, _signatures(structure[1], arrays)[1], precision, prefs)
 
 
 def _returned(result: Any, arrays: Arrays, given: Arrays) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 from cuda.bindings import driver as cu
 
 from tilewright.lang import Kernel, Launch
-from tilewright.lang.tree import Pointer
+from tilewright.lang.tree import Items, Pointer
 from tilewright.targets.chip import Chip
 from tilewright.targets.nvidia import compiler
 from tilewright.targets.nvidia.tensor_map import Im2colMap, TensorMap
@@ -130,6 +130,8 @@ class _BoundLaunch:
                 cell = np.ctypeslib.as_ctypes_type(parameter.symbol.type.numpy)()
                 self.pointers.append((operands.index(argument.operand), cell))
                 places.append(ctypes.addressof(cell))
+            elif isinstance(argument, Items):
+                places.append(self._lay_out(argument, operands))
             else:
                 self._numbers.append(np.array(argument, parameter.symbol.type.numpy))
                 places.append(self._numbers[-1].ctypes.data)
@@ -145,6 +147,16 @@ class _BoundLaunch:
             early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             early.value.programmaticStreamSerializationAllowed = 1
             config.attrs, config.numAttrs = [early], 1
+
+    def _lay_out(self, items: Items, operands: Sequence[str]) -> int:
+        """Gives the array's address. Each pointer in it is patched like one that is an argument of its own."""
+        array = np.array([0 if isinstance(each, Pointer) else each for each in items.values], items.type.numpy)
+        cell = np.ctypeslib.as_ctypes_type(array.dtype)
+        for index, each in enumerate(items.values):
+            if isinstance(each, Pointer):
+                self.pointers.append((operands.index(each.operand), cell.from_buffer(array, index * array.itemsize)))
+        self._numbers.append(array)
+        return array.ctypes.data
 
 
 def _launcher(

@@ -13,7 +13,7 @@ from tilewright.ops.execute.kernel_call import KernelCall
 from tilewright.ops.op_call import OpCall
 from tilewright.records import Record
 from tilewright.runtime.arrays import PyTorch
-from tilewright.torch.layer import Layer, dense_result, described, why_not_faster, why_not_there
+from tilewright.torch.layer import Layer, dense_result, described, kernel_names, why_not_faster, why_not_there
 
 
 class Route(NamedTuple):
@@ -55,11 +55,6 @@ def _why_left(layer: Layer, always: bool) -> str | None:
     return why_not_there(layer.input) or (None if always else why_not_faster(layer.input, layer.groups))
 
 
-def _why_ours(pieces: Sequence[KernelCall]) -> str:
-    kernels = ["the tuner's choice" if piece.will_tune else piece.plans[0].kernel for piece in pieces]
-    return "by " + ", ".join(dict.fromkeys(kernels or ["a sum"]))
-
-
 def forward_route(layer: Layer, bias: Any, always: bool) -> Route:
     if reason := _refusal(layer, bias):
         return Route(layer.record("", "PyTorch", reason))
@@ -68,7 +63,7 @@ def forward_route(layer: Layer, bias: Any, always: bool) -> Route:
         return Route(layer.record("", "PyTorch", reason, problems))
     pieces: list[KernelCall] = []
     run = _prepared(layer.op_call, [layer.input, layer.weight, bias], layer.is_channels_last(bias), pieces)
-    return Route(layer.record("", "tilewright", _why_ours(pieces), problems), run, pieces)
+    return Route(layer.record("", "tilewright", kernel_names(pieces), problems), run, pieces)
 
 
 def backward_route(layer: Layer, gradient: Any, wanted: Sequence[bool], always: bool) -> Route:
@@ -109,4 +104,4 @@ def backward_route(layer: Layer, gradient: Any, wanted: Sequence[bool], always: 
             arrays[0].sum(others, dtype=dtype) if wanted[2] else None,
         )
 
-    return Route(layer.record("_backward", "tilewright", _why_ours(pieces), problems), run, pieces)
+    return Route(layer.record("_backward", "tilewright", kernel_names(pieces), problems), run, pieces)

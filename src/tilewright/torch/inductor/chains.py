@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from tilewright.problem.activations import Activation
 from tilewright.torch.inductor.pointwise import activations_from
-from tilewright.torch.nodes import CONVERT, measurers, readers, same, value
+from tilewright.torch.nodes import CONVERT, base, measurers, readers, same, value
 
 _aten = torch.ops.aten
 _ADD, _SUBTRACT, _MULTIPLY, _DIVIDE = _aten.add.Tensor, _aten.sub.Tensor, _aten.mul.Tensor, _aten.div.Tensor
@@ -59,6 +59,12 @@ class Chain:
         letters = "".join("m" if target in _SCALES else "s" for target, _ in self.steps)
         return bool(_ORDERS.fullmatch(f"b{letters}" if self.has_bias else letters))
 
+    @property
+    def stopped_by(self) -> str:
+        """What reads the chain's end, by the names of PyTorch's operators before Inductor broke them up."""
+        names = dict.fromkeys(_reader_names(self.end))
+        return ", ".join(names) if len(names) < 2 else f"several readers: {', '.join(names)}"
+
     def terms(self, like: Any, bias: Any, tensors: Mapping[Node, Any]) -> tuple[Any, Any, Any]:
         """The epilogue's shift, alpha and bias, from the layer's own bias and the operands' tensors."""
         filters, alpha = value(self.head).shape[1], 1.0
@@ -88,6 +94,17 @@ class Chain:
             else:
                 residual = residual.flatten(0, -2)
         return residual
+
+
+def _reader_names(node: Node) -> Iterator[str]:
+    for reader in readers(node):
+        if reader.op == "output":
+            yield "the graph's end"
+        elif base(reader) is not reader:
+            yield from _reader_names(reader)
+        else:
+            target = reader.meta.get("original_aten") or reader.target
+            yield getattr(target, "overloadpacket", target).__name__.strip("_")
 
 
 def _viewed(chain: Chain, node: Node) -> Chain | None:

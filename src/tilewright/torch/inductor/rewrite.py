@@ -23,7 +23,7 @@ from tilewright.runtime import emulation
 from tilewright.runtime.engines import engine_for
 from tilewright.torch.inductor.chains import Chain, longest
 from tilewright.torch.layer import Layer, why_not_faster, why_not_ours
-from tilewright.torch.nodes import CONVOLUTIONS, PADDED, same, value
+from tilewright.torch.nodes import CONVOLUTIONS, OURS, PADDED, same, value
 
 _aten = torch.ops.aten
 
@@ -78,9 +78,17 @@ class _Rewriter:
             elif node.target in (_aten.mm.default, _aten.addmm.default):
                 self._replace_product(node)
         self._graph.eliminate_dead_code()
+        # A residual may come from a layer that was replaced after the one that adds it.
+        for node in self._graph.nodes:
+            self._refresh(node)
 
-    def _takes(self, layer: Layer, third: Any) -> bool:
-        return not layer.why_not_ours(third) and (self._always or not why_not_faster(layer.input, layer.groups))
+    def _takes(self, node: Node, layer: Layer, third: Any) -> bool:
+        """If not, the node keeps the reason, for `report`."""
+        why = layer.why_not_ours(third) or (None if self._always else why_not_faster(layer.input, layer.groups))
+        if why:
+            is_backward = node.target == _aten.convolution_backward.default
+            node.meta["left_with_pytorch"] = layer, "_backward" if is_backward else "", why
+        return not why
 
     def _refresh(self, node: Node) -> None:
         """A new layout carries on through the operations that follow it, as far as strides.py lets it."""
@@ -129,6 +137,8 @@ class _Rewriter:
             return result.movedim(-1, 1) if last else result
 
         results = [self._traced(fused, [*filter(None, operands), *chain.operands], before=chain.end)]
+        call = results[0] if results[0].target in OURS else results[0].args[0]
+        call.meta["stopped_by"] = chain.stopped_by
         with self._graph.inserting_before(chain.end):
             for view in chain.views:
                 self._changed.add(results[-1])
@@ -150,7 +160,7 @@ class _Rewriter:
                 return
         else:
             layer = Layer(*arguments[:2], *arguments[3:])
-            if not self._takes(layer, arguments[2]):
+            if not self._takes(node, layer, arguments[2]):
                 return
             op_call = layer.op_call
         pays = op_call.operation.rank > 1 and node in self._connected
@@ -172,7 +182,7 @@ class _Rewriter:
     def _replace_gradients(self, node: Node) -> None:
         operands, (gradient, *arguments, _) = node.args[:3], map_arg(node.args, value)
         layer = Layer(*arguments[:2], *arguments[3:])
-        if not self._takes(layer, gradient):
+        if not self._takes(node, layer, gradient):
             return
         last, users = any(map(_is_channels_last, arguments[:2])), list(node.users)
 

@@ -16,7 +16,7 @@ from torch._inductor import lowering
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
-from tilewright.torch.nodes import CONVOLUTIONS, depends_on_data, hint, same, value
+from tilewright.torch.nodes import CONVOLUTIONS, base, depends_on_data, hint, same, value
 
 _aten = torch.ops.aten
 
@@ -48,18 +48,12 @@ def _sees_strides(node: Node) -> bool:
     )
 
 
-def _base(node: Node) -> Node:
-    """The node whose memory this one views, or else itself."""
-    source = node.args[0] if node.target is operator.getitem else node
-    return _base(source.args[0]) if getattr(source.target, "is_view", False) else node
-
-
 def _seen_by(node: Node, is_backward: bool) -> list[Node]:
     """The operands whose strides matter. Inductor restores a forward graph's results itself, unless they are views."""
     if _sees_strides(node) or (is_backward and node.op == "output"):
         return list(node.all_input_nodes)
     visible = (tree_leaves(node.args)[index] for index in node.meta.get("user_visible_output_idxs", ()))
-    return [each for each in visible if isinstance(each, Node) and _base(each) is not each]
+    return [each for each in visible if isinstance(each, Node) and base(each) is not each]
 
 
 def _restore(node: Node) -> None:
@@ -84,7 +78,7 @@ def _restore_where_seen(graph: Any, moved: set[Node], is_backward: bool) -> None
     seen: dict[Node, None] = {}
     for node in graph.nodes:
         inputs = moved.intersection(node.all_input_nodes)
-        seen |= dict.fromkeys(_base(each) for each in _seen_by(node, is_backward) if each in inputs)
+        seen |= dict.fromkeys(base(each) for each in _seen_by(node, is_backward) if each in inputs)
         if inputs or node.target in CONVOLUTIONS:
             moved.add(node)
     for node in seen:

@@ -1,0 +1,162 @@
+"""The objects that a compiled graph calls: one site for each of our calls, made when Inductor loads the graph's code.
+
+A site's definition is plain text in that code, so it survives Inductor's cache. It is a function of the graph's size
+symbols, and gives each operand's layout. A call passes only those sizes and the buffers that hold the operands. So no
+view is made, no dispatcher runs, and all that is left to do is to patch addresses and launch.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from tilewright.autograd import operators
+from tilewright.kernels.passes.many_jobs import Batch
+from tilewright.ops.describe import OPERATIONS
+from tilewright.ops.execute import call
+from tilewright.ops.execute.precompile import Needed, compile_all, deferral, needed_by
+from tilewright.planning import preferences
+from tilewright.problem import VECTOR_BYTES, Ints
+from tilewright.records import Record, seen
+from tilewright.runtime import emulation
+from tilewright.runtime.arrays import PyTorch, Signature
+from tilewright.runtime.engines import engine_for
+from tilewright.targets import H100
+from tilewright.torch.layer import Layer, call_record
+
+# A server may see new sizes for ever.
+MOST_BINDINGS = 256
+
+_kind = PyTorch()
+_address, _deferral, _profiler = _kind.address, deferral.get, torch.autograd.profiler
+_is_cudnn_tuning, _is_deterministic = torch._C._get_cudnn_benchmark, _kind.is_deterministic
+
+
+class Operand(NamedTuple):
+    """A tensor that starts `offset_bytes` into the buffer that a call passes for it."""
+
+    dtype: Any
+    shape: Ints
+    strides: Ints
+    offset_bytes: int
+
+    def signature(self, device: Any, buffer_remainder: int) -> Signature:
+        remainder = (buffer_remainder + self.offset_bytes) % VECTOR_BYTES
+        return _kind, device, self.dtype, self.shape, self.strides, remainder
+
+    def without_memory(self) -> Any:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta")
+
+
+class Binding(NamedTuple):
+    """A site at one set of sizes and settings. `compute` takes the `numbers`, and then the operands' addresses."""
+
+    compute: call.Compute
+    numbers: Sequence[float]
+    offsets_bytes: Sequence[int]
+    record: Record | None
+
+
+class Site(ABC):
+    """One call in a graph, with the bindings that it has had. `graph` is the namespace of the graph's code."""
+
+    # What PyTorch's profiler calls it, if it launches anything.
+    name = ""
+
+    def __init__(self, graph: Mapping[str, Any], device: str, definition: Callable[..., Any]) -> None:
+        self._graph, self._device, self._definition = graph, torch.device(device), definition
+        self._symbols = definition.__code__.co_varnames
+        self._bindings: dict[Any, Binding] = {}
+        # Gives the precision that PyTorch's flags allow now. Only fp32 has a choice.
+        self._precision: Callable[[], str | None] | None = None
+
+    def __call__(self, sizes: Ints, *buffers: Any) -> None:
+        addresses = [*map(_address, buffers)]
+        misaligned = functools.reduce(operator.or_, addresses, 0) % VECTOR_BYTES
+        key = self._key(sizes, tuple(each % VECTOR_BYTES for each in addresses) if misaligned else ())
+        compute, numbers, offsets_bytes, record = self._bindings.get(key) or self._bind_graph(key)
+        operands = [*numbers, *map(operator.add, addresses, offsets_bytes)]
+        if record and not _deferral():
+            record.count += 1
+        if not (_profiler._is_profiler_enabled and self.name):
+            return compute(operands)
+        with torch._C._profiler._RecordFunctionFast(f"tilewright::{self.name}"):
+            return compute(operands)
+
+    def _key(self, sizes: Ints, remainders: Ints) -> tuple[Any, ...]:
+        """All that a binding depends on. It is on the path of every call."""
+        flags = _is_cudnn_tuning(), _is_deterministic(), self._precision and self._precision()
+        return sizes, remainders, preferences.current, emulation.chip, seen.generation, flags
+
+    def _bind_graph(self, key: tuple[Any, ...]) -> Binding:
+        """Also binds the graph's other sites whose sizes are now known, so that all their kernels compile at once."""
+        known, (binding, needed) = dict(zip(self._symbols, key[0], strict=True)), self._keep_binding(key)
+        for site in [each for each in self._graph.values() if isinstance(each, Site) and each is not self]:
+            if known.keys() >= set(site._symbols):
+                own_key = site._key(tuple(map(known.__getitem__, site._symbols)), ())
+                needed += [] if own_key in site._bindings else site._keep_binding(own_key)[1]
+        compile_all(needed)
+        return binding
+
+    def _keep_binding(self, key: tuple[Any, ...]) -> tuple[Binding, list[Needed]]:
+        sizes, remainders, *_ = key
+        binding, needed = self._bind(self._definition(*sizes), remainders)
+        if len(self._bindings) >= MOST_BINDINGS:
+            self._bindings.clear()
+        self._bindings[key] = binding
+        return binding, needed
+
+    @abstractmethod
+    def _bind(self, definition: Any, remainders: Ints) -> tuple[Binding, list[Needed]]:
+        """Plans the call, and lists what it must compile. `remainders` is empty if every buffer is aligned."""
+
+
+class Call(Site):
+    """One of our operations. Its definition gives the operator's arguments, the output, and what ended the fusion."""
+
+    def __init__(self, graph: Mapping[str, Any], device: str, definition: Any, name: str, dtype: Any) -> None:
+        super().__init__(graph, device, definition)
+        self.name, self._operation = name, OPERATIONS[name]
+        if dtype is torch.float32:
+            self._precision = functools.partial(_kind.default_precision, dtype, self._operation.precision_flag)
+
+    def _bind(self, definition: Any, remainders: Ints) -> tuple[Binding, list[Needed]]:
+        arguments, out, stopped_by = definition
+        op_call, tensors = operators.read(self._operation, arguments)
+        structure, numbers, operands, precision = op_call.request(tensors, out)
+        remainders = remainders or (0,) * len(operands)
+        signatures = [each.signature(self._device, rest) for each, rest in zip(operands, remainders, strict=True)]
+        precision = precision or (self._precision() if self._precision else None)
+        prepared = call.prepared_for(structure, signatures, precision, operators.cudnn_preferences())
+        record = call_record(op_call, prepared, [each.without_memory() for each in (*operands[:2], out)], stopped_by)
+        offsets_bytes = [each.offset_bytes for each in operands]
+        return Binding(prepared.compute, numbers, offsets_bytes, record), needed_by(prepared.pieces)
+
+
+class Weights(Site):
+    """One launch of jobs on the graph's weights. Its definition gives the jobs, and each source's offset."""
+
+    name = "prepare_weights"
+
+    def _bind(self, definition: Any, remainders: Ints) -> tuple[Binding, list[Needed]]:
+        jobs, offsets_bytes = definition
+        # A graph that was compiled inside `emulate` may be called outside it.
+        engine = engine_for(_kind.gpu(self._device), emulation.chip or H100)
+        assert engine is not None
+        batch, stream = Batch(jobs, engine.chip), _kind.stream_getter(self._device)
+        starter = functools.cache(lambda: engine.starter(batch.launches, *batch.arrays))
+        return Binding(lambda operands: starter()(operands, stream()), (), [*offsets_bytes, 0], None), [(engine, batch)]
+
+
+class LeftLayer(Site):
+    """Counts a convolution that stays with PyTorch, for `report`. Its definition gives the layer, and why it stays."""
+
+    def _bind(self, definition: Any, remainders: Ints) -> tuple[Binding, list[Needed]]:
+        input, weight, options, suffix, why = definition
+        layer = Layer(input.without_memory(), weight.without_memory(), *options)
+        return Binding(lambda _: None, (), (), layer.record(suffix, "PyTorch", why)), []
