@@ -325,7 +325,7 @@ def test_a_saved_report_names_the_very_problems_that_ran(tmp_path, monkeypatch, 
         torch.nn.Conv2d(4, 1, 1),
     ).to(memory_format=layout)
     looked_up = set()
-    monkeypatch.setattr(store, "load", lambda problem, chip: looked_up.add(store._file_name(problem, H100)))
+    monkeypatch.setattr(store, "load", lambda problem, chip: looked_up.add(str(store._subject(problem, H100))))
     with enabled(), tw.emulate("sm90"):
         model(torch.randn(2, 3, 12, 14).to(memory_format=layout)[..., :-1]).sum().backward()
         tw.report().save(tmp_path / "seen.csv")

@@ -1,4 +1,4 @@
-"""The winners of tuning: one small JSON file for each chip and problem, so that processes never contend.
+"""The results of tuning: one small JSON file for each chip and problem, so that processes never contend.
 
 The format's version is in the folder's name too, so no release overwrites a file that it cannot read.
 """
@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, astuple, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,8 @@ from tilewright.targets import Chip
 
 VERSION = 1
 
+_DAMAGE = ValueError, KeyError, TypeError, RecursionError
+
 # By path, the files that the cache could not take. This process still uses them, and tries again at each save.
 _unwritten: dict[Path, bytes] = {}
 
@@ -27,6 +29,18 @@ class Winner:
     kernel: str
     config: dict[str, Any]
     measured_us: float
+
+
+@dataclass(frozen=True)
+class Times:
+    """Those of one of PyTorch's convolutions, on our tuned kernels and on its own."""
+
+    ours_us: float
+    pytorch_us: float
+
+
+def _named(chip: Chip) -> dict[str, str]:
+    return {"chip": f"{chip.name}, {chip.sms} SMs"}
 
 
 def _subject(given: AnyProblem, chip: Chip) -> dict[str, Any]:
@@ -44,7 +58,7 @@ def _subject(given: AnyProblem, chip: Chip) -> dict[str, Any]:
     }
     return {
         **{name: value for name, value in optional.items() if value},
-        "chip": f"{chip.name}, {chip.sms} SMs",
+        **_named(chip),
         **{role: [t.dtype, t.shape, t.strides, t.alignment_bytes, t.batch] for role, t in tensors.items()},
         **problem.epilogue.tuning_key(),
         "stride": problem.stride,
@@ -55,31 +69,54 @@ def _subject(given: AnyProblem, chip: Chip) -> dict[str, Any]:
     }
 
 
-def _file_name(problem: AnyProblem, chip: Chip) -> str:
-    return f"tuning/v{VERSION}/{cache.digest(json.dumps(_subject(problem, chip), sort_keys=True))}.json"
+def _file_name(kind: str, subject: dict[str, Any]) -> str:
+    return f"{kind}/v{VERSION}/{cache.digest(json.dumps(subject, sort_keys=True))}.json"
 
 
-def load(problem: AnyProblem, chip: Chip) -> Winner | None:
-    """None if there is no file, or a damaged one."""
-    name = _file_name(problem, chip)
-    try:
-        winner = Winner(**json.loads(_unwritten.get(cache.folder() / name) or cache.read(name) or b"")["winner"])
-        return winner if isinstance(winner.kernel, str) and 0 < winner.measured_us < math.inf else None
-    except (ValueError, KeyError, TypeError, RecursionError):
-        return None
+def _read(name: str) -> Any:
+    return json.loads(_unwritten.get(cache.folder() / name) or cache.read(name) or b"")
 
 
 def _waiting() -> list[Path]:
     return [path for path in list(_unwritten) if path.is_relative_to(cache.folder())]
 
 
-def save(problem: AnyProblem, chip: Chip, winner: Winner) -> None:
-    record = {"version": VERSION, "problem": _subject(problem, chip), "winner": asdict(winner)}
-    _unwritten[cache.folder() / _file_name(problem, chip)] = json.dumps(record).encode()
+def _write(name: str, record: dict[str, Any]) -> None:
+    _unwritten[cache.folder() / name] = json.dumps({"version": VERSION} | record).encode()
     preferences.notice_new_winner()
     for path in _waiting():
         if (contents := _unwritten.get(path)) and cache.write(str(path.relative_to(cache.folder())), contents):
             _unwritten.pop(path, None)
+
+
+def load(problem: AnyProblem, chip: Chip) -> Winner | None:
+    """None if there is no file, or a damaged one."""
+    name = _file_name("tuning", _subject(problem, chip))
+    try:
+        winner = Winner(**_read(name)["winner"])
+        return winner if isinstance(winner.kernel, str) and 0 < winner.measured_us < math.inf else None
+    except _DAMAGE:
+        return None
+
+
+def save(problem: AnyProblem, chip: Chip, winner: Winner) -> None:
+    subject = _subject(problem, chip)
+    _write(_file_name("tuning", subject), {"problem": subject, "winner": asdict(winner)})
+
+
+def load_times(layer: dict[str, Any], chip: Chip) -> Times | None:
+    """None if there is no file, or a damaged one."""
+    name = _file_name("layers", layer | _named(chip))
+    try:
+        times = Times(**_read(name)["times"])
+        return times if all(0 < each < math.inf for each in astuple(times)) else None
+    except _DAMAGE:
+        return None
+
+
+def save_times(layer: dict[str, Any], chip: Chip, times: Times) -> None:
+    subject = layer | _named(chip)
+    _write(_file_name("layers", subject), {"layer": subject, "times": asdict(times)})
 
 
 def has_unwritten() -> bool:

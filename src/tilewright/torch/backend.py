@@ -15,6 +15,7 @@ from torch._inductor import custom_graph_pass
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 
+from tilewright.autograd.operators import cudnn_preferences
 from tilewright.runtime import emulation
 from tilewright.runtime.engines import why_no_kernels
 from tilewright.torch.inductor.lowering import launch_directly
@@ -54,11 +55,8 @@ class _Rewrite(_InferenceAware or CustomGraphPass):  # type: ignore[misc]
         """For Inductor's cache of compiled graphs: all that the rewrite depends on. None turns that cache off."""
         earlier = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self._earlier]
         places = emulation.chip and emulation.chip.target, *map(why_no_kernels, self._gpus)
-        return (
-            None
-            if None in earlier
-            else (get_hash_for_files(_SOURCES), self._always, self._is_python, *places, *earlier)
-        )
+        modes = self._always, self._is_python, cudnn_preferences().tuning
+        return None if None in earlier else (get_hash_for_files(_SOURCES), *modes, *places, *earlier)
 
 
 def _compile_piece(module: Any, examples: Sequence[Any], **keywords: Any) -> Any:

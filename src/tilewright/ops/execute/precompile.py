@@ -96,3 +96,13 @@ def deferring(stand_in: Callable[[Request], Any]) -> Iterator[Deferral]:
         yield deferred
     finally:
         deferral.reset(token)
+
+
+@contextmanager
+def undeferred() -> Iterator[None]:
+    """For calls whose time is wanted now."""
+    token = deferral.set(None)
+    try:
+        yield
+    finally:
+        deferral.reset(token)

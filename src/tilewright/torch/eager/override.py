@@ -62,7 +62,8 @@ def _key(input: Any, weight: Any, third: Any, options: Sequence[Any]) -> tuple[A
 def _remembered(key: Any, route: Route) -> Route:
     if len(_routes) >= MOST_ROUTES:
         _routes.clear()
-    _routes[key] = route
+    if not route.awaits_timing:
+        _routes[key] = route
     return route
 
 
@@ -78,10 +79,12 @@ def _forward(original: Callable[..., Any]) -> Callable[..., Any]:
             return original(input, weight, bias, *options)
         arrays = (input, weight) if bias is None else (input, weight, bias)
         key = _key(input, weight, bias, options)
-        route = _routes.get(key) or _remembered(key, forward_route(Layer(input, weight, *options), bias, _always))
-        if deferred:
-            return _deferred(deferred, route, arrays, partial(original, input, weight, bias, *options))
-        record, run, _ = route
+        if not (route := _routes.get(key)) or deferred:
+            theirs = partial(original, input, weight, bias, *options)
+            route = route or _remembered(key, forward_route(Layer(input, weight, *options), bias, _always, theirs))
+            if deferred:
+                return _deferred(deferred, route, arrays, theirs)
+        record, run, _, _ = route
         record.count += 1
         return run((), arrays) if run else original(input, weight, bias, *options)
 
@@ -94,11 +97,12 @@ def _backward(original: Callable[..., Any]) -> Callable[..., Any]:
             return original(gradient, input, weight, *others)
         arrays, options, wanted = (gradient, input, weight), others[1:-1], others[-1]
         key = _key(input, weight, gradient, options), *wanted
-        if not (route := _routes.get(key)):
-            route = _remembered(key, backward_route(Layer(input, weight, *options), gradient, wanted, _always))
-        if deferred:
-            return _deferred(deferred, route, arrays, partial(original, *arrays, *others))
-        record, run, _ = route
+        if not (route := _routes.get(key)) or deferred:
+            layer, theirs = Layer(input, weight, *options), partial(original, *arrays, *others)
+            route = route or _remembered(key, backward_route(layer, gradient, wanted, _always, theirs))
+            if deferred:
+                return _deferred(deferred, route, arrays, theirs)
+        record, run, _, _ = route
         record.count += 1
         return run((), arrays) if run else original(*arrays, *others)
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -10,18 +11,23 @@ from tilewright.autograd.operators import cudnn_preferences
 from tilewright.ops.backward import cropped, gradient_calls
 from tilewright.ops.execute import call
 from tilewright.ops.execute.kernel_call import KernelCall
+from tilewright.ops.execute.precompile import deferral
 from tilewright.ops.op_call import OpCall
-from tilewright.records import Record
+from tilewright.planning import store
+from tilewright.problem import Tensor
+from tilewright.records import Record, Settings
 from tilewright.runtime.arrays import PyTorch
+from tilewright.torch.eager import contender
 from tilewright.torch.layer import Layer, dense_result, described, kernel_names, why_not_faster, why_not_there
 
 
 class Route(NamedTuple):
-    """With nothing to `run`, the call is PyTorch's."""
+    """With nothing to `run`, the call is PyTorch's. A route that `awaits_timing` holds for this one call."""
 
     record: Record
     run: call.Call | None = None
     pieces: Sequence[KernelCall] = ()
+    awaits_timing: bool = False
 
 
 def _prepared(op_call: OpCall, tensors: Sequence[Any], last: bool, pieces: list[KernelCall]) -> call.Call:
@@ -51,43 +57,67 @@ def _refusal(layer: Layer, bias: Any, gradient: Any = None) -> str | None:
     return None if gradient is None or gradient.shape == shape else "its gradient has the wrong shape"
 
 
-def _why_left(layer: Layer, always: bool) -> str | None:
-    return why_not_there(layer.input) or (None if always else why_not_faster(layer.input, layer.groups))
+class _Offer(NamedTuple):
+    """A call that our kernels can take. `prepare` gives a function of its `arrays`, and adds its pieces to a list."""
+
+    layer: Layer
+    suffix: str
+    problems: Sequence[Settings]
+    arrays: Sequence[Any]
+    prepare: Callable[[list[KernelCall]], call.Call]
+
+    def route(self, why_left: str | None = None) -> Route:
+        if why_left:
+            return Route(self.layer.record(self.suffix, "PyTorch", why_left, self.problems))
+        pieces: list[KernelCall] = []
+        run = self.prepare(pieces)
+        return Route(self.layer.record(self.suffix, "tilewright", kernel_names(pieces), self.problems), run, pieces)
 
 
-def forward_route(layer: Layer, bias: Any, always: bool) -> Route:
+def _decided(offer: _Offer, always: bool, theirs: Callable[[], Any]) -> Route:
+    """By the times of both sides where tuning has taken them, or can now. Otherwise by what is known of the chip."""
+    input = offer.layer.input
+    if (reason := why_not_there(input)) or always:
+        return offer.route(reason)
+    by_rule = why_not_faster(input, offer.layer.groups)
+    if not offer.problems or not (chip := contender.contested_on(input, is_backward=bool(offer.suffix))):
+        return offer.route(by_rule)
+    subject = contender.subject(offer.problems)
+    if times := store.load_times(subject, chip):
+        return offer.route(contender.why_lost(times))
+    if not cudnn_preferences().tuning:
+        return offer.route(by_rule)
+    if contender.is_capturing():
+        return offer.route(by_rule)._replace(awaits_timing=True)
+    if deferral.get():
+        # `warmup` compiles our contenders, and then runs its function again.
+        return offer.route()._replace(awaits_timing=True)
+    times = contender.time_both(partial(offer.prepare([]), (), offer.arrays), theirs, input.device)
+    store.save_times(subject, chip, times)
+    return offer.route(contender.why_lost(times))
+
+
+def forward_route(layer: Layer, bias: Any, always: bool, theirs: Callable[[], Any]) -> Route:
+    """`theirs` makes the call on PyTorch's own kernel."""
     if reason := _refusal(layer, bias):
         return Route(layer.record("", "PyTorch", reason))
     problems = [layer.problem("", bias, input=described(layer.input), weight=described(layer.weight))]
-    if reason := _why_left(layer, always):
-        return Route(layer.record("", "PyTorch", reason, problems))
-    pieces: list[KernelCall] = []
-    run = _prepared(layer.op_call, [layer.input, layer.weight, bias], layer.is_channels_last(bias), pieces)
-    return Route(layer.record("", "tilewright", kernel_names(pieces), problems), run, pieces)
+    arrays = [layer.input, layer.weight] if bias is None else [layer.input, layer.weight, bias]
+    prepare = partial(_prepared, layer.op_call, arrays, layer.is_channels_last(bias))
+    return _decided(_Offer(layer, "", problems, arrays, prepare), always, theirs)
 
 
-def backward_route(layer: Layer, gradient: Any, wanted: Sequence[bool], always: bool) -> Route:
-    if reason := _refusal(layer, None, gradient):
-        return Route(layer.record("_backward", "PyTorch", reason))
-    pieces: list[KernelCall] = []
-    last = layer.is_channels_last()
-    dense, others, dtype = dense_result(gradient.shape, last), (0, *range(2, gradient.dim())), gradient.dtype
-    # As in PyTorch, a gradient that lies otherwise is copied: it may be one broadcast value.
-    is_dense = (gradient.movedim(1, -1) if last else gradient).is_contiguous()
-    output = described(gradient) if is_dense else dense
-    each_gradient = (
-        layer.problem("_input", None, weight=described(layer.weight), output=output),
-        layer.problem("_weight", None, input=described(layer.input), output=output),
-    )
-    problems = list(compress(each_gradient, wanted))
-    if reason := _why_left(layer, always):
-        return Route(layer.record("_backward", "PyTorch", reason, problems))
+def _prepared_gradients(
+    layer: Layer, gradient: Any, copy: Tensor | None, wanted: Sequence[bool], pieces: list[KernelCall]
+) -> call.Call:
+    """If there is a `copy`, each call first gives the gradient its strides."""
     calls, reached = gradient_calls(layer.op_call, layer.input.shape, layer.weight.shape, gradient.shape)
+    last, others, dtype = layer.is_channels_last(), (0, *range(2, gradient.dim())), gradient.dtype
 
     def operands(gradient: Any, input: Any, weight: Any) -> list[Sequence[Any]]:
         """The two operands of each of the calls."""
-        if not is_dense:
-            gradient = gradient.new_empty_strided(dense.shape, dense.strides).copy_(gradient)
+        if copy:
+            gradient = gradient.new_empty_strided(copy.shape, copy.strides).copy_(gradient)
         tensors = input, weight, cropped(gradient, reached)
         return [each.pick(tensors) for each in calls]
 
@@ -104,4 +134,23 @@ def backward_route(layer: Layer, gradient: Any, wanted: Sequence[bool], always: 
             arrays[0].sum(others, dtype=dtype) if wanted[2] else None,
         )
 
-    return Route(layer.record("_backward", "tilewright", kernel_names(pieces), problems), run, pieces)
+    return run
+
+
+def backward_route(
+    layer: Layer, gradient: Any, wanted: Sequence[bool], always: bool, theirs: Callable[[], Any]
+) -> Route:
+    if reason := _refusal(layer, None, gradient):
+        return Route(layer.record("_backward", "PyTorch", reason))
+    last = layer.is_channels_last()
+    # As in PyTorch, a gradient that lies otherwise is copied: it may be one broadcast value.
+    is_dense = (gradient.movedim(1, -1) if last else gradient).is_contiguous()
+    copy = None if is_dense else dense_result(gradient.shape, last)
+    output = copy or described(gradient)
+    each_gradient = (
+        layer.problem("_input", None, weight=described(layer.weight), output=output),
+        layer.problem("_weight", None, input=described(layer.input), output=output),
+    )
+    problems, arrays = list(compress(each_gradient, wanted)), [gradient, layer.input, layer.weight]
+    prepare = partial(_prepared_gradients, layer, gradient, copy, wanted)
+    return _decided(_Offer(layer, "_backward", problems, arrays, prepare), always, theirs)

@@ -22,6 +22,7 @@ from tilewright.ops.request import DEFAULTS
 from tilewright.runtime import emulation
 from tilewright.runtime.engines import engine_for
 from tilewright.torch.inductor.chains import Chain, longest
+from tilewright.torch.inductor.timing import is_timed, why_slower
 from tilewright.torch.layer import Layer, why_not_faster, why_not_ours
 from tilewright.torch.nodes import CONVOLUTIONS, OURS, PADDED, same, value
 
@@ -84,7 +85,9 @@ class _Rewriter:
 
     def _takes(self, node: Node, layer: Layer, third: Any) -> bool:
         """If not, the node keeps the reason, for `report`."""
-        why = layer.why_not_ours(third) or (None if self._always else why_not_faster(layer.input, layer.groups))
+        why = layer.why_not_ours(third)
+        if not why and not self._always and (by_rule := why_not_faster(layer.input, layer.groups)):
+            why = why_slower(node) if is_timed(layer) else by_rule
         if why:
             is_backward = node.target == _aten.convolution_backward.default
             node.meta["left_with_pytorch"] = layer, "_backward" if is_backward else "", why
