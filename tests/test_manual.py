@@ -2,6 +2,7 @@
 
 import contextlib
 import doctest
+import json
 import re
 import runpy
 import shlex
@@ -14,6 +15,7 @@ import pytest
 from support import ROOT, python
 
 import tilewright as tw
+from tilewright.cli.bench.results import Method, Report, Result
 
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
 
@@ -93,13 +95,20 @@ def test_the_links_lead_somewhere(page):
         assert not anchor or anchor in headings, (file, anchor)
 
 
-def test_the_chart_has_the_current_figures(tmp_path):
-    runpy.run_path(str(ROOT / "scripts/chart.py"))["draw"](tmp_path / "new.svg")
+def test_the_tables_and_the_chart_have_the_current_figures(tmp_path):
+    script = runpy.run_path(str(ROOT / "scripts/figures.py"))
+    figures, page = json.loads((ROOT / "docs/figures.json").read_text()), (ROOT / "docs/benchmarks.md").read_text()
+    assert script["with_tables"](page, figures) == page
+    script["draw"](figures, tmp_path / "new.svg")
     new, kept = (
         re.findall(r">([^<>]+)</text>", path.read_text()) for path in (tmp_path / "new.svg", ROOT / "docs/speed.svg")
     )
     assert new == kept
     assert "large depthwise" in new
+
+    run = Report(Method(models=True), {"gpu": figures["gpu"]}, [Result("default backend", "a", 2000, 3000, 0, 0, 0)])
+    script["take"](figures, "models", run.as_json())
+    assert "| `a` | 1.50 (2.00 against 3.00 ms) | |" in script["with_tables"](page, figures)
 
 
 @pytest.mark.gpu

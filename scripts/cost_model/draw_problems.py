@@ -128,7 +128,7 @@ def real_layers() -> Iterator[tuple[str, list[Layer], tuple[int, ...]]]:
         yield "sd_unet", listed(denoiser, (1, 4, side // 8, side // 8), networks.denoised), few
     yield "tiny_vae", listed(diffusers.AutoencoderTiny, (1, 3, 512, 512), coded), few
     for size in ((30, 52), (16, 16)):
-        yield "wan_vae", listed(networks.video_vae, (1, 16, 2, *size), lambda model, z: model.decode(z)), (1, 2)
+        yield "wan_vae", listed(networks.video_vae, (1, 16, 2, *size), networks.decoded), (1, 2)
     yield "cogvideox_vae", listed(lambda: diffusers.AutoencoderKLCogVideoX().decoder, (1, 16, 2, 20, 30)), (1, 2)
     for size in ((128, 128, 128), (64, 96, 96)):
         yield "unet3d", listed(partial(unet, 3, (32, 64, 128, 256, 320)), (1, 1, *size)), (1, 2, 4)

@@ -2,15 +2,20 @@
 
 import csv
 import json
+import os
+import time
+from functools import partial
 
 import pytest
 import torch
 from support import command
 
+import tilewright as tw
+from tilewright.cli.bench import architectures, models, networks, timing
 from tilewright.cli.bench import command as bench
-from tilewright.cli.bench import timing
 from tilewright.cli.bench.comparison import comparison_for
 from tilewright.cli.bench.results import Method, Report, Result
+from tilewright.cli.bench.turns import Turns
 
 SMALL = "conv2d n=2 c=16 k=8 size=7 taps=3 padding=1"
 
@@ -99,6 +104,55 @@ def test_bench_writes_its_files_and_keeps_names_as_text(tmp_path, monkeypatch, c
         "'=SUM(A1)",
         *names[1:],
     ]
+
+
+def test_turns_wait_for_their_wave_and_outlive_a_failure():
+    def task(source):
+        return partial(eval, source, {})
+
+    tasks = {
+        "quick": task("__import__('time').time"),
+        "slow": task("__import__('time').sleep(0.3) or (lambda ready=__import__('time').time(): ready)"),
+        "failing": task("1 / 0"),
+        "dying": partial(partial, os._exit, 1),
+    }
+    with Turns(tasks, side_by_side=3) as turns:
+        assert time.time() < (first_turn := turns.take("quick"))
+        assert turns.take("slow") < first_turn
+        for name, cause in (("failing", "ZeroDivisionError"), ("dying", "its process died")):
+            with pytest.raises(ValueError, match=cause):
+                turns.take(name)
+
+
+def test_a_model_is_checked_and_timed_on_both_sides(monkeypatch):
+    """On the host, with no compiler, and with a stand-in for the clock that counts our launches."""
+    monkeypatch.setattr(models, "DEVICE", "cpu")
+    monkeypatch.setattr(torch, "compile", lambda module, backend: module)
+    monkeypatch.setattr(timing, "ROUNDS", 1)
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    layers = partial(torch.nn.Sequential, torch.nn.Conv2d(3, 4, 2), torch.nn.BatchNorm2d(4), torch.nn.Sigmoid())
+
+    def timer_of(function, x):
+        def launches():
+            before = len(run.launches)
+            function(x)
+            return len(run.launches) - before
+
+        return launches
+
+    with tw.emulate("sm80") as run:
+        comparison = models._Comparison("a", networks.Network(layers, (2, 3, 3, 3), trains=True), torch.preserve_format)
+        (compiled, _), (enabled, most_error) = comparison.measure(["first", "second"], timer_of)
+    assert (compiled.family, enabled.family) == ("first", "second")
+    assert enabled.peer_us == 0 < enabled.ours_us
+    assert 0 < enabled.error < most_error
+
+
+@torch.no_grad()
+def test_the_benchmarks_own_models():
+    assert architectures.UNet3d((2, 3, 4))(torch.ones(1, 1, 8, 8, 8)).shape == (1, 2, 8, 8, 8)
+    assert architectures.esrgan(1, 4, 2)(torch.ones(1, 3, 2, 2)).shape == (1, 3, 8, 8)
+    assert [*models.tasks(models.chosen(["resnet50", "esrgan"]), None)] == ["resnet50", "esrgan", "resnet50, tuned"]
 
 
 @pytest.mark.gpu

@@ -28,26 +28,23 @@ def small_unet():
     return networks.unet_with_lora(**blocks, layers_per_block=1, norm_num_groups=2, cross_attention_dim=8)
 
 
+def small_vocoder():
+    upsampling = {"upsample_initial_channel": 16, "upsample_rates": [2], "upsample_kernel_sizes": [4]}
+    blocks = {"resblock_kernel_sizes": [3], "resblock_dilation_sizes": [[3]]}
+    model = networks.vocoder(model_in_dim=8, initializer_range=0.2, **upsampling, **blocks)
+    model.apply_weight_norm()
+    return model
+
+
 MODELS = {
     "video VAE": networks.Network(
         lambda: networks.video_vae(base_dim=4, z_dim=4, dim_mult=[1, 1], num_res_blocks=0, temperal_downsample=[True]),
         (1, 4, 2, 2, 2),
-        networks.EVERYDAY["wan_vae_decode"].call,
+        networks.decoded,
     ),
     "UNet with LoRA": networks.Network(small_unet, (1, 4, 3, 3), networks.denoised),
     "Mamba": networks.Network(mamba, (2, 6, 8), lambda model, x: model(inputs_embeds=x).last_hidden_state),
-    "vocoder": networks.Network(
-        lambda: networks.vocoder(
-            model_in_dim=8,
-            upsample_initial_channel=16,
-            upsample_rates=[2],
-            upsample_kernel_sizes=[4],
-            resblock_kernel_sizes=[3],
-            resblock_dilation_sizes=[[3]],
-            initializer_range=0.2,
-        ),
-        (1, 5, 8),
-    ),
+    "vocoder": networks.Network(small_vocoder, (1, 5, 8)),
     "Conv2dSame": networks.Network(same_padding, (1, 3, 6, 7)),
 }
 

@@ -5,14 +5,16 @@ from __future__ import annotations
 import importlib.util
 import json
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import tilewright
 from tilewright.cli import outputs, problems
 from tilewright.cli.bench.results import FORMAT_VERSION, MOST_CHART_ROWS, Method, Report
+from tilewright.cli.bench.turns import Turns
 from tilewright.cli.gpus import require_nvidia_gpu
 from tilewright.cli.problems import Case, settings, values
 from tilewright.cli.problems.settings import Given
@@ -72,7 +74,7 @@ def _layer_rows(cases: Sequence[Case], method: Method) -> Rows:
     return {case.name: partial(add, case) for case in cases}
 
 
-def _model_rows(names: Sequence[str], method: Method) -> Rows:
+def _model_rows(names: Sequence[str], method: Method, cleanup: ExitStack) -> Rows:
     if method != Method(models=True):
         raise ValueError("--models has its own types, layouts and timing, so it takes only --json, --csv and --chart")
     for library in ("torch", "timm", "diffusers", "transformers", "peft"):
@@ -80,7 +82,15 @@ def _model_rows(names: Sequence[str], method: Method) -> Rows:
             raise RuntimeError(f"--models needs {library}: install tilewright[models]")
     from tilewright.cli.bench import models
 
-    return {name: partial(models.measure, name) for name in models.chosen(names)}
+    tasks = models.tasks(models.chosen(names), Path(cleanup.enter_context(TemporaryDirectory())))
+    # The GPU is not asked about before the first row, so that bad input is refused first.
+    turns = cache(lambda: cleanup.enter_context(Turns(tasks, models.side_by_side())))
+
+    def add(label: str, report: Report) -> None:
+        for result, tolerance in turns().take(label):
+            report.add(result, tolerance)
+
+    return {label: partial(add, label) for label in tasks}
 
 
 def _measure_all(rows: Rows, method: Method) -> Report:
@@ -105,13 +115,14 @@ def run_bench(
     arguments: Sequence[str], method: Method, json_path: Path | None, csv_path: Path | None, chart_path: Path | None
 ) -> None:
     cases = [] if method.models else cases_for(arguments, method)
-    rows = _model_rows(arguments, method) if method.models else _layer_rows(cases, method)
-    outputs.check_new([json_path, csv_path], [chart_path])
-    if chart_path and len(rows) > MOST_CHART_ROWS:
-        raise ValueError(f"--chart draws at most {MOST_CHART_ROWS} problems, not {len(rows)}")
-    require_nvidia_gpu("bench")
+    with ExitStack() as cleanup:
+        rows = _model_rows(arguments, method, cleanup) if method.models else _layer_rows(cases, method)
+        outputs.check_new([json_path, csv_path], [chart_path])
+        if chart_path and len(rows) > MOST_CHART_ROWS:
+            raise ValueError(f"--chart draws at most {MOST_CHART_ROWS} problems, not {len(rows)}")
+        require_nvidia_gpu("bench")
+        report = _measure_all(rows, _as_measured(method, cases))
 
-    report = _measure_all(rows, _as_measured(method, cases))
     outputs.console().print(report.table())
     if json_path:
         json_path.write_text(json.dumps(report.as_json(), indent=1) + "\n")

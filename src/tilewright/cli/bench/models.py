@@ -3,24 +3,34 @@
 from __future__ import annotations
 
 import copy
+import math
+import os
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
 import tilewright
 from tilewright.cli.bench import networks, timing
-from tilewright.cli.bench.networks import EVERYDAY, SERVED, Network
-from tilewright.cli.bench.results import Report, Result
+from tilewright.cli.bench.networks import MODELS, SERVED, Network
+from tilewright.cli.bench.results import Result
+from tilewright.cli.bench.turns import Task
 
-EAGER_CALLS = 3
+DEVICE = "cuda"
 
+# A round of back-to-back calls lasts at least so long, so that its start and its end count for little.
+ROUND_US, LEAST_CALLS = 50_000, 2
 
-def chosen(names: Sequence[str]) -> list[str]:
-    for name in set(names) - {*SERVED, *EVERYDAY}:
-        raise ValueError(f"there is no model {name!r}: the models are {', '.join([*SERVED, *EVERYDAY])}")
-    return list(names) or [*SERVED, *EVERYDAY]
+# What a model takes on average while it gets ready, with its process's own share.
+GPU_BYTES_EACH = 5_000_000_000
+
+# A result, with the most error that would be right.
+Checked = tuple[Result, float]
+Run = Callable[[Any], Any]
 
 
 @contextmanager
@@ -32,7 +42,7 @@ def _enabled() -> Iterator[None]:
         tilewright.disable()
 
 
-def _runner(network: Network, module: Any, autocasts: bool = True) -> Callable[[Any], Any]:
+def _runner(network: Network, module: Any, autocasts: bool = True) -> Run:
     @torch.no_grad()
     def infer(x: Any) -> Any:
         return network.call(module, x)
@@ -40,67 +50,120 @@ def _runner(network: Network, module: Any, autocasts: bool = True) -> Callable[[
     def train(x: Any) -> Any:
         module.zero_grad()
         with torch.autocast(x.device.type, torch.bfloat16, enabled=autocasts):
-            network.call(module, x).float().square().mean().backward()
+            loss = network.call(module, x).float().square().mean()
+        loss.backward()
         return next(module.parameters()).grad.clone()
 
     return train if network.trains else infer
 
 
+def _compiled(network: Network, module: Any, backend: str) -> Run:
+    own = copy.deepcopy(module)
+    if part := network.compiled_part:
+        setattr(own, part, torch.compile(getattr(own, part), backend=backend))
+    return _runner(network, own if part else torch.compile(own, backend=backend))
+
+
 class _Comparison:
-    """One model, with its input and the result in IEEE fp32."""
+    """One model with its input. Making one compiles all that it will run, with little work for the GPU."""
 
     def __init__(self, name: str, network: Network, layout: Any) -> None:
         torch.manual_seed(0)
-        with torch.device("cuda"):
+        with torch.device(DEVICE):
             module, x = network.build(), torch.randn(network.shape)
-        networks.with_real_norms(module, lambda: network.call(module, x))
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            self._exact = _runner(network, module, autocasts=False)(x)
+        networks.with_real_norms(module, lambda: network.call(module, x)).train(network.trains)
+        self._name, self._exact = name, partial(_runner(network, copy.deepcopy(module), autocasts=False), x)
         dtype = torch.float32 if network.trains else torch.float16
-        self._name, self._network = name, network
-        self._module, self._x = module.to(dtype, memory_format=layout), x.to(dtype, memory_format=layout)
-        self._eager = _runner(network, self._module)
-        self._eager_error = self._error(self._eager)
+        module, self._x = module.to(dtype, memory_format=layout), x.to(dtype, memory_format=layout)
+        self._eager = _runner(network, module)
+        backends = ("tilewright", "inductor") if network.is_compiled else ()
+        self._compiled = [_compiled(network, module, backend) for backend in backends]
+        for run in (*self._compiled, _enabled()(self._eager)):
+            run(self._x)
+            torch.cuda.empty_cache()
 
-    def _error(self, run: Callable[[Any], Any]) -> float:
-        return float((run(self._x).float() - self._exact).norm() / self._exact.norm())
+    def measure(self, families: Sequence[str], timer_of: Callable[[Run, Any], timing.Timer]) -> Iterator[Checked]:
+        """The backend against `torch.compile`, and `enable` against eager PyTorch, under these two names."""
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            exact = self._exact()
 
-    def _result(self, family: str, timers: Sequence[timing.Timer], error: float) -> tuple[Result, float]:
-        """With the most error that would be right."""
-        ours_us, peer_us = timing.medians(timers)
-        return Result(family, self._name, ours_us, peer_us, 0, 0, error), 2 * self._eager_error
+        def error(run: Run) -> float:
+            return float((run(self._x).float() - exact).norm() / exact.norm())
 
-    def compiled(self) -> tuple[Result, float]:
-        torch.compiler.reset()
+        def checked(family: str, timers: Sequence[timing.Timer], own_error: float) -> Checked:
+            ours_us, peer_us = timing.medians(timers)
+            return Result(family, self._name, ours_us, peer_us, 0, 0, own_error), most_error
+
+        most_error = 2 * error(self._eager)
+        if self._compiled:
+            own_error = error(self._compiled[0])
+            yield checked(families[0], [timer_of(run, self._x) for run in self._compiled], own_error)
+        with _enabled():
+            own_error, ours = error(self._eager), timer_of(self._eager, self._x)
+        yield checked(families[1], [_enabled()(ours), timer_of(self._eager, self._x)], own_error)
+
+
+def _wall_clock(run: Run, x: Any) -> timing.Timer:
+    run(x)
+    calls = max(math.ceil(ROUND_US / timing.eager_timer(run, [[x]], 1)()), LEAST_CALLS)
+    timer = timing.eager_timer(run, [[x]], calls)
+
+    def time_us() -> float:
+        # The first call after `enable` looks up each layer anew.
+        run(x)
+        return timer()
+
+    return time_us
+
+
+def _replayed(run: Run, x: Any) -> timing.Timer:
+    run(x)
+    return timing.graph_timer(run, [[x]], 1)
+
+
+def _by_default(name: str) -> Callable[[], list[Checked]]:
+    comparison = _Comparison(name, MODELS[name], torch.preserve_format)
+    return lambda: list(comparison.measure(("default backend", "eager enable"), _wall_clock))
+
+
+def _tuned(name: str) -> Callable[[], list[Checked]]:
+    def get_ready() -> _Comparison:
         with torch._inductor.config.patch(freezing=True):
-            ours, peer = (
-                _runner(self._network, torch.compile(copy.deepcopy(self._module), backend=backend))
-                for backend in ("tilewright", "inductor")
-            )
-            error, _ = self._error(ours), peer(self._x)
-            return self._result("backend", [timing.graph_timer(each, [[self._x]], 1) for each in (ours, peer)], error)
+            return _Comparison(name, MODELS[name], torch.channels_last)
 
-    def replayed(self) -> tuple[Result, float]:
-        with _enabled():
-            error, ours = self._error(self._eager), timing.graph_timer(self._eager, [[self._x]], 1)
-        return self._result("enable", [ours, timing.graph_timer(self._eager, [[self._x]], 1)], error)
+    def measure() -> list[Checked]:
+        torch.backends.cudnn.benchmark = True
+        return list(comparison.measure(("backend", "enable"), _replayed))
 
-    def eager(self) -> tuple[Result, float]:
-        timer = timing.eager_timer(self._eager, [[self._x]], EAGER_CALLS)
-
-        def ours() -> float:
-            with _enabled():
-                self._eager(self._x)
-                return timer()
-
-        with _enabled():
-            error = self._error(self._eager)
-        return self._result("eager enable", [ours, timer], error)
+    # cuDNN keeps its first choice for a shape on each thread, and here that would be an untuned one.
+    with ThreadPoolExecutor(1) as other_thread:
+        comparison = other_thread.submit(get_ready).result()
+    return measure
 
 
-def measure(name: str, report: Report) -> None:
-    served = name in SERVED
-    torch.backends.cudnn.benchmark = served
-    comparison = _Comparison(name, (SERVED | EVERYDAY)[name], torch.channels_last if served else torch.preserve_format)
-    for run in (comparison.compiled, comparison.replayed) if served else (comparison.eager,):
-        report.add(*run())
+def _in_worker(get_ready: Callable[[str], Any], name: str, cache: Path, cores: int) -> Any:
+    import torch._inductor.config
+
+    os.environ["TILEWRIGHT_CACHE"] = str(cache)
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = str(cores)
+    torch._inductor.config.compile_threads = cores
+    return get_ready(name)
+
+
+def chosen(names: Sequence[str]) -> list[str]:
+    for name in set(names) - MODELS.keys():
+        raise ValueError(f"there is no model {name!r}: the models are {', '.join(MODELS)}")
+    return list(dict.fromkeys(names or MODELS))
+
+
+def side_by_side() -> int:
+    """How many models may get ready at once."""
+    return max(min(os.cpu_count() or 1, torch.cuda.get_device_properties().total_memory // GPU_BYTES_EACH), 1)
+
+
+def tasks(names: Sequence[str], cache: Path) -> dict[str, Task]:
+    """They share an empty `cache`. The tuned ones come last, so that the others find no winner in it."""
+    rows = {name: (_by_default, name) for name in names}
+    rows |= {f"{name}, tuned": (_tuned, name) for name in names if name in SERVED}
+    cores = max((os.cpu_count() or 1) // len(rows), 1)
+    return {label: partial(_in_worker, *row, cache, cores) for label, row in rows.items()}

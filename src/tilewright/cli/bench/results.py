@@ -108,11 +108,12 @@ class Report:
 
     def table(self) -> Table:
         table = Table(Column("layer", overflow="fold"), title=self.title, caption="ratio = peer / ours")
-        for heading in ("ours, us", "peer, us", "ratio", "floor, us", "error"):
+        unit, scale, digits = ("ms", 1e-3, 2) if self.method.models else ("us", 1, 1)
+        for heading in (f"ours, {unit}", f"peer, {unit}", "ratio", "floor, us", "error"):
             table.add_column(heading, justify="right")
         for (family, results), summary in zip(self.families().items(), self.summary().values(), strict=True):
             for each in results:
-                times = f"{each.ours_us:.1f}", f"{each.peer_us:.1f}", f"{each.ratio:.2f}"
+                times = *(f"{scale * time:.{digits}f}" for time in (each.ours_us, each.peer_us)), f"{each.ratio:.2f}"
                 table.add_row(each.name, *times, f"{each.floor_us:.1f}" if each.bytes else "", f"{each.error:.0e}")
             for name, value in summary.items():
                 table.add_row(f"{family} {name}", "", "", f"{value:.2f}", style="bold")
