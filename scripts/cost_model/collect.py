@@ -22,8 +22,10 @@ from dataset import TIMINGS, Row, Timings, name_of, read_problems, read_timings,
 from tilewright.kernels.core.plan import Plan
 from tilewright.planning import autotune
 from tilewright.problem import Tensor
+from tilewright.runtime.arrays import PyTorch
 from tilewright.runtime.binaries import binary
 from tilewright.runtime.engines import gpu
+from tilewright.runtime.rotation import Rotation
 from tilewright.targets.toolchains import source_of
 
 ROUNDS, ROWS_IN_TURN = 5, 16
@@ -63,17 +65,12 @@ def random_operand(tensor: Tensor) -> Any:
     return torch.randn(length, dtype=getattr(torch, tensor.dtype), device="cuda")
 
 
-def allocate(size_bytes: int) -> tuple[Any, int]:
-    scratch = torch.empty(size_bytes, dtype=torch.uint8, device="cuda")
-    return scratch, scratch.data_ptr()
-
-
 def times_us(plans: Sequence[Plan]) -> dict[str, float]:
     """As the autotuner takes them."""
     inputs = plans[0].problem.operands[:-1]
     arrays = {each: random_operand(each) for each in inputs if each.shape}
     values = [arrays[each].data_ptr() + each.offset * each.itemsize if each.shape else 1 for each in inputs]
-    bench = autotune.Bench(plans, gpu(0), values, 0, allocate)
+    bench = autotune.Bench(plans, gpu(0), values, Rotation(gpu(0), PyTorch(), torch.device("cuda", 0)))
     return {name_of(plan): plan.measured_us for plan in bench.time_plans(plans, ROUNDS)}
 
 

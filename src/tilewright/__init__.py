@@ -4,17 +4,19 @@ from tilewright import grad, lang, tiles
 from tilewright.api.conv import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from tilewright.api.matmul import matmul
 from tilewright.api.public import explain
+from tilewright.custom.jit import autotune, jit
+from tilewright.custom.launch import launch
 from tilewright.emulator import KernelFault
 from tilewright.models import disable, enable, report, warmup
 from tilewright.ops.describe.layouts import from_layout, to_layout
-from tilewright.planning.preferences import force, tuning
+from tilewright.planning.preferences import force, prefer, tuning
 from tilewright.runtime.emulation import emulate
-from tilewright.runtime.launch import launch
 
 __version__ = "0.1.0"
 
 __all__ = [
     "KernelFault",
+    "autotune",
     "conv1d",
     "conv2d",
     "conv3d",
@@ -28,9 +30,11 @@ __all__ = [
     "force",
     "from_layout",
     "grad",
+    "jit",
     "lang",
     "launch",
     "matmul",
+    "prefer",
     "report",
     "tiles",
     "to_layout",

@@ -140,6 +140,23 @@ def divergent_barrier(buffer, x, thread):
         lang.sync_block()
 
 
+def passes_to_the_next_lane(buffer, x, thread, synced=False):
+    lang.store(buffer + thread * 4, thread)
+    if synced:
+        lang.sync_warp()
+    return lang.load(i32, buffer + (thread ^ 1) * 4)
+
+
+def overwrites_what_a_lane_reads(buffer, x, thread):
+    theirs = passes_to_the_next_lane(buffer, x, thread, synced=True)
+    lang.store(buffer + thread * 4, theirs + lang.load(i32, buffer + thread * 4))
+
+
+def overwrites_part_of_a_wider_write(buffer, x, thread):
+    lang.store(x, lang.pack([thread] * 4), thread == 0)
+    lang.store(x + 8, thread, thread == 32)
+
+
 def endless_loop(buffer, x, thread):
     for _ in lang.loop(0, 4, thread):
         pass
@@ -157,6 +174,11 @@ def endless_loop(buffer, x, thread):
         (lambda buffer, x, t: lang.load(i32, buffer + 8), "unwritten: .* offset 8"),
         (lambda buffer, x, t: lang.store(buffer, t), "race: two lanes"),
         (lambda buffer, x, t: (t - 1) // 2, "illegal: // and %"),
+        (lambda buffer, x, t: lang.store(x, t), "race: two lanes .* global address"),
+        (lambda buffer, x, t: lang.store(x, t, t % 32 == 0), "race: .* global address:(?s:.*)warp 0(?s:.*)warp 1"),
+        (overwrites_part_of_a_wider_write, "race: .* two writes to one global address"),
+        (passes_to_the_next_lane, "race: .* no sync_warp:\\s+write by warp 0"),
+        (overwrites_what_a_lane_reads, "race: .* no sync_warp:\\s+read by warp 0"),
         (uneven_barrier, "deadlock: (?s:.*) has 32 of 64 threads"),
         (divergent_barrier, "illegal: .* needs every lane"),
         (endless_loop, "deadlock: a loop never ends"),
@@ -165,6 +187,41 @@ def endless_loop(buffer, x, thread):
 def test_small_faults(body, report):
     with pytest.raises(tw.KernelFault, match=report):
         run(body)
+
+
+def test_two_blocks_may_not_write_one_address():
+    def planted(chip):
+        lang.grid(lambda _: 2, 32)
+        lang.store(lang.pointer("x"), lang.block_index(), lang.thread_index() == 0)
+
+    with tw.emulate("sm80"), pytest.raises(tw.KernelFault, match=r"warp 0 of block 0(?s:.*)warp 0 of block 1"):
+        tw.launch(planted, x=np.zeros(1, np.int32))
+
+
+def test_ordered_accesses_are_no_fault():
+    def body(buffer, x, thread):
+        lang.store(buffer + thread * 4, thread)
+        lang.store(buffer + thread * 4, lang.load(i32, buffer + thread * 4) + 1)
+        passes_to_the_next_lane(buffer, x, thread, synced=True)
+        lang.store(x, thread, thread == 40)
+        lang.sync_block()
+        lang.store(x, thread, thread == 0)
+
+    assert run(body).bytes["global write"] == 8
+
+
+def test_the_outputs_that_were_never_written_are_listed():
+    def planted(chip):
+        lang.grid(lambda _: 1, 32)
+        thread = lang.thread_index()
+        lang.store(lang.pointer("y") + (thread * 2).to(i64), thread.to(f16), (thread < 12) & (thread != 5))
+
+    with tw.emulate("sm80") as emulated:
+        tw.launch(planted, x=np.zeros(2), y=np.zeros((4, 2), np.float32).T)
+    (record,) = emulated.launches
+    assert (record.unwritten("x"), record.unwritten("y")) == ([(0,), (1,)], [(0, 1), (0, 3), (1, 3)])
+    with pytest.raises(ValueError, match="one of x, y, not 'z'"):
+        record.unwritten("z")
 
 
 def test_a_masked_access_is_not_made():
@@ -199,6 +256,7 @@ def release_at_once(self, pipeline):
         (Pipeline, "drain", lambda self: None, "race: block . may end before"),
         (tma, "fence_proxy", lambda: None, "no proxy fence"),
         (tma, "wait_for_stores", lambda: None, "race"),
+        (mbarrier, "publish", lambda: None, "race: another block's mbarrier is used before"),
     ],
 )
 def test_faults_planted_in_a_shipped_kernel(monkeypatch, owner, name, replacement, report):
@@ -210,3 +268,11 @@ def test_faults_planted_in_a_shipped_kernel(monkeypatch, owner, name, replacemen
         operands = place.layer(1, 64, 16, 16, 8, 3, 3)
         with pytest.raises(tw.KernelFault, match=report):
             tw.conv2d(*operands)
+
+
+def test_one_lane_cannot_hand_over_what_the_others_wrote(monkeypatch):
+    monkeypatch.setattr("tilewright.tiles.sm90.pipeline.sync_warp", lambda: None)
+    shipped = ALGORITHMS["gather"]
+    damaged = replace(shipped, function=lambda *arguments: shipped.function(*arguments))
+    with Place("emulator") as place, tw.force(damaged), pytest.raises(tw.KernelFault, match="race: nothing orders"):
+        tw.conv2d(*place.layer(1, 16, 6, 6, 8, 3, 3))

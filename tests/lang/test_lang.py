@@ -1,5 +1,7 @@
 """The language: that the emulator and the compiled source mean the same, and what tracing refuses."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -22,6 +24,14 @@ def divergent_loop(t):
             total.set(total + index)
         with lang.otherwise():
             total.set(total - 1)
+    return total
+
+
+def assigned_in_place(t):
+    total = lang.Variable("total", 0)
+    for index in lang.loop(0, t):
+        total += index
+    total *= 2
     return total
 
 
@@ -65,6 +75,9 @@ PROGRAMS = [
     (lambda t: lang.multiply_add(t.to(f32), 3.0, 2.0).to(i32), lambda t: 3 * t + 2),
     (lambda t: lang.unpack(lang.pack([(t + i).to(f16) for i in range(8)]), f16)[5].to(i32), lambda t: t + 5),
     (lambda t: lang.unpack(lang.pack([(t * i).to(f32) for i in range(4)]), f32)[3].to(i32), lambda t: 3 * t),
+    (lambda t: (1 / (t.to(f32) + 1) * np.float32(64.5)).to(i32), lambda t: int(64.5 / (t + 1))),
+    (lambda t: (t & 6).to(lang.boolean).to(i32) + lang.cdiv(t, 5), lambda t: bool(t & 6) + math.ceil(t / 5)),
+    (assigned_in_place, lambda t: 2 * sum(range(t))),
     (divergent_loop, lambda t: sum(-1 if index % 2 else index for index in range(1, t, 3))),
     (read_before_assignment, lambda t: 3 * t + 1000),
     (bound_is_read_once, lambda t: t),
@@ -147,12 +160,39 @@ def otherwise_alone(t):
         (escapes_its_branch, "keep it in a Variable"),
         (breaks_out, "left with break"),
         (otherwise_alone, r"straight after a when\(\)"),
-        (lambda t: None, r"never calls grid\(\)"),
+        (lambda t: lang.store(lang.pointer("p"), 0.0), r"give it one with lang.constant\(0.0, type\)"),
+        (lambda t: lang.store(4, t), "an address is a traced i64"),
+        (lambda t: lang.load("f32", t), "none of the language's types"),
+        (lambda t: lang.load(lang.u32x4, t).to(f32), "cannot be converted"),
+        (lambda t: lang.maximum(t.to(f16), 0), "only holds values"),
+        (lambda t: (t > 0) + (t > 1), "conditions only join"),
+        (lambda t: t / 2, "divide integers with //"),
+        (lambda t: t.to(f32) + "1", "is no f32"),
+        (lambda t: math.exp(t.to(f32)), "use lang's functions"),
+        (lambda t: list(lang.loop(0, 2.5)), "counts in integers"),
+        (lambda t: lang.Variable(0.0, "total"), "name first"),
+        (lambda t: lang.parameter("n", 3), "a name and a function"),
+        (lambda t: lang.grid(t, 32), "only on the kernel's arguments"),
+        (lambda t: lang.grid(1, 2048), "from 1 to 1024"),
+        (lambda t: lang.block_sum(t), r"after grid\(\)"),
+        (lambda t: lang.warp_max(1.0), "one f32 or i32 from each thread"),
+        (lambda t: lang.device_print(t), "a text first"),
+        (lambda t: lang.SharedArray("s", f32, t), "positive Python numbers"),
+        (lambda t: lang.SharedArray("s", f32, (4, 4)).load(t), "has 2 dimensions, but is given 1"),
+        (lambda t: lang.SharedArray("s", f32, 4).load(0.5), "must be an i32 or an i64"),
+        (lambda t: lang.SharedArray("s", f32, 4).store(0, t), "s holds f32, not i32"),
+        (lambda t: lang.SharedArray("s", f32, 4).load_vector(0, t), "a Python number of elements"),
     ],
 )
-def test_what_cannot_be_traced_is_refused(body, message):
-    with pytest.raises(lang.TraceError, match=message):
-        lang.trace(lambda: body(lang.thread_index()))
+def test_what_cannot_be_traced_is_refused_at_the_users_line(body, message):
+    with pytest.raises(TypeError, match=message) as caught:
+        lang.trace(lambda chip: body(lang.thread_index()), H100)
+    assert f'File "{__file__}"' in str(caught.value)
+
+
+def test_a_kernel_needs_a_grid():
+    with pytest.raises(TypeError, match=r"never calls grid\(\)"):
+        lang.trace(lambda: None)
 
 
 @given(st.integers(1, 2**31 - 1), st.integers(0, 2**31 - 1))

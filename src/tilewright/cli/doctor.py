@@ -18,6 +18,7 @@ from tilewright.cli.gpus import library_sees_gpu
 from tilewright.planning import autotune
 from tilewright.runtime import cache, dlpack
 from tilewright.runtime.engines import CudaEngine, gpu, why_no_kernels
+from tilewright.runtime.rotation import Rotation
 from tilewright.targets import clang
 from tilewright.targets.binary import CompileError
 from tilewright.targets.nvidia import compiler
@@ -85,11 +86,8 @@ def _timing(card: CudaEngine, upload: Callable[[np.ndarray], object]) -> str:
     """Times a product as the autotuner would, which asks more of the driver than a call does."""
     a = upload(np.ones((256, 256), np.float16))
     kind, plan = dlpack.with_kind("a", a)[1], tilewright.explain(tilewright.matmul, a, a)[0]
-
-    def allocate(size_bytes: int) -> tuple[object, int]:
-        return (array := upload(np.zeros(size_bytes, np.uint8))), kind.address(array)
-
-    (timed,) = autotune.Bench([plan], card, [kind.address(a)] * 2, 0, allocate).time_plans([plan], rounds=3)
+    bench = autotune.Bench([plan], card, [kind.address(a)] * 2, Rotation(card, kind, kind.signature(a)[1]))
+    (timed,) = bench.time_plans([plan], rounds=3)
     return f"Tuning can time kernels: a product of 256x256 matrices takes {timed.time_us:.1f} us"
 
 

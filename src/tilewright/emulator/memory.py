@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 
 from tilewright.emulator.events import FENCED, ORDINARY, Event, Events
 from tilewright.emulator.faults import KernelFault
+from tilewright.emulator.lanes import LaneOrder
+from tilewright.emulator.writes import Write, Written
 from tilewright.lang.machine import RANK_SHIFT, Addresses, Bytes, Clock
 
 # As on Hopper, where the system keeps the first KiB. A stray zero address is then out of bounds.
@@ -34,11 +36,27 @@ class Buffer:
     address: int
     span_bytes: range
     writable: bool
+    shape: tuple[int, ...] = ()
+    strides_bytes: tuple[int, ...] = ()
+    itemsize: int = 1
+
+    def element_addresses(self) -> NDArray[np.int64]:
+        offsets = np.ix_(
+            *(np.arange(size) * stride for size, stride in zip(self.shape, self.strides_bytes, strict=True))
+        )
+        return np.asarray(sum(offsets, self.address))
 
 
 class GlobalMemory:
-    def __init__(self, buffers: Iterable[Buffer]) -> None:
-        self._buffers = list(buffers)
+    """One launch's operands and `writes`. `previous` has those of the launch before, if the same call made that."""
+
+    def __init__(self, buffers: Iterable[Buffer], previous: Written | None) -> None:
+        self._buffers, self._previous = list(buffers), previous
+        self.writes: list[Write] = []
+
+    def may_be_read_early(self, addresses: Addresses) -> bool:
+        """Whether these hold their values already while the stream's previous kernel still runs."""
+        return self._previous is not None and not self._previous.covers(addresses, 1).any()
 
     def _rows(self, addresses: Addresses, width: int, writing: bool) -> tuple[Bytes, Addresses]:
         """A view of the addressed memory in rows of `width` bytes, and the rows that the addresses name."""
@@ -59,9 +77,10 @@ class GlobalMemory:
         return memory.take(rows, axis=0)
 
     def write(self, addresses: Addresses, data: Bytes) -> None:
-        if len(addresses):
-            memory, rows = self._rows(addresses, data.shape[1], writing=True)
-            memory[rows] = data
+        memory, rows = self._rows(addresses, data.shape[1], writing=True)
+        memory[rows] = data
+        if (memory.take(rows, axis=0) != data).any():
+            raise KernelFault("race", "two lanes write different values to the same global address")
 
 
 def bank_conflicts(addresses: Addresses, width: int) -> int:
@@ -77,7 +96,10 @@ def _conflicts(words: tuple[int, ...], lanes_in_turn: int) -> int:
 
 
 class SharedMemory:
-    """One block's bytes, with the last write to each, and each agent's last read of it."""
+    """One block's bytes, with the last write to each, and each agent's last read of it.
+
+    An ordinary access comes with its warp's `LaneOrder`, which is asked only about bytes that were touched lately.
+    """
 
     def __init__(self, size_bytes: int, events: Events) -> None:
         self._size_bytes, self._events = size_bytes, events
@@ -101,7 +123,8 @@ class SharedMemory:
         if other := self._events.first_unknown(earlier, clock[ORDINARY]):
             raise KernelFault("race", f"nothing orders these two accesses to shared memory:{other}")
 
-    def _check_written(self, rows: Addresses, width: int, clock: Clock, asynchronous: bool) -> None:
+    def _check_written(self, rows: Addresses, width: int, clock: Clock, asynchronous: bool) -> int:
+        """Gives the number of the last write to these bytes."""
         writes = self._written.reshape(-1, width).take(rows, axis=0)
         oldest, newest = writes.min(), writes.max()
         if oldest == 0:
@@ -112,22 +135,30 @@ class SharedMemory:
         self._check_follows(writes, clock)
         if asynchronous and (other := self._events.first_unknown(writes, clock[FENCED])):
             raise KernelFault("race", f"there is no proxy fence between these two accesses to shared memory:{other}")
+        return int(newest)
 
     def touch(self, addresses: Addresses, width: int, event: Event, clock: Clock) -> None:
         self._check_written(self._rows(addresses, width, event), width, clock, asynchronous=False)
 
-    def read(self, addresses: Addresses, width: int, event: Event, clock: Clock) -> Bytes:
+    def read(self, addresses: Addresses, width: int, event: Event, clock: Clock, lanes: LaneOrder | None) -> Bytes:
         rows = self._rows(addresses, width, event)
-        self._check_written(rows, width, clock, event.asynchronous)
+        newest = self._check_written(rows, width, clock, event.asynchronous)
+        if lanes and newest >= lanes.oldest:
+            lanes.check_last()
         if event.agent not in self._read:
             self._read[event.agent] = np.zeros_like(self._written)
         self._read[event.agent].reshape(-1, width)[rows] = event.number
         return self._data.reshape(-1, width).take(rows, axis=0)
 
-    def write(self, addresses: Addresses, data: Bytes, event: Event, clock: Clock) -> None:
+    def write(self, addresses: Addresses, data: Bytes, event: Event, clock: Clock, lanes: LaneOrder | None) -> None:
         width = data.shape[1]
         rows = self._rows(addresses, width, event)
-        self._check_follows(self._written.reshape(-1, width).take(rows, axis=0), clock)
+        writes = self._written.reshape(-1, width).take(rows, axis=0)
+        self._check_follows(writes, clock)
+        if lanes and lanes.oldest < event.number:
+            own_reads = self._read.get(event.agent, self._written).reshape(-1, width).take(rows, axis=0)
+            if max(writes.max(), own_reads.max()) >= lanes.oldest:
+                lanes.check_last()
         for agent, reads in self._read.items():
             if self.last_access[agent] > clock[ORDINARY, agent]:
                 self._check_follows(reads.reshape(-1, width).take(rows, axis=0).max(keepdims=True), clock)

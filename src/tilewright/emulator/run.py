@@ -14,6 +14,7 @@ from tilewright.emulator.faults import KernelFault, located
 from tilewright.emulator.interpreter import Interpreter
 from tilewright.emulator.memory import Buffer, GlobalMemory
 from tilewright.emulator.warp import Cluster, Counts, Warp
+from tilewright.emulator.writes import Written, checked
 from tilewright.lang import Launch
 from tilewright.lang.machine import Blocked
 from tilewright.lang.tree import Items, Symbol
@@ -22,6 +23,8 @@ from tilewright.targets import Chip
 
 @dataclass(frozen=True)
 class LaunchRecord:
+    """What one launch did."""
+
     kernel: str
     blocks: int
     threads: int
@@ -29,6 +32,16 @@ class LaunchRecord:
     instructions: Counter[str] = field(repr=False)
     bytes: Counter[str]
     bank_conflicts: int
+    _buffers: Mapping[str, Buffer] = field(repr=False, compare=False)
+    _written: Written = field(repr=False, compare=False)
+
+    def unwritten(self, name: str) -> list[tuple[int, ...]]:
+        """The indices of the elements that this launch did not write, in the array of this name."""
+        if name not in self._buffers:
+            raise ValueError(f"name must be one of {', '.join(self._buffers)}, not {name!r}")
+        buffer = self._buffers[name]
+        missed = ~self._written.covers(buffer.element_addresses(), buffer.itemsize)
+        return [*map(tuple, np.argwhere(missed).tolist())]
 
 
 @dataclass(eq=False)
@@ -54,15 +67,15 @@ class Run:
             parameter.symbol: _argument(parameter.symbol, argument, buffers)
             for parameter, argument in zip(kernel.parameters, launch.arguments, strict=True)
         }
-        memory, counts = GlobalMemory(buffers.values()), Counts()
+        previous = next((each._written for each in self.launches[-1:] if each._buffers is buffers), None)
+        memory, counts = GlobalMemory(buffers.values(), previous), Counts()
         # Integers wrap and floats overflow on the chip too, and inactive lanes compute on anything.
         with np.errstate(all="ignore"):
             for first_block in range(0, launch.blocks, grid.cluster):
                 _run_cluster(Cluster(launch, first_block, memory, counts), arguments, self.chip)
+        sizes, written = (launch.blocks, grid.threads, kernel.shared_bytes), checked(memory.writes)
         self.instructions.update(counts.instructions)
-        self.launches.append(
-            LaunchRecord(kernel.name, launch.blocks, grid.threads, kernel.shared_bytes, **vars(counts))
-        )
+        self.launches.append(LaunchRecord(kernel.name, *sizes, **vars(counts), _buffers=buffers, _written=written))
 
 
 def _argument(symbol: Symbol, argument: Any, buffers: Mapping[str, Buffer]) -> Any:
@@ -99,6 +112,8 @@ def _run_cluster(cluster: Cluster, arguments: dict[Symbol, Any], chip: Chip) -> 
             if wait := _advance(warp, programs[warp]):
                 waiting[warp] = wait
 
+    for race in filter(None, (warp.lane_order.race for warp in programs)):
+        raise race
     for block, shared in zip(blocks, cluster.shared, strict=True):
         known = np.maximum.reduce([warp.clock[ORDINARY] for warp in block])
         if late := cluster.events.first_unknown(np.array([0, *shared.last_access.values()]), known):

@@ -12,10 +12,13 @@ from numpy.typing import NDArray
 
 from tilewright.emulator.events import FENCED, ORDINARY, Event, Events, empty_clock
 from tilewright.emulator.faults import KernelFault
+from tilewright.emulator.lanes import Access, LaneOrder
 from tilewright.emulator.memory import SHARED_START, GlobalMemory, SharedMemory, bank_conflicts
+from tilewright.emulator.writes import Write
 from tilewright.lang import Launch
-from tilewright.lang.machine import RANK_SHIFT, Addresses, Bytes, Clock, FaultKind, RegisterFile
+from tilewright.lang.machine import RANK_SHIFT, Addresses, Bytes, Clock, FaultKind, Lanes, RegisterFile
 from tilewright.lang.tree import Site
+from tilewright.targets.nvidia.threads import follow_previous_kernel
 
 T = TypeVar("T")
 
@@ -53,19 +56,37 @@ class Warp:
         self.clock = empty_clock()
         self.counts = cluster.counts
         self._cluster, self._events = cluster, cluster.events
-        self._agent = self._events.agent(self)
+        self._agent, self.lane_order = self._events.agent(self), LaneOrder()
+        # A copy of the clock's ordinary row, which the writes to global memory share until it next changes.
+        self._known: Clock | None = None
+        self._is_early = follow_previous_kernel.operation in cluster.launch.kernel.operations
 
     def each_lane(self, *operands: Any) -> Iterator[tuple[Any, ...]]:
         for lane in np.flatnonzero(self.active):
             yield tuple((operand[lane] if operand.ndim else operand).item() for operand in operands)
 
+    def follow_previous_kernel(self) -> None:
+        self._is_early = False
+
+    def _count_global(self, action: str, addresses: Addresses, width: int) -> None:
+        is_early = self._is_early and len(addresses)
+        if is_early and (action == "write" or not self._cluster.memory.may_be_read_early(addresses)):
+            self.fault("race", "global memory is touched before the wait for the stream's previous kernel")
+        self.counts.bytes[f"global {action}"] += len(addresses) * width
+
     def read_global(self, addresses: Addresses, width: int) -> Bytes:
-        self.counts.bytes["global read"] += len(addresses) * width
+        self._count_global("read", addresses, width)
         return self._cluster.memory.read(addresses, width)
 
     def write_global(self, addresses: Addresses, data: Bytes) -> None:
-        self.counts.bytes["global write"] += data.size
-        self._cluster.memory.write(addresses, data)
+        self._count_global("write", addresses, data.shape[1])
+        if len(addresses):
+            self._cluster.memory.write(addresses, data)
+            self._known = self.clock[ORDINARY].copy() if self._known is None else self._known
+            event = self._event("write", queue=None)
+            self._cluster.memory.writes.append(
+                Write(addresses, data.shape[1], self._cluster.first_block, event, self._known)
+            )
 
     def _event(self, action: str, queue: Hashable) -> Event:
         if queue is not None:
@@ -79,21 +100,31 @@ class Warp:
             self.fault("out of bounds", f"shared address {address:#x} is in no block of this cluster")
         return self._cluster.shared[address >> RANK_SHIFT]
 
-    def _count_shared(self, action: str, addresses: Addresses, width: int, queue: Hashable) -> None:
+    def _access(
+        self, action: str, addresses: Addresses, width: int, queue: Hashable, lanes: Lanes | None
+    ) -> tuple[Event, Clock, LaneOrder | None]:
+        """Counts and records an access to shared memory."""
         self.counts.bytes[f"shared {action}"] += len(addresses) * width
-        if queue is None:
-            self.counts.bank_conflicts += bank_conflicts(addresses, width)
+        event = self._event(action, queue)
+        if queue is not None:
+            return event, self.clock, None
+        self.counts.bank_conflicts += bank_conflicts(addresses, width)
+        self.lane_order.add(Access(event, addresses, width, lanes))
+        return event, self.clock, self.lane_order
 
-    def read_shared(self, addresses: Addresses, width: int, queue: Hashable = None) -> Bytes:
+    def read_shared(
+        self, addresses: Addresses, width: int, queue: Hashable = None, lanes: Lanes | None = None
+    ) -> Bytes:
         if len(addresses) == 0:
             return np.zeros((0, width), np.uint8)
-        self._count_shared("read", addresses, width, queue)
-        return self._shared(addresses[0]).read(addresses, width, self._event("read", queue), self.clock)
+        return self._shared(addresses[0]).read(addresses, width, *self._access("read", addresses, width, queue, lanes))
 
-    def write_shared(self, addresses: Addresses, data: Bytes, queue: Hashable = None) -> None:
+    def write_shared(
+        self, addresses: Addresses, data: Bytes, queue: Hashable = None, lanes: Lanes | None = None
+    ) -> None:
         if len(addresses):
-            self._count_shared("write", addresses, data.shape[1], queue)
-            self._shared(addresses[0]).write(addresses, data, self._event("write", queue), self.clock)
+            access = self._access("write", addresses, data.shape[1], queue, lanes)
+            self._shared(addresses[0]).write(addresses, data, *access)
 
     def touch_shared(self, address: int, width: int, queue: Hashable = None) -> None:
         self._shared(address).touch(np.array([address]), width, self._event("atomic access", queue), self.clock)
@@ -108,10 +139,17 @@ class Warp:
         return registers.values
 
     def release(self) -> Clock:
-        return self.clock.copy()
+        clock = self.clock.copy()
+        # Some lanes cannot vouch for what the others have written since they all last met.
+        if not self.active.all() and (first := self.lane_order.first_write_beyond(self.active)):
+            clock[:, self._agent] = np.minimum(clock[:, self._agent], first - 1)
+        return clock
 
     def acquire(self, clock: Clock) -> None:
         np.maximum(self.clock, clock, out=self.clock)
+        self._known = None
+        if clock.ndim:
+            self.lane_order.forget_up_to(clock[ORDINARY, self._agent])
 
     def issued(self, queue: Hashable) -> Clock:
         return self._events.all_of(self._events.agent(queue))

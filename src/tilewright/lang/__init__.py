@@ -1,10 +1,14 @@
 """The language that kernels are written in: typed values, control flow, tracing and printing."""
 
+from tilewright.lang.arrays import Array, SharedArray
 from tilewright.lang.control import loop, otherwise, when
+from tilewright.lang.maths import absolute as abs
+from tilewright.lang.maths import cos, exp, exp2, floor, log, log2, rsqrt, sin, sqrt, tanh
 from tilewright.lang.memory import load, store
 from tilewright.lang.primitives import (
     block_count,
     block_index,
+    cdiv,
     maximum,
     minimum,
     multiply_add,
@@ -15,7 +19,9 @@ from tilewright.lang.primitives import (
     thread_index,
     warp_index,
 )
-from tilewright.lang.resources import about, grid, number, parameter, pointer, shared
+from tilewright.lang.printing import device_print
+from tilewright.lang.reductions import block_max, block_sum, warp_max, warp_sum
+from tilewright.lang.resources import about, constexpr, grid, number, parameter, pointer, shared
 from tilewright.lang.tracer import TraceError, trace
 from tilewright.lang.tree import Kernel, Launch
 from tilewright.lang.types import (
@@ -42,32 +48,46 @@ from tilewright.lang.vectors import VECTORS, pack, unpack
 __all__ = [
     "FP8",
     "VECTORS",
+    "Array",
     "Int",
     "Kernel",
     "Launch",
     "LocalArray",
     "Number",
     "Registers",
+    "SharedArray",
     "TraceError",
     "Type",
     "Value",
     "Variable",
     "about",
+    "abs",
     "bf16",
     "block_count",
     "block_index",
+    "block_max",
+    "block_sum",
     "boolean",
+    "cdiv",
     "constant",
+    "constexpr",
+    "cos",
+    "device_print",
     "e4m3",
     "e5m2",
     "element_type",
+    "exp",
+    "exp2",
     "f16",
     "f32",
+    "floor",
     "grid",
     "i8",
     "i32",
     "i64",
     "load",
+    "log",
+    "log2",
     "loop",
     "maximum",
     "minimum",
@@ -78,11 +98,15 @@ __all__ = [
     "pack",
     "parameter",
     "pointer",
+    "rsqrt",
     "select",
     "shared",
+    "sin",
+    "sqrt",
     "store",
     "sync_block",
     "sync_warp",
+    "tanh",
     "thread_index",
     "trace",
     "u16",
@@ -91,5 +115,7 @@ __all__ = [
     "u64",
     "unpack",
     "warp_index",
+    "warp_max",
+    "warp_sum",
     "when",
 ]

@@ -22,6 +22,9 @@ NOTHING_KNOWN: Clock = np.zeros((), np.int32)
 Addresses = NDArray[np.integer[Any]]
 Bytes = NDArray[np.uint8]
 
+# A mask over a warp's lanes.
+Lanes = NDArray[np.bool_]
+
 # A shared address names its block: the block's rank in the cluster stands above this many bits.
 RANK_SHIFT = 24
 
@@ -45,7 +48,8 @@ class RegisterFile:
 class Machine(Protocol):
     """One warp, as its instructions see it.
 
-    An access that names a `queue` is asynchronous. It owns its bytes until a warp acquires `issued(queue)`.
+    An access that names a `queue` is asynchronous. It owns its bytes until a warp acquires `issued(queue)`. One
+    that names its `lanes` has an address for each, and any other is made by the warp as one.
     """
 
     @property
@@ -86,9 +90,13 @@ class Machine(Protocol):
 
     def write_global(self, addresses: Addresses, data: Bytes) -> None: ...
 
-    def read_shared(self, addresses: Addresses, width: int, queue: Hashable = None) -> Bytes: ...
+    def read_shared(
+        self, addresses: Addresses, width: int, queue: Hashable = None, lanes: Lanes | None = None
+    ) -> Bytes: ...
 
-    def write_shared(self, addresses: Addresses, data: Bytes, queue: Hashable = None) -> None: ...
+    def write_shared(
+        self, addresses: Addresses, data: Bytes, queue: Hashable = None, lanes: Lanes | None = None
+    ) -> None: ...
 
     def touch_shared(self, address: int, width: int, queue: Hashable = None) -> None:
         """An atomic access: it must follow the last write, but races with no other atomic access."""
@@ -100,7 +108,7 @@ class Machine(Protocol):
         """The registers' values, which no asynchronous operation may still hold."""
 
     def release(self) -> Clock:
-        """All that happens before this point in this warp."""
+        """All that happens before this point in the active lanes."""
 
     def acquire(self, clock: Clock) -> None: ...
 
@@ -109,6 +117,9 @@ class Machine(Protocol):
 
     def fence_async(self) -> None:
         """Lets asynchronous operations see the ordinary writes that happen before this point."""
+
+    def follow_previous_kernel(self) -> None:
+        """A kernel that does this anywhere is launched early, and before this the previous one may still run."""
 
     def state(self, key: Hashable, create: Callable[[], T]) -> T:
         """An instruction's own state, such as a barrier's, kept for as long as the cluster runs."""

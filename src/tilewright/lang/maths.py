@@ -14,7 +14,7 @@ import numpy as np
 from tilewright.lang.primitives import maximum, minimum, select
 from tilewright.lang.tree import Operation
 from tilewright.lang.types import f32
-from tilewright.lang.values import Value, compute, operand
+from tilewright.lang.values import Value, compute, constant, operand, type_of
 
 # Below this, exp(x) - 1 and log(1 + x) would lose their leading digits, so a series takes over.
 _SMALL = 0.125
@@ -30,11 +30,16 @@ sin, cos, floor, rint, _fabs = map(_primitive, (np.sin, np.cos, np.floor, np.rin
 
 
 def absolute(x: Value) -> Value:
+    x = x if isinstance(x, Value) else constant(x, type_of(x))
     return _fabs(x) if x.type == f32 else maximum(x, -x)
 
 
 def divide(dividend: Value, divisor: Value) -> Value:
     return dividend * reciprocal(divisor)
+
+
+def rsqrt(x: Value) -> Value:
+    return reciprocal(sqrt(x))
 
 
 def exp(x: Value) -> Value:

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from tilewright.lang.machine import NOTHING_KNOWN, Blocked, Clock, Machine, whole_warp
+from tilewright.lang.tracer import TraceError
 from tilewright.lang.tree import Operation
 from tilewright.lang.types import Type, boolean, f32, i32, u32, u64
-from tilewright.lang.values import Number, Value, compute, operand, perform, type_of
+from tilewright.lang.values import Int, Number, Value, check_arithmetic, compute, operand, perform, type_of
 
 
 def _reading(name: str, meaning: Callable[[Machine], Any]) -> Callable[[], Value]:
@@ -38,15 +39,25 @@ def select(condition: Value | bool, chosen: Number, other: Number) -> Value:
     return compute(_pure("select", np.where, type), *operands)
 
 
+def _extreme(function: Any, left: Number, right: Number) -> Value:
+    check_arithmetic(type := type_of(left, right))
+    if type == boolean:
+        raise TraceError("conditions have no order: join them by & or |")
+    return compute(_pure(function.__name__, function, type), operand(left, type), operand(right, type))
+
+
 def minimum(left: Number, right: Number) -> Value:
     """NaN if either is NaN, and so is `maximum`."""
-    type = type_of(left, right)
-    return compute(_pure("minimum", np.minimum, type), operand(left, type), operand(right, type))
+    return _extreme(np.minimum, left, right)
 
 
 def maximum(left: Number, right: Number) -> Value:
-    type = type_of(left, right)
-    return compute(_pure("maximum", np.maximum, type), operand(left, type), operand(right, type))
+    return _extreme(np.maximum, left, right)
+
+
+def cdiv(dividend: Int, divisor: Int) -> Int:
+    """The quotient, rounded up. Of two Python numbers it is a Python number."""
+    return (dividend + (divisor - 1)) // divisor
 
 
 def _high_product(left: Any, right: Any) -> Any:
@@ -101,7 +112,12 @@ def sync_block() -> None:
     perform(_SYNC_BLOCK)
 
 
-_SYNC_WARP = Operation("sync_warp", None, lambda machine: whole_warp(machine, "the warp's barrier"))
+def _sync_warp(machine: Machine) -> None:
+    whole_warp(machine, "the warp's barrier")
+    machine.acquire(machine.release())
+
+
+_SYNC_WARP = Operation("sync_warp", None, _sync_warp)
 
 
 def sync_warp() -> None:

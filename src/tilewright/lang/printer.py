@@ -13,6 +13,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from tilewright.lang.tracer import TraceError
 from tilewright.lang.tree import (
     Assign,
     Constant,
@@ -39,6 +40,10 @@ _RESERVED = {each.name for each in (*SCALARS, *WORDS, boolean)} | set(
     "max maximum min minimum new not operator or register return short signed sizeof static switch template this true "
     "unsigned void while xor".split()
 )
+
+
+class Unspellable(Exception):
+    """A target has no form of an operation. The message says why."""
 
 
 class Dialect(ABC):
@@ -137,7 +142,10 @@ class _Printer:
 
     def expression(self, statement: Do) -> tuple[str, bool]:
         operation, types = statement.operation, tuple(operand.type for operand in statement.operands)
-        spelling = self.dialect.spell(operation, types)
+        try:
+            spelling = self.dialect.spell(operation, types)
+        except Unspellable as refusal:
+            raise TraceError(str(refusal), statement.site) from None
         self.helpers[spelling.helper] = None
         bracket = spelling.infix or spelling.text == "{0}"
         return spelling.text.format(*(self.text(each, bracket) for each in statement.operands)), spelling.infix
@@ -147,7 +155,9 @@ class _Printer:
 
     def block(self, body: list[Statement]) -> Iterator[str]:
         for statement in body:
-            if isinstance(statement, Do) and statement.operation.pure and statement.result:
+            if isinstance(statement, Do) and statement.operation.pure:
+                if statement.result is None:
+                    continue
                 if self.uses[statement.result] == 1 and statement.result.name is None:
                     self.deferred[statement.result] = self.expression(statement)
                 elif self.uses[statement.result]:

@@ -121,6 +121,7 @@ class Parameter:
 
     symbol: Symbol
     value: Callable[[Any], Any]
+    site: Site = ()
 
 
 @dataclass(frozen=True)
@@ -147,6 +148,7 @@ class Grid:
     threads: int
     cluster: int = 1
     blocks_per_sm: int = 1
+    site: Site = ()
 
 
 @dataclass(eq=False)

@@ -12,10 +12,13 @@ import numpy as np
 from tilewright.lang.machine import Machine, RegisterFile
 from tilewright.lang.tracer import TraceError, site, tracer
 from tilewright.lang.tree import Assign, Constant, Declare, Do, Operand, Operation, Spelling, Symbol
-from tilewright.lang.types import STORAGE_ONLY, Type, boolean, converted, f32, i32
+from tilewright.lang.types import STORAGE_ONLY, WORDS, Type, boolean, converted, f32, i32
 
 Int: TypeAlias = "Value | int"
 Number: TypeAlias = "Value | int | float"
+
+_INTEGER = int, np.integer
+_REAL = *_INTEGER, float, np.floating, np.bool_
 
 
 def operand(value: Number | Registers, type: Type) -> Operand:
@@ -27,11 +30,18 @@ def operand(value: Number | Registers, type: Type) -> Operand:
         return value.symbol
     if type.is_integer:
         limits = np.iinfo(type.numpy)
-        if not isinstance(value, int) or not limits.min <= value <= limits.max:
+        if not isinstance(value, _INTEGER) or not limits.min <= value <= limits.max:
             raise TraceError(f"{value!r} is no {type}")
         # A Python bool would be printed by its name.
-        value = int(value)
+        return Constant(type, int(value))
+    if not isinstance(value, _REAL) or type in WORDS:
+        raise TraceError(f"{value!r} is no {type}")
     return Constant(type, value)
+
+
+def check_type(type: Type) -> None:
+    if not isinstance(type, Type):
+        raise TraceError(f"{type!r} is none of the language's types, such as lang.f32")
 
 
 def type_of(*values: Number) -> Type:
@@ -41,7 +51,7 @@ def type_of(*values: Number) -> Type:
             return value.type
     if all(isinstance(value, bool) for value in values):
         return boolean
-    return f32 if any(isinstance(value, float) for value in values) else i32
+    return f32 if any(isinstance(value, float | np.floating) for value in values) else i32
 
 
 def perform(operation: Operation, *operands: Operand) -> None:
@@ -75,10 +85,16 @@ _RIGHT_IDENTITY = {"+": 0, "-": 0, "*": 1, "/": 1, "|": 0, "^": 0, "<<": 0, ">>"
 _LEFT_IDENTITY = {"+": 0, "*": 1, "|": 0, "^": 0}
 
 
-@cache
-def _operator(sign: str, type: Type) -> Operation:
+def check_arithmetic(type: Type) -> None:
     if type in STORAGE_ONLY:
         raise TraceError(f"{type} only holds values: convert it with .to(f32) for arithmetic")
+
+
+@cache
+def _operator(sign: str, type: Type) -> Operation:
+    check_arithmetic(type)
+    if type == boolean and sign not in ("&", "|", "^", "==", "!="):
+        raise TraceError("conditions only join by & | ^ and ~: convert one with .to(i32) for arithmetic")
     if type == f32 and (sign in _DIVISIONS or sign in _BITWISE):
         raise TraceError("//, % and the bitwise operators need integers, not f32")
     meaning = _on_naturals(_DIVISIONS[sign]) if sign in _DIVISIONS else lambda _, a, b: _FUNCTIONS[sign](a, b)
@@ -96,6 +112,13 @@ def _binary(sign: str, left: Number, right: Number) -> Value:
 
 
 _TRUE_DIVIDE = Operation("/", f32, lambda _, left, right: left / right, Spelling("{0} / {1}", infix=True), pure=True)
+
+
+def _true_divide(dividend: Number, divisor: Number) -> Value:
+    """As IEEE has it."""
+    if (type := type_of(dividend, divisor)) != f32:
+        raise TraceError(f"/ divides f32, not {type}: convert with .to(f32), or divide integers with //")
+    return compute(_TRUE_DIVIDE, operand(dividend, f32), operand(divisor, f32))
 
 
 def _forward(sign: str) -> Callable[[Value, Number], Value]:
@@ -123,6 +146,9 @@ _NOT = Operation("!", boolean, lambda _, value: ~value, Spelling("!({0})"), pure
 class Value:
     """One number in each thread."""
 
+    # NumPy's scalars then leave arithmetic to this class, and its functions refuse it.
+    __array_ufunc__ = None
+
     def __init__(self, symbol: Symbol) -> None:
         self.symbol = symbol
 
@@ -141,8 +167,13 @@ class Value:
         return self
 
     def to(self, type: Type) -> Value:
+        check_type(type)
         if type == self.type:
             return self.frozen()
+        if type in WORDS or self.type in WORDS:
+            raise TraceError(f"{self.type} cannot be converted to {type}: a vector of bytes is only loaded and stored")
+        if type == boolean:
+            return (self.to(f32) if self.type in STORAGE_ONLY else self) != 0
         if f32 not in (type, self.type) and not {type, self.type}.isdisjoint(STORAGE_ONLY):
             return self.to(f32).to(type)
         return compute(_convert(self.type, type), operand(self, self.type))
@@ -166,14 +197,22 @@ class Value:
         return _binary("!=", self, other)
 
     def __truediv__(self, other: Number) -> Value:
-        """IEEE division of two f32."""
-        return compute(_TRUE_DIVIDE, operand(self, f32), operand(other, f32))
+        return _true_divide(self, other)
+
+    def __rtruediv__(self, other: Number) -> Value:
+        return _true_divide(other, self)
 
     def __neg__(self) -> Value:
         return self * -1
 
     def __invert__(self) -> Value:
         return compute(_NOT, operand(self, boolean))
+
+    def __repr__(self) -> str:
+        return f"<a traced {self.type}>"
+
+    def __float__(self) -> NoReturn:
+        raise TraceError("a traced value is not known until the kernel runs: use lang's functions, not those of math")
 
     def __bool__(self) -> NoReturn:
         raise TraceError("a traced value is not known until the kernel runs: use when() or select(), not if, and, or")
@@ -183,14 +222,30 @@ class Value:
 
 
 def constant(value: Number, type: Type) -> Value:
+    check_type(type)
     return compute(_copy(type), operand(value, type))
 
 
+def _in_place(operator: Callable[[Any, Any], Value]) -> Callable[[Variable, Number], Variable]:
+    def assign(self: Variable, other: Number) -> Variable:
+        self.set(operator(self, other))
+        return self
+
+    return assign
+
+
 class Variable(Value):
-    """A value that can be assigned, and so carried around a loop or out of a branch."""
+    """A value that can be assigned, and so carried around a loop or out of a branch. `+=` and its kin assign it too."""
+
+    __iadd__, __isub__, __imul__ = map(_in_place, (operator.add, operator.sub, operator.mul))
+    __itruediv__, __ifloordiv__, __imod__ = map(_in_place, (operator.truediv, operator.floordiv, operator.mod))
+    __iand__, __ior__, __ixor__ = map(_in_place, (operator.and_, operator.or_, operator.xor))
+    __ilshift__, __irshift__ = map(_in_place, (operator.lshift, operator.rshift))
 
     def __init__(self, name: str, value: Number, type: Type | None = None) -> None:
-        type = type or type_of(value)
+        check_type(type := type or type_of(value))
+        if not isinstance(name, str):
+            raise TraceError(f"a Variable takes its name first, and then its value, not {name!r}")
         first = operand(value, type)
         super().__init__(tracer().define(Symbol(type, name)))
         tracer().add(Declare(self.symbol, first, site()))

@@ -3,80 +3,43 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from tilewright.kernels.core.plan import Plan
 from tilewright.planning.candidates import sort_key
-from tilewright.problem import Tensor, ceil_div
 from tilewright.runtime.engines import CudaEngine
+from tilewright.runtime.rotation import Contender, Rotation
 
 CONTENDERS, OF_EACH_KIND, COARSE_ROUNDS = 20, 2, 3
 FINALISTS, FINE_ROUNDS = 5, 11
 
-MAX_COPIES = 24
-MIN_LAUNCHES = 4
-
-# Gets so many bytes from the caller's allocator: the array that owns them, and their address.
-Allocate = Callable[[int], tuple[Any, int]]
-
 
 class Bench:
-    """Sets of operands that together overflow L2, as a model's other layers would between two calls of this one."""
+    """One problem's plans on rotating operands. The first set has the caller's own inputs, and no set its output."""
 
-    def __init__(
-        self, plans: Sequence[Plan], gpu: CudaEngine, inputs: Sequence[int], stream: int, allocate: Allocate
-    ) -> None:
-        self._gpu, self._stream, self._allocate = gpu, stream, allocate
-        self._owners: list[Any] = []
-        problem = plans[0].problem
-        *tensors, output = problem.operands
+    def __init__(self, plans: Sequence[Plan], gpu: CudaEngine, inputs: Sequence[int], rotation: Rotation) -> None:
+        self._gpu, self._rotation = gpu, rotation
+        *tensors, output = operands = plans[0].problem.operands
         sizes = sorted((each.bytes, each.name) for plan in plans for each in plan.workspace)
         largest = {name: size_bytes for size_bytes, name in sizes}
-        self._workspace = {name: self._scratch(size_bytes) for name, size_bytes in largest.items()}
-        self._sets = [[*inputs, self._room_for(output, 0)]]
-        footprint = sum(len(tensor.span_bytes) for tensor in problem.operands)
-        for _ in range(min(3 * gpu.chip.l2_bytes // footprint, MAX_COPIES - 1)):
-            self._sets.append([*map(self._copy, tensors, inputs), self._room_for(output, 0)])
+        self._workspace = {name: rotation.scratch(size_bytes) for name, size_bytes in largest.items()}
+        self._sets = [[*inputs, rotation.room_for(output)]]
+        for _ in range(rotation.set_count(operands) - 1):
+            # A tensor with no dimension is a number.
+            copies = (rotation.copy(each, at) if each.shape else at for each, at in zip(tensors, inputs, strict=True))
+            self._sets.append([*copies, rotation.room_for(output)])
 
-    def _scratch(self, size_bytes: int) -> int:
-        owner, address = self._allocate(size_bytes)
-        self._owners.append(owner)
-        return address
-
-    def _room_for(self, tensor: Tensor, address: int) -> int:
-        """The first element's address in new memory, as well aligned as `address`."""
-        span = tensor.span_bytes
-        misalignment = (address + span.start) % 256
-        return self._scratch(len(span) + misalignment) + misalignment - span.start
-
-    def _copy(self, tensor: Tensor, address: int) -> int:
-        if not tensor.shape:
-            return address
-        span, copy = tensor.span_bytes, self._room_for(tensor, address)
-        self._gpu.stopwatch.copy(self._gpu.device, copy + span.start, address + span.start, len(span), self._stream)
-        return copy
-
-    def _contender(self, plan: Plan, laps: int) -> Callable[[int], None]:
-        start = self._gpu.starter(plan.launches, *plan.arrays)
+    def _contender(self, plan: Plan) -> Contender:
         workspace = [self._workspace[each.name] for each in plan.workspace]
-
-        def run(stream: int) -> None:
-            for addresses in self._sets * laps:
-                start([*addresses, *workspace], stream)
-
-        return run
+        return self._gpu.starter(plan.launches, *plan.arrays), [[*each, *workspace] for each in self._sets]
 
     def time_plans(self, plans: Sequence[Plan], rounds: int) -> list[Plan]:
         """The plans with their times, the best first."""
         self._gpu.load(launch.kernel for plan in plans for launch in plan.launches)
-        laps = ceil_div(MIN_LAUNCHES, len(self._sets))
-        runs = [self._contender(plan, laps) for plan in plans]
-        times = self._gpu.stopwatch.median_times_us(self._gpu.device, runs, rounds, after=self._stream)
-        calls = laps * len(self._sets)
-        timed = (replace(plan, measured_us=time / calls) for time, plan in zip(times, plans, strict=True))
-        return sorted(timed, key=sort_key)
+        times = self._rotation.times_us([*map(self._contender, plans)], rounds)
+        return sorted((replace(plan, measured_us=time) for time, plan in zip(times, plans, strict=True)), key=sort_key)
 
 
 def contenders(plans: Sequence[Plan]) -> list[Plan]:
@@ -91,7 +54,7 @@ def contenders(plans: Sequence[Plan]) -> list[Plan]:
     return chosen
 
 
-def fastest(plans: Sequence[Plan], gpu: CudaEngine, inputs: Sequence[int], stream: int, allocate: Allocate) -> Plan:
+def fastest(plans: Sequence[Plan], gpu: CudaEngine, inputs: Sequence[int], rotation: Rotation) -> Plan:
     chosen = contenders(plans)
-    bench = Bench(chosen, gpu, inputs, stream, allocate)
+    bench = Bench(chosen, gpu, inputs, rotation)
     return bench.time_plans(bench.time_plans(chosen, COARSE_ROUNDS)[:FINALISTS], FINE_ROUNDS)[0]

@@ -39,14 +39,19 @@ def _every_plan(problem: AnyProblem, chip: Chip) -> list[Plan]:
 
 
 def _forced_plans(forced: Forced, problem: AnyProblem, chip: Chip) -> list[Plan]:
+    """Empty if the kernel cannot run the problem and is not required to."""
     cannot = f"the forced kernel {forced.algorithm.name!r} cannot run this problem"
     if not (plans := _plans_of([forced.algorithm], problem, chip)):
+        if not forced.is_required:
+            return []
         raise ValueError(f"{cannot}: {why_unsuitable(forced.algorithm, problem, chip)}")
     for name, value in forced.config.items():
         if name not in plans[0].config:
             raise ValueError(f"{cannot} with {name}={value!r}: its settings are {', '.join(plans[0].config)}")
         offered = sorted({plan.config[name] for plan in plans})
         if value not in offered:
+            if not forced.is_required:
+                return []
             raise ValueError(
                 f"{cannot} with {name}={value!r}: given the settings before it, {name} is one of {offered}"
             )
@@ -68,7 +73,7 @@ def _for_chip(problem: AnyProblem, chip: Chip) -> AnyProblem:
 def candidates(problem: AnyProblem, chip: Chip, forced: Forced | None = None, uses_store: bool = True) -> list[Plan]:
     """The stored winner, if there is one, and then the rest in the cost model's order."""
     problem = rewrites.simplified(_for_chip(problem, chip))
-    plans = _forced_plans(forced, problem, chip) if forced else _every_plan(problem, chip)
+    plans = (_forced_plans(forced, problem, chip) if forced else []) or _every_plan(problem, chip)
     plans = correction.with_predictions(plans, chip)
     if uses_store and (winner := store.load(problem, chip)) and (algorithm := ALGORITHMS.get(winner.kernel)):
         for index, plan in enumerate(plans):

@@ -1,4 +1,4 @@
-"""`tuning` and `force`. Like PyTorch's flags they hold for the whole process, since work may run on other threads."""
+"""`tuning`, `force` and `prefer`. They hold for the whole process, since work may run on other threads."""
 
 from __future__ import annotations
 
@@ -16,8 +16,11 @@ from tilewright.runtime.blocks import OpenBlocks
 
 @dataclass(frozen=True)
 class Forced:
+    """A kernel that a user has asked for. Where it cannot run a problem, a call fails only if it `is_required`."""
+
     algorithm: Algorithm
     config: dict[str, Any]
+    is_required: bool
 
     def __hash__(self) -> int:
         return hash((self.algorithm, *self.config))
@@ -82,15 +85,24 @@ def tuning() -> AbstractContextManager[None]:
     return _block(None)
 
 
+def _algorithm(kernel: str | Algorithm) -> Algorithm:
+    if isinstance(kernel, str):
+        if kernel not in ALGORITHMS:
+            raise ValueError(f"kernel must be one of {', '.join(ALGORITHMS)}, not {kernel!r}")
+        return ALGORITHMS[kernel]
+    if not isinstance(kernel, Algorithm):
+        raise TypeError(f"kernel must be a name or a function decorated with @algorithm, not {kernel!r}")
+    return kernel
+
+
 def force(kernel: str | Algorithm, **config: Any) -> AbstractContextManager[None]:
     """Inside this, calls use only this kernel, in a config with these values. They raise ValueError if it has none.
 
     The kernel is a name, or the decorated function from an edited copy of a kernel's file.
     """
-    if isinstance(kernel, str):
-        if kernel not in ALGORITHMS:
-            raise ValueError(f"kernel must be one of {', '.join(ALGORITHMS)}, not {kernel!r}")
-        kernel = ALGORITHMS[kernel]
-    if not isinstance(kernel, Algorithm):
-        raise TypeError(f"kernel must be a name or a function decorated with @algorithm, not {kernel!r}")
-    return _block(Forced(kernel, config))
+    return _block(Forced(_algorithm(kernel), config, is_required=True))
+
+
+def prefer(kernel: str | Algorithm, **config: Any) -> AbstractContextManager[None]:
+    """As `force`, but a call that the kernel cannot run with these values is planned as usual."""
+    return _block(Forced(_algorithm(kernel), config, is_required=False))

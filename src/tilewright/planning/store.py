@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import math
+import operator
 from dataclasses import asdict, astuple, dataclass
 from pathlib import Path
 from typing import Any
@@ -83,7 +84,6 @@ def _waiting() -> list[Path]:
 
 def _write(name: str, record: dict[str, Any]) -> None:
     _unwritten[cache.folder() / name] = json.dumps({"version": VERSION} | record).encode()
-    preferences.notice_new_winner()
     for path in _waiting():
         if (contents := _unwritten.get(path)) and cache.write(str(path.relative_to(cache.folder())), contents):
             _unwritten.pop(path, None)
@@ -102,6 +102,7 @@ def load(problem: AnyProblem, chip: Chip) -> Winner | None:
 def save(problem: AnyProblem, chip: Chip, winner: Winner) -> None:
     subject = _subject(problem, chip)
     _write(_file_name("tuning", subject), {"problem": subject, "winner": asdict(winner)})
+    preferences.notice_new_winner()
 
 
 def load_times(layer: dict[str, Any], chip: Chip) -> Times | None:
@@ -117,6 +118,21 @@ def load_times(layer: dict[str, Any], chip: Chip) -> Times | None:
 def save_times(layer: dict[str, Any], chip: Chip, times: Times) -> None:
     subject = layer | _named(chip)
     _write(_file_name("layers", subject), {"layer": subject, "times": asdict(times)})
+    preferences.notice_new_winner()
+
+
+def load_config(kernel: dict[str, Any], chip: Chip) -> int | None:
+    """The index of the config that won for a user's kernel. None if there is no file, or a damaged one."""
+    name = _file_name("kernels", kernel | _named(chip))
+    try:
+        return operator.index(_read(name)["winner"])
+    except _DAMAGE:
+        return None
+
+
+def save_config(kernel: dict[str, Any], chip: Chip, winner: int, measured_us: list[float]) -> None:
+    subject = kernel | _named(chip)
+    _write(_file_name("kernels", subject), {"kernel": subject, "winner": winner, "measured_us": measured_us})
 
 
 def has_unwritten() -> bool:

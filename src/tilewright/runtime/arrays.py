@@ -86,10 +86,10 @@ class ArrayKind(ABC):
     @abstractmethod
     def is_read_only(self, array: Any) -> bool: ...
 
-    def announce_write(self, out: Any) -> None:
+    def announce_write(self, out: Any, name: str = "out") -> None:
         """Comes before each write to an array of the caller's."""
         if self.is_read_only(out):
-            raise ValueError("out is read-only")
+            raise ValueError(f"{name} is read-only")
 
     def default_precision(self, dtype: Any, flag: str) -> str | None:
         """Gives "tf32" if the library's own settings allow that for this type, in its "conv" or its "matmul"."""
@@ -283,7 +283,7 @@ class PyTorch(ArrayKind):
     def is_read_only(self, array: Any) -> bool:
         return False
 
-    def announce_write(self, out: Any) -> None:
+    def announce_write(self, out: Any, name: str = "out") -> None:
         # Autograd then refuses to use the values that it saved from before.
         self.library.autograd.graph.increment_version(out)
 

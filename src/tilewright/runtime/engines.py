@@ -33,6 +33,11 @@ class Engine(Protocol):
         """The addresses will be those of the inputs, then the outputs."""
 
 
+def _buffer(tensor: Tensor, address: int, is_writable: bool) -> Buffer:
+    strides_bytes = tuple(stride * tensor.itemsize for stride in tensor.strides)
+    return Buffer(address, tensor.span_bytes, is_writable, tensor.shape, strides_bytes, tensor.itemsize)
+
+
 class Emulator:
     def __init__(self, chip: Chip) -> None:
         self.chip = chip
@@ -43,7 +48,7 @@ class Emulator:
     def starter(self, launches: Sequence[Launch], inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Start:
         def start(addresses: Sequence[int], stream: int) -> None:
             buffers = {
-                tensor.name: Buffer(address, tensor.span_bytes, writable=tensor in outputs)
+                tensor.name: _buffer(tensor, address, is_writable=tensor in outputs)
                 for tensor, address in zip([*inputs, *outputs], addresses, strict=True)
             }
             for launch in launches:

@@ -11,10 +11,11 @@ class CompileError(RuntimeError):
 
 @dataclass(frozen=True)
 class Binary:
-    """`log` is what the compiler said, or the assembly that it wrote. Spilled registers cost speed on a GPU."""
+    """`log` is what the compiler said, or else its `assembly`. On NVIDIA that is PTX. Spills cost speed on a GPU."""
 
     code: bytes
     log: str
+    assembly: str
     spilled_bytes: int = 0
     # A thread's, where the compiler chooses how many.
     registers: int | None = None

@@ -25,7 +25,7 @@ from tilewright.tiles.core.tiling import HopperTiling
 from tilewright.tiles.epilogue import stmatrix_store
 from tilewright.tiles.epilogue.warp_writer import FilterRowWriter, WarpBuffer, WarpWriter
 from tilewright.tiles.sm90 import tma_writer
-from tilewright.tiles.sm90.roles import CONSUMER_GROUPS, CooperativeRoles, RegisterBudget
+from tilewright.tiles.sm90.roles import CONSUMER_GROUPS, TMA_BUDGET, CooperativeRoles
 from tilewright.tiles.sm90.tma_writer import PlaneTmaWriter, TmaWriter
 from tilewright.tiles.sm90.warpgroup_gemm import sum_registers
 
@@ -33,9 +33,6 @@ Multicast = Literal["none", "filters", "pixels"]
 
 # Filters, pixels, the operand on wgmma's rows, and whether to ping-pong.
 Shape = tuple[int, int, Literal["filters", "pixels"], bool]
-
-# One warpgroup issues the TMA copies, and needs few registers for that.
-TMA_BUDGET = RegisterBudget(producer_groups=1, producer_registers=40, consumer_registers=232)
 
 MAX_STAGES = 16
 ENOUGH_STAGES = 6

@@ -29,7 +29,7 @@ from tilewright.tiles.core.spec import PROMOTION_TERMS, KernelSpec, spec_of
 from tilewright.tiles.core.tiling import HopperTiling
 from tilewright.tiles.epilogue.fallback import exact_fragment
 from tilewright.tiles.sm90.pipeline import Pipeline, ResidentPipeline
-from tilewright.tiles.sm90.roles import roles_for
+from tilewright.tiles.sm90.roles import TMA_BUDGET, roles_for
 from tilewright.tiles.sm90.taps import TapRanges
 from tilewright.tiles.sm90.tma_loaders import PatchLoader, filter_loader, patch_layout
 from tilewright.tiles.sm90.warpgroup_gemm import WarpgroupGemm
@@ -92,10 +92,10 @@ def work(problem: Problem, config: Config, chip: Chip) -> HopperWork:
 
 @algorithm(configs, work, Fprop(common.packing, adds_zero_terms=common.reads_next_group))
 def halo(spec: KernelSpec, config: Config, chip: Chip) -> None:
-    roles = roles_for(config, common.TMA_BUDGET)
+    roles = roles_for(config, TMA_BUDGET)
     strips = Strips(spec.window, config.pixels)
     schedule = Schedule(spec, config, strips, lambda problem: common.channel_blocks(problem, config))
-    schedule.launch_persistent(common.TMA_BUDGET.threads, chip.sms)
+    schedule.launch_persistent(roles.threads, chip.sms)
     *slices, rows, columns = spec.window.taps
     slice_taps = TapRanges(tuple((0, count) for count in slices))
 

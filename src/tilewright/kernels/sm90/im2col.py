@@ -33,7 +33,7 @@ from tilewright.tiles.core.tiling import HopperTiling
 from tilewright.tiles.core.window import Window
 from tilewright.tiles.epilogue.fallback import exact_fragment
 from tilewright.tiles.sm90.pipeline import Pipeline
-from tilewright.tiles.sm90.roles import roles_for
+from tilewright.tiles.sm90.roles import TMA_BUDGET, roles_for
 from tilewright.tiles.sm90.taps import LiveTaps, mean_live_taps, skips_terms
 from tilewright.tiles.sm90.tma_loaders import filter_loader, im2col_corners, run_loader
 from tilewright.tiles.sm90.warpgroup_gemm import WarpgroupGemm
@@ -121,10 +121,10 @@ FPROP = Fprop(common.packing, rewrites.pointwise_as_batch, common.reads_next_gro
 
 @algorithm(configs, work, FPROP, Wgrad(as_gemm), WgradBySample(FPROP), WgradInChunks(Wgrad(as_gemm)))
 def im2col(spec: KernelSpec, config: Config, chip: Chip) -> None:
-    roles = roles_for(config, common.TMA_BUDGET)
+    roles = roles_for(config, TMA_BUDGET)
     runs, window = LinearPixels(spec.window, config.pixels), Window(spec.window)
     schedule = Schedule(spec, config, runs, lambda problem: common.channel_blocks(problem, config))
-    schedule.launch_persistent(common.TMA_BUDGET.threads, chip.sms)
+    schedule.launch_persistent(roles.threads, chip.sms)
     live_taps = LiveTaps(config, window, runs)
 
     filters, pixels = filter_loader(spec, config), run_loader(spec, config, window, runs)

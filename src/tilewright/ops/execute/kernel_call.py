@@ -10,9 +10,10 @@ from tilewright.kernels.core.plan import Plan
 from tilewright.planning import autotune, reuse, store
 from tilewright.planning.candidates import candidates
 from tilewright.planning.preferences import Preferences
-from tilewright.problem import AnyProblem, Tensor
+from tilewright.problem import AnyProblem
 from tilewright.runtime.arrays import ArrayKind
 from tilewright.runtime.engines import CudaEngine, Engine, GpuEngine, Start
+from tilewright.runtime.rotation import Rotation
 
 
 class KernelCall:
@@ -43,17 +44,13 @@ class KernelCall:
         stream = self._stream()
         (self._start or self._settle(operands[:-1], stream))(operands, stream)
 
-    def _allocate(self, size_bytes: int) -> tuple[Any, int]:
-        array = self._kind.allocator(Tensor("scratch", "uint8", (size_bytes,), (1,)), self._device)()
-        return array, self._kind.address(array)
-
     def _settle(self, inputs: Sequence[int], stream: int) -> Start:
         plans, engine = self.plans, self.engine
         plan = plans[0]
         if self.will_tune and isinstance(engine, CudaEngine):
             if engine.device.is_capturing(stream):
                 return self._starter(plan)
-            plan = autotune.fastest(plans, engine, inputs, stream, self._allocate)
+            plan = autotune.fastest(plans, engine, inputs, Rotation(engine, self._kind, self._device))
             if self._preferences.forced is None and plan.measured_us is not None:
                 store.save(plan.problem, plan.chip, store.Winner(plan.kernel, plan.config, plan.measured_us))
         self.plans, self._start = [plan], self._starter(plan)

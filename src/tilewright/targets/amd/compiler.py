@@ -23,4 +23,4 @@ def compile_source(source: str, target: str) -> Binary:
     spilled_registers, registers = (
         sum(map(int, re.findall(rf"\.{name}:\s*(\d+)", assembly))) for name in ("vgpr_spill_count", "vgpr_count")
     )
-    return Binary(code, assembly, 4 * spilled_registers, registers)
+    return Binary(code, assembly, assembly, 4 * spilled_registers, registers)

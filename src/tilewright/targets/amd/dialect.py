@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from tilewright.lang import Kernel, Type, bf16, f16, f32, i8, u64
-from tilewright.lang.printer import Dialect, print_kernel
+from tilewright.lang.printer import Dialect, Unspellable, print_kernel
 from tilewright.lang.tree import Operation, Spelling
 from tilewright.lang.types import FNUZ, largest
 
@@ -61,6 +61,10 @@ _STORE = """template <typename T> INLINE void store_{space}({address} address, T
 }}"""
 _POINTERS = {"global": "(GLOBAL T*)address", "shared": "(SHARED T*)u64(address)"}
 
+# The instruction names a lane by the address of its word, and ignores the bits above the warp's.
+_SHUFFLE = """const i32 address = (i32(__builtin_amdgcn_workitem_id_x()) ^ bits) * 4;
+    return __builtin_bit_cast({type}, __builtin_amdgcn_ds_bpermute(address, __builtin_bit_cast(i32, x)));"""
+
 _CONVERSIONS = {
     (f16, f32): "return __builtin_bit_cast(_Float16, x);",
     (f32, f16): "return __builtin_bit_cast(f16, _Float16(x));",
@@ -96,7 +100,11 @@ class Amd(Dialect):
         if space in _POINTERS:
             template = _LOAD if access == "load" else _STORE
             return self.access(operation, template.format(space=space, address=operands[0], pointer=_POINTERS[space]))
+        if name == "shuffle_xor":
+            return _function(f"{result}", f"{name}_{result}", f"{result} x, i32 bits", _SHUFFLE.format(type=result))
         if name == "convert" and result:
+            if (operands[0], result) not in _CONVERSIONS:
+                raise Unspellable(f"AMD's chips cannot convert {operands[0]} to {result}")
             return _function(
                 f"{result}", f"{operands[0]}_to_{result}", f"{operands[0]} x", _CONVERSIONS[operands[0], result]
             )

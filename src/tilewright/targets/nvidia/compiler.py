@@ -76,6 +76,7 @@ def compile_source(source: str, target: str) -> Binary:
             raise CompileError(f"NVRTC could not compile a kernel for {target}:\n{log}")
         spilled_bytes = sum(map(int, re.findall(r"(\d+) bytes spill stores", log)))
         registers = max(map(int, re.findall(r"Used (\d+) registers", log)), default=None)
-        return Binary(fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log, spilled_bytes, registers)
+        ptx = fetch(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX).rstrip(b"\0").decode()
+        return Binary(fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log, ptx, spilled_bytes, registers)
     finally:
         nvrtc.nvrtcDestroyProgram(program)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tilewright.lang import Type, bf16, e4m3, e5m2, f16, f32, i8
+from tilewright.lang.printer import Unspellable
 from tilewright.lang.tree import Spelling
 
 
@@ -47,6 +48,8 @@ _BODIES = {
 
 
 def conversion(source: Type, result: Type) -> Spelling:
+    if (source, result) not in _BODIES:
+        raise Unspellable(f"NVIDIA's chips cannot convert {source} to {result}")
     name = f"{source}_to_{result}"
     helper = f"__device__ __forceinline__ {result} {name}({source} x) {{\n    {_BODIES[source, result]}\n}}"
     return Spelling(f"{name}({{0}})", helper)

@@ -37,6 +37,7 @@ _SPELLINGS = {
     "sqrt": _approximation("sqrt"),
     "sin": _approximation("sin"),
     "cos": _approximation("cos"),
+    "shuffle_xor": Spelling("__shfl_xor_sync(0xffffffffu, {0}, {1})"),
     "sync_warp": Spelling("__syncwarp()"),
     "sync_block": Spelling("__syncthreads()"),
 }

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.lang import i32
-from tilewright.lang.machine import NOTHING_KNOWN, Blocked, Clock, Machine, uniform
+from tilewright.lang.machine import NOTHING_KNOWN, RANK_SHIFT, Blocked, Clock, Machine, per_lane, uniform
 from tilewright.targets.nvidia.ptx import instruction
 
 BYTES = 8
@@ -17,7 +17,10 @@ BYTES = 8
 
 @dataclass(eq=False)
 class Barrier:
-    """A phase ends when all its arrivals have come, and exactly the bytes that they announced."""
+    """A phase ends when all its arrivals have come, and exactly the bytes that they announced.
+
+    Other blocks may use it once a fence has followed its making, and then the cluster's barrier.
+    """
 
     arrivals: int = 0
     phase: int = 0
@@ -26,6 +29,9 @@ class Barrier:
     received_bytes: int = 0
     gathering: Clock = field(default_factory=NOTHING_KNOWN.copy)
     completed: Clock = field(default_factory=NOTHING_KNOWN.copy)
+    made: Clock = field(default_factory=NOTHING_KNOWN.copy)
+    is_fenced: bool = False
+    is_published: bool = False
 
     def signal(self, clock: Clock) -> None:
         self.gathering = np.maximum(self.gathering, clock)
@@ -41,12 +47,20 @@ class Barrier:
         return f"{counts}, and expects {self.expected_bytes} bytes but was sent {self.received_bytes}"
 
 
+def barriers_of_block(machine: Machine) -> list[Barrier]:
+    return machine.state(("mbarriers", machine.rank), list)
+
+
 def barrier_at(machine: Machine, address: int, by_copy: bool = False) -> Barrier:
     """The copies that complete on a barrier form a queue, for which the barrier itself stands."""
     barrier = machine.state(("mbarrier", address), Barrier)
     machine.touch_shared(address, BYTES, queue=barrier if by_copy else None)
     if not barrier.arrivals:
         machine.fault("illegal", f"there is no mbarrier at shared address {address:#x}")
+    if address >> RANK_SHIFT != machine.rank and not barrier.is_published:
+        machine.fault(
+            "race", "another block's mbarrier is used before a fence and the cluster's barrier have published it"
+        )
     return barrier
 
 
@@ -61,14 +75,20 @@ def _arrive(machine: Machine, address: int, announced_bytes: int = 0) -> None:
 
 @instruction("mbarrier.init.shared::cta.b64 [$barrier], $arrivals;", barrier=i32, arrivals=i32)
 def barrier_init(machine: Machine, barrier: Any, arrivals: Any) -> None:
+    addresses = per_lane(machine, barrier)[machine.active]
+    machine.write_shared(addresses, np.zeros((len(addresses), BYTES), np.uint8), lanes=machine.active)
     for address, count in machine.each_lane(barrier, arrivals):
-        machine.write_shared(np.array([address]), np.zeros((1, BYTES), np.uint8))
-        machine.state(("mbarrier", address), Barrier).arrivals = count
+        new = machine.state(("mbarrier", address), Barrier)
+        new.arrivals, new.made = count, machine.release()
+        barriers_of_block(machine).append(new)
 
 
 @instruction("fence.mbarrier_init.release.cluster;")
 def publish(machine: Machine) -> None:
     """Makes new barriers visible to the cluster's other blocks, from the cluster's next barrier on."""
+    known = machine.release()
+    for barrier in barriers_of_block(machine):
+        barrier.is_fenced |= bool((barrier.made <= known).all())
 
 
 @instruction("mbarrier.arrive.shared::cta.b64 _, [$barrier];", barrier=i32)

@@ -14,6 +14,7 @@ import numpy as np
 from tilewright.lang import Value, boolean, i32
 from tilewright.lang.machine import RANK_SHIFT, Blocked, Machine, uniform, whole_warp
 from tilewright.lang.primitives import meet
+from tilewright.targets.nvidia.mbarrier import barriers_of_block
 from tilewright.targets.nvidia.ptx import Instruction, instruction
 
 LANES = 32
@@ -61,6 +62,8 @@ def sync_named(machine: Machine, barrier: Any, threads: Any) -> Iterator[Blocked
 @instruction("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;", mnemonic="barrier.cluster")
 def sync_cluster(machine: Machine) -> Iterator[Blocked]:
     """Relaxed: only the mbarriers that `mbarrier.publish` has fenced may be relied on afterwards."""
+    for barrier in barriers_of_block(machine):
+        barrier.is_published |= barrier.is_fenced
     return meet(machine, "cluster", machine.block_threads * machine.cluster_blocks, "the cluster's barrier")
 
 
@@ -90,3 +93,4 @@ def follow_previous_kernel(machine: Machine) -> None:
 
     A kernel that has this is launched early, so before it, it must not touch what the previous kernel may.
     """
+    machine.follow_previous_kernel()

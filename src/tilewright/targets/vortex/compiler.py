@@ -25,4 +25,4 @@ def compile_source(source: str, target: str) -> Binary:
     splits, joins = (len(re.findall(rf"\.insn r {OPCODE}, {each},", assembly)) for each in (SPLIT, JOIN))
     if splits != joins:
         raise CompileError(f"clang made {joins} joins of {splits}, so lanes would not meet again")
-    return Binary(code, assembly)
+    return Binary(code, assembly, assembly)

@@ -7,9 +7,10 @@ a comparison. Comparisons are therefore asm, whose results it cannot see into.
 
 from __future__ import annotations
 
-from tilewright.lang import Kernel, Type, boolean, i64, u64
-from tilewright.lang.printer import Dialect, print_kernel
+from tilewright.lang import Kernel, Type, boolean, f32, i64, u64
+from tilewright.lang.printer import Dialect, Unspellable, print_kernel
 from tilewright.lang.tree import Operation, Spelling
+from tilewright.lang.types import WORDS
 from tilewright.targets.chip import named_chip
 from tilewright.targets.vortex.maths import FUNCTIONS
 from tilewright.targets.vortex.start import BAR, JOIN, SPLIT, simt, start_up
@@ -151,6 +152,15 @@ class Vortex(Dialect):
 
     def spell(self, operation: Operation, operands: tuple[Type, ...]) -> Spelling:
         name, type = operation.name, operands[-1] if operands else boolean
+        types = {*operands, operation.result}
+        is_narrow = any(each and each != boolean and each.bytes < 4 for each in types)
+        if (
+            is_narrow
+            or (name == "convert" and f32 in types and types & {i64, u64})
+            or (name == "select" and type in WORDS)
+        ):
+            named = " and ".join(sorted(map(str, types - {None, boolean})))
+            raise Unspellable(f"Vortex has only fp32 and integers, and no {name} for {named}")
         if name in _BINARY:
             return Spelling(_BINARY[name].format(a=f"{type}({{0}})", b=f"{type}({{1}})"))
         if name == "select":
@@ -163,7 +173,7 @@ class Vortex(Dialect):
             return _WIDE[name]
         if spelling := _SPELLINGS.get(name, operation.spelling):
             return spelling
-        raise TypeError(f"Vortex has only fp32 and integers, and cannot {name} {operands[0]} to {operation.result}")
+        raise Unspellable(f"Vortex has no {name}")
 
 
 def vortex_source(kernel: Kernel, target: str) -> str:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import lru_cache
+from typing import Any
 
 from tilewright.lang import Value, parameter, thread_index, when
-from tilewright.problem import Ints, Problem, Tensor, channels_last
+from tilewright.problem import Ints, Tensor, channels_last
 from tilewright.targets.nvidia import tma
 from tilewright.targets.nvidia.swizzle import SPANS_BYTES
 from tilewright.targets.nvidia.tensor_map import ALIGNMENT_BYTES, MAX_RANK, MAX_STRIDE_BYTES, TENSOR_MAP, TensorMap
@@ -42,7 +43,7 @@ def can_describe(tensor: Tensor) -> bool:
     )
 
 
-def declare_map(name: str, value: Callable[[Problem], TensorMap]) -> Value:
+def declare_map(name: str, value: Callable[[Any], TensorMap]) -> Value:
     map = parameter(name, value, TENSOR_MAP)
     with when(thread_index() == 0):
         tma.prefetch(map)

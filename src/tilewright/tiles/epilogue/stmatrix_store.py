@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-from tilewright.lang import Value, unpack
+from tilewright.lang import Type, Value, unpack
 from tilewright.targets.nvidia import mma, stmatrix
 from tilewright.targets.nvidia.ptx import Instruction
 from tilewright.tiles.core.spec import OutputSpec
@@ -14,7 +14,7 @@ from tilewright.tiles.epilogue.epilogue import Outputs
 SIDE = 16
 
 # A thread's (pixel, filter) offsets in a square, in the order of the instruction's registers.
-_OFFSETS = [(across + pixel, filter) for across in (0, 8) for filter in (0, 8) for pixel in (0, 1)]
+OFFSETS = [(across + pixel, filter) for across in (0, 8) for filter in (0, 8) for pixel in (0, 1)]
 
 
 def fits(spec: OutputSpec) -> bool:
@@ -31,17 +31,23 @@ def lane_plane(lane: Value) -> tuple[Value, Value]:
     return lane // 16 * 8, lane % 16
 
 
+def _store(store: Instruction, address: Value, type: Type, values: Sequence[Value]) -> None:
+    """Rounds and stores a thread's values of a square, which are in the order of `OFFSETS`."""
+    pairs = zip(values[::2], values[1::2], strict=True)
+    store(address, *(stmatrix.pack(type, *pair) for pair in pairs))
+
+
 def _stage(
     load: Instruction, store: Instruction, address: Value, spec: OutputSpec, outputs: Outputs, first_pixel: int
 ) -> None:
     """Puts a square of outputs in the place of their residuals, if they have any."""
-    residuals: Sequence[Value | None] = [None] * len(_OFFSETS)
+    residuals: Sequence[Value | None] = [None] * len(OFFSETS)
     if spec.residual:
         residuals = unpack(load(address), spec.residual.type)
-    values = [outputs(first_pixel + p, k, residual) for (p, k), residual in zip(_OFFSETS, residuals, strict=True)]
-    pairs = zip(values[::2], values[1::2], strict=True)
-    store(address, *(stmatrix.pack(spec.type, *pair) for pair in pairs))
+    values = [outputs(first_pixel + p, k, residual) for (p, k), residual in zip(OFFSETS, residuals, strict=True)]
+    _store(store, address, spec.type, values)
 
 
 stage = partial(_stage, stmatrix.load_transposed, stmatrix.store_transposed)
 stage_planes = partial(_stage, mma.load_matrices, stmatrix.store_matrices)
+store_planes = partial(_store, stmatrix.store_matrices)

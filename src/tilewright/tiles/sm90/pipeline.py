@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
-from tilewright.lang import Int, Value, Variable, loop, shared, sync_warp, thread_index, when
+from tilewright.lang import Int, TraceError, Value, Variable, loop, shared, sync_warp, thread_index, when
 from tilewright.targets.nvidia import mbarrier, tma
 from tilewright.targets.nvidia.dialect import SHARED_ALIGNMENT_BYTES
 from tilewright.targets.nvidia.threads import LANES, in_block
@@ -33,6 +33,8 @@ class Stage:
     full: Value
 
     def __getitem__(self, loader: Loader) -> SharedTile:
+        if loader not in self.tiles:
+            raise TraceError("this loader is not one of those that the pipeline was made with")
         return self.tiles[loader]
 
 
@@ -40,6 +42,8 @@ class Pipeline:
     """Each stage holds one tile for each loader. `readers` and `writers` count one block's warps."""
 
     def __init__(self, name: str, stages: int, loaders: Sequence[Loader], readers: int, writers: int = 1) -> None:
+        if not isinstance(stages, int) or stages < 1 or not loaders:
+            raise TraceError(f"a pipeline needs a loader, and a positive Python number of stages, not {stages!r}")
         self._stages, self._loaders = stages, loaders
         self._blocks = max(loader.blocks for loader in loaders)
         self._stage_bytes = sum(loader.layout.aligned_bytes for loader in loaders)

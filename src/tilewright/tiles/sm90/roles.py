@@ -6,7 +6,19 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from tilewright.lang import Int, Value, Variable, otherwise, shared, sync_block, thread_index, warp_index, when
+from tilewright.lang import (
+    Int,
+    TraceError,
+    Value,
+    Variable,
+    otherwise,
+    shared,
+    sync_block,
+    thread_index,
+    warp_index,
+    when,
+)
+from tilewright.lang.tracer import tracer
 from tilewright.targets.nvidia import mbarrier, threads
 from tilewright.targets.nvidia.threads import LANES, WARPGROUP_THREADS, WARPGROUP_WARPS
 from tilewright.tiles.core.tiling import HopperTiling
@@ -28,22 +40,32 @@ class RegisterBudget:
         return (CONSUMER_GROUPS + self.producer_groups) * WARPGROUP_THREADS
 
 
+# One warpgroup issues the TMA copies, and needs few registers for that.
+TMA_BUDGET = RegisterBudget(producer_groups=1, producer_registers=40, consumer_registers=232)
+
+
+def check_hopper() -> None:
+    if (target := tracer().chip.target) != "sm90":
+        raise TraceError(f"this part needs Hopper (sm90), and the chip is {target}")
+
+
 class CooperativeRoles:
     """Consumers that work on each tile together, half of its rows each."""
 
     readers = CONSUMER_GROUPS * WARPGROUP_WARPS
+    consumer_threads = CONSUMER_GROUPS * WARPGROUP_THREADS
 
-    def __init__(self, tiling: HopperTiling, budget: RegisterBudget) -> None:
-        self._tiling, self._budget = tiling, budget
+    def __init__(self, budget: RegisterBudget = TMA_BUDGET) -> None:
+        check_hopper()
+        self._budget, self.threads = budget, budget.threads
         self.warp = warp_index().named("warp")
         self.lane = (thread_index() % LANES).named("lane")
         self.group = (self.warp >> 2).named("group")
         self.warp_in_group = (self.warp & WARPGROUP_WARPS - 1).named("warp_in_group")
 
-    @property
-    def first_row(self) -> Int:
+    def first_row(self, group_rows: int) -> Int:
         """Where this warpgroup's share of a tile begins."""
-        return self.group * self._tiling.group_shape[0]
+        return self.group * group_rows
 
     @property
     def producer_warp(self) -> Value:
@@ -51,8 +73,10 @@ class CooperativeRoles:
 
     def start(self) -> None:
         """Ends the set-up. Every part must have been made, and none may have touched global memory."""
+        if (grid := tracer().grid) is None or grid.threads != self.threads:
+            raise TraceError(f"start() must come after a grid() whose blocks have the roles' {self.threads} threads")
         mbarrier.publish()
-        if self._tiling.cluster > 1:
+        if grid.cluster > 1:
             threads.sync_cluster()
         else:
             sync_block()
@@ -65,7 +89,7 @@ class CooperativeRoles:
             yield
 
     @contextmanager
-    def producer(self, index: int) -> Iterator[None]:
+    def producer(self, index: int = 0) -> Iterator[None]:
         """Inside `producers`: one thread, in a warp of its own."""
         with when(self.producer_warp == index), when(threads.elected()):
             yield
@@ -100,16 +124,15 @@ class PingPongRoles(CooperativeRoles):
 
     readers = WARPGROUP_WARPS
 
-    def __init__(self, tiling: HopperTiling, budget: RegisterBudget) -> None:
-        super().__init__(tiling, budget)
+    def __init__(self, budget: RegisterBudget) -> None:
+        super().__init__(budget)
         self._turns = shared("turns", CONSUMER_GROUPS * mbarrier.BYTES)
         self._mine = Variable("mine", self.group == 0)
         self._phase = Variable("turn_phase", self.group ^ 1)
         with when((thread := thread_index()) < CONSUMER_GROUPS):
             mbarrier.barrier_init(self._turns + thread * mbarrier.BYTES, WARPGROUP_WARPS)
 
-    @property
-    def first_row(self) -> Int:
+    def first_row(self, group_rows: int) -> Int:
         return 0
 
     @contextmanager
@@ -132,4 +155,4 @@ class PingPongRoles(CooperativeRoles):
 
 
 def roles_for(tiling: HopperTiling, budget: RegisterBudget) -> CooperativeRoles:
-    return (PingPongRoles if tiling.pingpong else CooperativeRoles)(tiling, budget)
+    return (PingPongRoles if tiling.pingpong else CooperativeRoles)(budget)

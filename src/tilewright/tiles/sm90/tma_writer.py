@@ -14,7 +14,6 @@ from functools import partial
 from tilewright.lang import Int, Value, Variable, select, shared, thread_index, when
 from tilewright.problem import Tensor
 from tilewright.targets.nvidia import mbarrier, tma, wgmma
-from tilewright.targets.nvidia.dialect import SHARED_ALIGNMENT_BYTES
 from tilewright.targets.nvidia.swizzle import swizzled
 from tilewright.targets.nvidia.tensor_map import TensorMap
 from tilewright.tiles.core.access import Access
@@ -27,6 +26,7 @@ from tilewright.tiles.core.tiling import HopperTiling
 from tilewright.tiles.epilogue import stmatrix_store
 from tilewright.tiles.epilogue.epilogue import Epilogue, Outputs
 from tilewright.tiles.sm90.roles import CONSUMER_GROUPS, CooperativeRoles
+from tilewright.tiles.sm90.staging import Staging
 
 # A copy that starts at this coordinate lies outside every tensor, so it reads nothing and brings zeros.
 _NOWHERE = -wgmma.ROWS
@@ -69,8 +69,7 @@ class TmaWriter:
         self._piece_pixels, self._group_bytes = piece_pixels(spec, tiling), _group_bytes(spec, tiling)
         self._piece_bytes = self._piece_pixels * wgmma.ROWS * spec.type.bytes
         self._map = declare_map("output_map", lambda problem: self._tensor_map(problem.output))
-        buffers = shared("staging", CONSUMER_GROUPS * self._group_bytes, SHARED_ALIGNMENT_BYTES)
-        self._buffer = buffers + roles.group * self._group_bytes
+        self._staging, self._group_rows = Staging(roles, self._group_bytes), tiling.group_shape[0]
         if spec.residual:
             self._residual_map = declare_map("residual_map", lambda p: self._tensor_map(p.residual or p.output))
             barriers = shared("residual_landed", CONSUMER_GROUPS * mbarrier.BYTES)
@@ -78,7 +77,7 @@ class TmaWriter:
             with when((thread := thread_index()) < CONSUMER_GROUPS):
                 mbarrier.barrier_init(barriers + thread * mbarrier.BYTES, 1)
 
-        blocks = range(tiling.group_shape[0] // wgmma.ROWS)
+        blocks = range(self._group_rows // wgmma.ROWS)
         pieces = [(block, pixel) for block in blocks for pixel in range(0, tiling.pixels, self._piece_pixels)]
         each = len(pieces) // tiling.store_passes
         self._passes = [pieces[first : first + each] for first in range(0, len(pieces), each)]
@@ -87,7 +86,6 @@ class TmaWriter:
     def storing(self, fragments: Sequence[Fragment], tile: Tile) -> Iterator[Callable[[], None] | None]:
         """Encloses the mainloop that fills the fragments, and gives it the load of any residual to start."""
         outputs = [self._epilogue.outputs(fragment, tile) for fragment in fragments]
-        roles = self._roles
         yield partial(self._load_residual, tile, self._passes[0]) if self._spec.residual else None
         stage = self._stager()
         for pieces in self._passes:
@@ -95,12 +93,7 @@ class TmaWriter:
             for slot, (block, pixel) in enumerate(pieces):
                 for step in range(0, self._piece_pixels, stmatrix_store.SIDE):
                     stage(slot * self._piece_bytes, step, outputs[block], pixel + step)
-            tma.fence_proxy()
-            roles.sync_group()
-            with when(roles.leads_group()):
-                for buffer, at in self._copies(self._spec, tile, pieces):
-                    tma.store(self._map, buffer, at)
-                tma.commit_stores()
+            self._staging.send(self._map, self._copies(self._spec, tile, pieces))
 
     def _tensor_map(self, tensor: Tensor) -> TensorMap:
         return self._pixels.output_map(tensor, wgmma.ROWS, self._piece_pixels)
@@ -113,15 +106,16 @@ class TmaWriter:
         filter += self._roles.warp_in_group * wgmma.WARP_ROWS
         row_bytes = wgmma.ROWS * spec.type.bytes
         offset = swizzled(pixel * row_bytes + filter * spec.type.bytes, row_bytes)
-        row = (self._buffer + offset).named("staging_row")
+        row = (self._staging.address + offset).named("staging_row")
         return lambda piece, step, *square: stmatrix_store.stage(row + (piece + step * row_bytes), spec, *square)
 
     def _copies(self, access: Access, tile: Tile, pieces: Sequence[Piece]) -> Iterator[tuple[Value, list[Int]]]:
         """Where each piece lies in the buffer, and in the tensor."""
-        coordinates, first_filter = self._pixels.map_coordinates(tile.pixels), tile.first_filter + self._roles.first_row
+        coordinates = self._pixels.map_coordinates(tile.pixels)
+        first_filter = tile.first_filter + self._roles.first_row(self._group_rows)
         for slot, (block, pixel) in enumerate(pieces):
             at = self._map_coordinates(access, first_filter + block * wgmma.ROWS, [*coordinates(pixel), *tile.batch])
-            yield self._buffer + slot * self._piece_bytes, at
+            yield self._staging.address + slot * self._piece_bytes, at
 
     def _load_residual(self, tile: Tile, pieces: Sequence[Piece]) -> None:
         with when(self._roles.leads_group()):
@@ -134,8 +128,7 @@ class TmaWriter:
     def _wait_for_buffer(self, tile: Tile, pieces: Sequence[Piece]) -> None:
         """Until the pass before has left it, and this one's residual has come."""
         if not self._spec.residual:
-            self.finish()
-            self._roles.sync_group()
+            self._staging.wait_until_free()
             return
         if pieces is not self._passes[0]:
             self._load_residual(tile, pieces)
@@ -143,9 +136,7 @@ class TmaWriter:
         self._phase.set(self._phase ^ 1)
 
     def finish(self) -> None:
-        """The group's leader waits until the buffer has been read. A block must not end before that."""
-        with when(self._roles.leads_group()):
-            tma.wait_for_stores()
+        self._staging.finish()
 
 
 class PlaneTmaWriter(TmaWriter):
@@ -158,11 +149,5 @@ class PlaneTmaWriter(TmaWriter):
         return [pixel[0], filter, *pixel[1:]]
 
     def _stager(self) -> Stager:
-        spec, (pixel, filter) = self._spec, stmatrix_store.lane_plane(self._roles.lane)
-        filter += self._roles.warp_in_group * wgmma.WARP_ROWS
-        size, row_bytes = spec.type.bytes, self._piece_pixels * spec.type.bytes
-        rows = {
-            step: self._buffer + swizzled(filter * row_bytes + (pixel + step) * size, row_bytes)
-            for step in range(0, self._piece_pixels, stmatrix_store.SIDE)
-        }
+        spec, rows = self._spec, self._staging.square_addresses(self._spec.type, self._piece_pixels)
         return lambda piece, step, *square: stmatrix_store.stage_planes(rows[step] + piece, spec, *square)

@@ -1,0 +1,1 @@
+"""Kernels of a user's own: `jit`, `autotune` and `launch`."""

@@ -1,0 +1,86 @@
+"""What `jit` and `launch` both do between tracing a user's kernel and starting it: check it, and bind it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilewright.lang import Kernel, Launch, TraceError, trace
+from tilewright.lang.tree import Grid, Parameter
+from tilewright.problem import Tensor
+from tilewright.runtime import emulation
+from tilewright.runtime.arrays import ArrayKind, Signature
+from tilewright.runtime.engines import Engine, engine_for
+from tilewright.targets import Chip
+from tilewright.targets.toolchains import source_of
+
+MOST_BLOCKS = 2**31 - 1
+
+
+class Arrays(NamedTuple):
+    """A call's arrays, by name. They are of one kind, and on one device."""
+
+    kind: ArrayKind
+    device: Any
+    tensors: dict[str, Tensor]
+
+    @classmethod
+    def of(cls, signatures: Mapping[str, Signature]) -> Arrays:
+        if len(kinds := {signature[0] for signature in signatures.values()}) != 1:
+            given = {name: signature[0].name for name, signature in signatures.items()}
+            raise TypeError(f"a kernel needs arrays that are all PyTorch, all CuPy or all NumPy, not {given}")
+        for name, signature in signatures.items():
+            if signature[-1] is None:
+                raise ValueError(f"{name} must be plain memory, whose bytes are its values: pass a dense copy of it")
+        if len(devices := {signature[1] for signature in signatures.values()}) > 1:
+            raise ValueError(f"a kernel needs arrays on one device, not on {sorted(map(str, devices))}")
+        kind = kinds.pop()
+        return cls(kind, devices.pop(), {name: kind.describe(name, each) for name, each in signatures.items()})
+
+    def engine(self) -> Engine:
+        return engine_at(self.kind.gpu(self.device))
+
+
+def engine_at(gpu_index: int | None) -> Engine:
+    if (engine := engine_for(gpu_index, emulation.chip)) is None:
+        raise ValueError("a kernel runs on host arrays only inside tilewright.emulate()")
+    return engine
+
+
+def traced_for(chip: Chip, function: Callable[[Chip], None]) -> Kernel:
+    """It is printed too, so that the emulator runs nothing that the chip's compiler would not be given."""
+    kernel = trace(function, chip)
+    source_of(kernel, chip.target)
+    return kernel
+
+
+def _host_value(what: str, declared: Grid | Parameter, function: Callable[[Any], Any], named: Any) -> Any:
+    try:
+        return function(named)
+    except (LookupError, AttributeError, TypeError) as error:
+        raise TraceError(f"{what} cannot be worked out from {', '.join(named)}: {error!r}", declared.site) from error
+
+
+def _argument(parameter: Parameter, named: Mapping[str, Any]) -> Any:
+    name, type = parameter.symbol.name, parameter.symbol.type
+    value = _host_value(f"the parameter {name}", parameter, parameter.value, named)
+    if type.is_integer and not hasattr(value, "operand"):
+        limits = np.iinfo(type.numpy)
+        if not isinstance(value, int | np.integer) or not limits.min <= value <= limits.max:
+            raise TraceError(f"the parameter {name} is {value!r}, which is no {type}", parameter.site)
+    return value
+
+
+def bound(kernel: Kernel, named: Mapping[str, Any]) -> Launch | None:
+    """As `Kernel.bind`, for host functions that may be mistaken. None if there are no blocks to launch."""
+    blocks = _host_value("the count of blocks", kernel.grid, kernel.grid.blocks, named)
+    if not isinstance(blocks, int | np.integer) or not 0 <= blocks <= MOST_BLOCKS:
+        raise TraceError(f"the count of blocks is {blocks!r}, and not from 0 to {MOST_BLOCKS}", kernel.grid.site)
+    return Launch(kernel, int(blocks), tuple(_argument(each, named) for each in kernel.parameters)) if blocks else None
+
+
+def operands_of(launch: Launch) -> set[str]:
+    """The names of the arrays and numbers that a launch is to be given."""
+    return {each.operand for each in launch.arguments if hasattr(each, "operand")}
