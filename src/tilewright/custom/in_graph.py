@@ -13,14 +13,15 @@ import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from tilewright.custom.binding import engine_at
-from tilewright.custom.function import KernelFunction, functions
+from tilewright.custom.function import KernelFunction, Parameter, functions
 from tilewright.custom.variant import element_type_on
 from tilewright.lang.arrays import ArrayType
 from tilewright.problem import VECTOR_BYTES
 from tilewright.runtime import cache
 from tilewright.targets.toolchains import source_of
 
-READ, WRITTEN, INTEGER, FLOAT, CONSTANT = range(5)
+# The operator's lists of arguments, and the constants that stay in this process.
+READ, WRITTEN, INTEGER, FLOAT, CONSTANT = LISTS = range(5)
 
 _library = torch.library.Library("tilewright", "FRAGMENT")
 _library.define("launch(Tensor[] read, Tensor(a!)[] written, SymInt[] integers, float[] floats, str kernel) -> ()")
@@ -75,26 +76,27 @@ def _registered(entry: _Entry, digest: str) -> str:
     return name
 
 
+def _fixed(parameter: Parameter, value: Any) -> Any:
+    """Only an integer argument may stay a symbol."""
+    symbols = torch.SymFloat, torch.SymBool, *([torch.SymInt] if parameter.is_constant else [])
+    return guard_scalar(value) if isinstance(value, symbols) else value
+
+
+def _list_for(parameter: Parameter, value: Any, written: set[str]) -> int:
+    if parameter.is_constant:
+        return CONSTANT
+    if isinstance(value, torch.Tensor):
+        return WRITTEN if parameter.name in written else READ
+    return {int: INTEGER, torch.SymInt: INTEGER, float: FLOAT}.get(type(value), CONSTANT)
+
+
 @torch.compiler.disable
 def _call_operator(function: KernelFunction, given: Sequence[Any]) -> None:
     """Dynamo must not look inside, even after a graph break: it would put off the entry until the graph had run."""
-    values = []
-    for (_, is_constant), value in zip(function.parameters, given, strict=True):
-        is_fixed = isinstance(value, torch.SymFloat | torch.SymBool) or (
-            is_constant and isinstance(value, torch.SymInt)
-        )
-        values.append(guard_scalar(value) if is_fixed else value)
+    values = [*map(_fixed, function.parameters, given)]
     written, digest = _written_and_digest(function, values)
-
-    def list_for(name: str, is_constant: bool, value: Any) -> int:
-        if isinstance(value, torch.Tensor) and not is_constant:
-            return WRITTEN if name in written else READ
-        return (
-            CONSTANT if is_constant else {int: INTEGER, torch.SymInt: INTEGER, float: FLOAT}.get(type(value), CONSTANT)
-        )
-
-    lists = tuple(list_for(*parameter, value) for parameter, value in zip(function.parameters, values, strict=True))
-    *passed, constants = ([each for each, own in zip(values, lists, strict=True) if own == kind] for kind in range(5))
+    lists = tuple(_list_for(*each, written) for each in zip(function.parameters, values, strict=True))
+    *passed, constants = ([each for each, own in zip(values, lists, strict=True) if own == kind] for kind in LISTS)
     # As in an eager call, no gradient flows through the kernel.
     with torch.no_grad():
         torch.ops.tilewright.launch(*passed, _registered(_Entry(function, lists, tuple(constants)), digest))

@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 import torch
 
 from tilewright.autograd import operators
+from tilewright.autograd.operators import cudnn_preferences
 from tilewright.kernels.passes.many_jobs import Batch
 from tilewright.ops.describe import OPERATIONS
 from tilewright.ops.execute import call
 from tilewright.ops.execute.precompile import Needed, compile_all, deferral, needed_by
-from tilewright.planning import preferences
 from tilewright.problem import VECTOR_BYTES, Ints
 from tilewright.records import Record, seen
 from tilewright.runtime import emulation
@@ -34,7 +34,7 @@ MOST_BINDINGS = 256
 
 _kind = PyTorch()
 _address, _deferral, _profiler = _kind.address, deferral.get, torch.autograd.profiler
-_is_cudnn_tuning, _is_deterministic = torch._C._get_cudnn_benchmark, _kind.is_deterministic
+_is_deterministic = _kind.is_deterministic
 
 
 class Operand(NamedTuple):
@@ -90,8 +90,8 @@ class Site(ABC):
 
     def _key(self, sizes: Ints, remainders: Ints) -> tuple[Any, ...]:
         """All that a binding depends on. It is on the path of every call."""
-        flags = _is_cudnn_tuning(), _is_deterministic(), self._precision and self._precision()
-        return sizes, remainders, preferences.current, emulation.chip, seen.generation, flags
+        precision = self._precision and self._precision()
+        return sizes, remainders, cudnn_preferences(), _is_deterministic(), precision, emulation.chip, seen.generation
 
     def _bind_graph(self, key: tuple[Any, ...]) -> Binding:
         """Also binds the graph's other sites whose sizes are now known, so that all their kernels compile at once."""
@@ -132,7 +132,7 @@ class Call(Site):
         remainders = remainders or (0,) * len(operands)
         signatures = [each.signature(self._device, rest) for each, rest in zip(operands, remainders, strict=True)]
         precision = precision or (self._precision() if self._precision else None)
-        prepared = call.prepared_for(structure, signatures, precision, operators.cudnn_preferences())
+        prepared = call.prepared_for(structure, signatures, precision, cudnn_preferences())
         record = call_record(op_call, prepared, [each.without_memory() for each in (*operands[:2], out)], stopped_by)
         offsets_bytes = [each.offset_bytes for each in operands]
         return Binding(prepared.compute, numbers, offsets_bytes, record), needed_by(prepared.pieces)
