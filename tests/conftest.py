@@ -28,6 +28,8 @@ def pytest_configure(config):
     folder = tempfile.TemporaryDirectory(prefix="tilewright-tests-")
     config.add_cleanup(folder.cleanup)
     os.environ["TILEWRIGHT_CACHE"] = folder.name
+    # Inductor's own code for the CPU is not what is tested, and without vectors it compiles in half the time.
+    os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
 
 
 def pytest_collection_finish():

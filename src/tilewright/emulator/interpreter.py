@@ -11,25 +11,25 @@ from numpy.typing import NDArray
 
 from tilewright.emulator.warp import Warp
 from tilewright.lang.machine import Blocked, RegisterFile
-from tilewright.lang.tree import Assign, Constant, Declare, Do, Loop, Operand, Statement, Symbol, When
+from tilewright.lang.tree import Assign, Declare, Do, Loop, Operand, Statement, When
 
 
 class Interpreter:
-    def __init__(self, warp: Warp, arguments: dict[Symbol, Any], loops_in_step: bool) -> None:
-        self._warp, self._in_step = warp, loops_in_step
-        self._values = dict(arguments)
+    """`known` has the values of the kernel's arguments and constants."""
 
-    def _value(self, operand: Operand) -> Any:
-        return operand.type.numpy(operand.value) if isinstance(operand, Constant) else self._values[operand]
+    def __init__(self, warp: Warp, known: dict[Operand, Any], loops_in_step: bool) -> None:
+        self._warp, self._in_step = warp, loops_in_step
+        self._values = dict(known)
+        self._value = self._values.__getitem__
 
     def run(self, body: list[Statement]) -> Iterator[Blocked]:
-        warp, values = self._warp, self._values
+        warp, values, counts = self._warp, self._values, self._warp.counts.instructions
         for statement in body:
             warp.site = statement.site
             if isinstance(statement, Do):
-                warp.counts.instructions[statement.operation.name] += 1
+                counts[statement.operation.name] += 1
                 result = statement.operation.meaning(warp, *map(self._value, statement.operands))
-                if isinstance(result, GeneratorType):
+                if type(result) is GeneratorType:
                     yield from result
                 elif statement.result is not None:
                     values[statement.result] = result

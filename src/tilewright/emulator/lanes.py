@@ -47,6 +47,7 @@ class LaneOrder:
 
     def __init__(self) -> None:
         self._accesses: list[Access] = []
+        self.has_written = False
         self.race: KernelFault | None = None
 
     @property
@@ -56,12 +57,14 @@ class LaneOrder:
 
     def add(self, access: Access) -> None:
         self._accesses.append(access)
+        self.has_written |= access.is_write
 
-    def check_last(self) -> None:
-        """For an access to bytes that the warp may have touched since `oldest`. Shared memory knows which those are."""
+    def check_last(self, writes: NDArray[np.int32], reads: NDArray[np.int32] | None = None) -> None:
+        """Takes the numbers of the last writes to its bytes, and for a write those of the warp's last reads too."""
         *others, last = self._accesses
+        numbers, were_read = set(writes.ravel().tolist()), reads is not None and reads.max() >= self.oldest
         for earlier in () if self.race else reversed(others):
-            if (earlier.is_write or last.is_write) and _crosses_lanes(earlier, last):
+            if (earlier.event.number in numbers if earlier.is_write else were_read) and _crosses_lanes(earlier, last):
                 both = f"{earlier.event}{last.event}"
                 self.race = KernelFault("race", f"two lanes touch the same shared address with no sync_warp:{both}")
                 return
@@ -69,6 +72,7 @@ class LaneOrder:
     def forget_up_to(self, number: int) -> None:
         if self.oldest <= number:
             self._accesses = [each for each in self._accesses if each.event.number > number]
+            self.has_written = any(each.is_write for each in self._accesses)
 
     def first_write_beyond(self, lanes: NDArray[np.bool_]) -> int | None:
         """The number of the first write in which other lanes than these took part."""

@@ -123,8 +123,8 @@ class SharedMemory:
         if other := self._events.first_unknown(earlier, clock[ORDINARY]):
             raise KernelFault("race", f"nothing orders these two accesses to shared memory:{other}")
 
-    def _check_written(self, rows: Addresses, width: int, clock: Clock, asynchronous: bool) -> int:
-        """Gives the number of the last write to these bytes."""
+    def _check_written(self, rows: Addresses, width: int, clock: Clock, asynchronous: bool) -> NDArray[np.int32]:
+        """Gives the numbers of the last writes to these bytes."""
         writes = self._written.reshape(-1, width).take(rows, axis=0)
         oldest, newest = writes.min(), writes.max()
         if oldest == 0:
@@ -135,16 +135,16 @@ class SharedMemory:
         self._check_follows(writes, clock)
         if asynchronous and (other := self._events.first_unknown(writes, clock[FENCED])):
             raise KernelFault("race", f"there is no proxy fence between these two accesses to shared memory:{other}")
-        return int(newest)
+        return writes
 
     def touch(self, addresses: Addresses, width: int, event: Event, clock: Clock) -> None:
         self._check_written(self._rows(addresses, width, event), width, clock, asynchronous=False)
 
     def read(self, addresses: Addresses, width: int, event: Event, clock: Clock, lanes: LaneOrder | None) -> Bytes:
         rows = self._rows(addresses, width, event)
-        newest = self._check_written(rows, width, clock, event.asynchronous)
-        if lanes and newest >= lanes.oldest:
-            lanes.check_last()
+        writes = self._check_written(rows, width, clock, event.asynchronous)
+        if lanes and lanes.has_written and writes.max() >= lanes.oldest:
+            lanes.check_last(writes)
         if event.agent not in self._read:
             self._read[event.agent] = np.zeros_like(self._written)
         self._read[event.agent].reshape(-1, width)[rows] = event.number
@@ -158,7 +158,7 @@ class SharedMemory:
         if lanes and lanes.oldest < event.number:
             own_reads = self._read.get(event.agent, self._written).reshape(-1, width).take(rows, axis=0)
             if max(writes.max(), own_reads.max()) >= lanes.oldest:
-                lanes.check_last()
+                lanes.check_last(writes, own_reads)
         for agent, reads in self._read.items():
             if self.last_access[agent] > clock[ORDINARY, agent]:
                 self._check_follows(reads.reshape(-1, width).take(rows, axis=0).max(keepdims=True), clock)

@@ -17,7 +17,7 @@ from tilewright.emulator.warp import Cluster, Counts, Warp
 from tilewright.emulator.writes import Written, checked
 from tilewright.lang import Launch
 from tilewright.lang.machine import Blocked
-from tilewright.lang.tree import Items, Symbol
+from tilewright.lang.tree import Items, Operand, Symbol
 from tilewright.targets import Chip
 
 
@@ -71,8 +71,9 @@ class Run:
         memory, counts = GlobalMemory(buffers.values(), previous), Counts()
         # Integers wrap and floats overflow on the chip too, and inactive lanes compute on anything.
         with np.errstate(all="ignore"):
+            known = kernel.constants | arguments
             for first_block in range(0, launch.blocks, grid.cluster):
-                _run_cluster(Cluster(launch, first_block, memory, counts), arguments, self.chip)
+                _run_cluster(Cluster(launch, first_block, memory, counts), known, self.chip)
         sizes, written = (launch.blocks, grid.threads, kernel.shared_bytes), checked(memory.writes)
         self.instructions.update(counts.instructions)
         self.launches.append(LaunchRecord(kernel.name, *sizes, **vars(counts), _buffers=buffers, _written=written))
@@ -95,13 +96,13 @@ def _advance(warp: Warp, program: Iterator[Blocked]) -> Blocked | None:
         raise KernelFault(fault.kind, fault.message + located(f"in {warp.name}", warp.site)) from None
 
 
-def _run_cluster(cluster: Cluster, arguments: dict[Symbol, Any], chip: Chip) -> None:
+def _run_cluster(cluster: Cluster, known: dict[Operand, Any], chip: Chip) -> None:
     kernel, lanes, in_step = cluster.launch.kernel, chip.lanes, chip.vendor == "vortex"
     blocks = [
         [Warp(cluster, rank, index, lanes) for index in range(kernel.grid.threads // lanes)]
         for rank in range(kernel.grid.cluster)
     ]
-    programs = {warp: Interpreter(warp, arguments, in_step).run(kernel.body) for block in blocks for warp in block}
+    programs = {warp: Interpreter(warp, known, in_step).run(kernel.body) for block in blocks for warp in block}
     waiting = {warp: wait for warp, program in programs.items() if (wait := _advance(warp, program))}
     while waiting:
         ready = [warp for warp, wait in waiting.items() if wait.until()]
@@ -115,8 +116,8 @@ def _run_cluster(cluster: Cluster, arguments: dict[Symbol, Any], chip: Chip) -> 
     for race in filter(None, (warp.lane_order.race for warp in programs)):
         raise race
     for block, shared in zip(blocks, cluster.shared, strict=True):
-        known = np.maximum.reduce([warp.clock[ORDINARY] for warp in block])
-        if late := cluster.events.first_unknown(np.array([0, *shared.last_access.values()]), known):
+        clock = np.maximum.reduce([warp.clock[ORDINARY] for warp in block])
+        if late := cluster.events.first_unknown(np.array([0, *shared.last_access.values()]), clock):
             raise KernelFault("race", f"block {block[0].block} may end before this access to its shared memory:{late}")
 
 

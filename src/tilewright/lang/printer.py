@@ -28,6 +28,7 @@ from tilewright.lang.tree import (
     Symbol,
     When,
     c_name,
+    operands_of,
     walk,
 )
 from tilewright.lang.types import SCALARS, STORAGE_ONLY, WORDS, Type, boolean, f32, i64, u32, u64
@@ -93,24 +94,14 @@ def _literal(constant: Constant) -> str:
     return (f"{value:#x}" if abs(value) >= 1 << 18 else str(value)) + {u32: "u", i64: "ll", u64: "ull"}.get(type, "")
 
 
-def _operands(statement: Statement) -> tuple[Operand, ...]:
-    match statement:
-        case Do():
-            return statement.operands
-        case When():
-            return (statement.condition,)
-        case Loop():
-            # The bound and the step count twice, so that they are computed before the loop and not in each turn.
-            return (statement.start, *[statement.stop, statement.step] * 2)
-        case _:
-            return () if statement.value is None else (statement.value,)
-
-
 def _count_uses(kernel: Kernel) -> Counter[Operand]:
     uses: Counter[Operand] = Counter()
     for statement in reversed(list(walk(kernel.body))):
         if not (isinstance(statement, Do) and statement.operation.pure and statement.result not in uses):
-            uses.update(_operands(statement))
+            uses.update(operands_of(statement))
+        if isinstance(statement, Loop):
+            # The bound and the step count twice, so that they are computed before the loop and not in each turn.
+            uses.update((statement.stop, statement.step))
     return uses
 
 

@@ -27,7 +27,7 @@ class Symbol:
     length: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, slots=True)
 class Constant:
     type: Type
     value: int | float
@@ -106,6 +106,18 @@ class Loop:
 Statement = Do | Declare | Assign | When | Loop
 
 
+def operands_of(statement: Statement) -> tuple[Operand, ...]:
+    match statement:
+        case Do():
+            return statement.operands
+        case When():
+            return (statement.condition,)
+        case Loop():
+            return statement.start, statement.stop, statement.step
+        case _:
+            return () if statement.value is None else (statement.value,)
+
+
 def walk(body: list[Statement]) -> Iterator[Statement]:
     for statement in body:
         yield statement
@@ -162,6 +174,12 @@ class Kernel:
     @cached_property
     def operations(self) -> frozenset[Operation]:
         return frozenset(statement.operation for statement in walk(self.body) if isinstance(statement, Do))
+
+    @cached_property
+    def constants(self) -> dict[Operand, Any]:
+        """Each one's value as a NumPy scalar."""
+        operands = (each for statement in walk(self.body) for each in operands_of(statement))
+        return {each: each.type.numpy(each.value) for each in operands if isinstance(each, Constant)}
 
     def bind(self, problem: Any) -> Launch:
         return Launch(self, self.grid.blocks(problem), tuple(each.value(problem) for each in self.parameters))
