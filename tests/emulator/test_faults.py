@@ -173,6 +173,7 @@ def endless_loop(buffer, x, thread):
         (lambda buffer, x, t: lang.store(buffer + 1, t, t == 0), "misaligned: 4 bytes at shared"),
         (lambda buffer, x, t: lang.load(i32, buffer + 8), "unwritten: .* offset 8"),
         (lambda buffer, x, t: lang.store(buffer, t), "race: two lanes"),
+        (lambda buffer, x, t: 1 << t, "illegal: << and >> need a count from 0 to 31"),
         (lambda buffer, x, t: (t - 1) // 2, "illegal: // and %"),
         (lambda buffer, x, t: lang.store(x, t), "race: two lanes .* global address"),
         (lambda buffer, x, t: lang.store(x, t, t % 32 == 0), "race: .* global address:(?s:.*)warp 0(?s:.*)warp 1"),

@@ -190,6 +190,28 @@ def test_what_cannot_be_traced_is_refused_at_the_users_line(body, message):
     assert f'File "{__file__}"' in str(caught.value)
 
 
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (lambda x: x.shape[2], "index out of range"),
+        (lambda x: x.load(0).set(1), "no attribute 'set'"),
+        (lambda x: tw.tiles.SharedMatrix("m", "f16", 16, 16), "no attribute 'bytes'"),
+        (lambda x: lang.when(x.load(0) > 0), "write `with lang.when"),
+        (lambda x: x.load(0).to(f16), "Vortex has only fp32"),
+    ],
+)
+def test_other_mistakes_are_type_errors_at_the_users_line_too(body, message):
+    @tw.jit
+    def kernel(chip, x):
+        lang.grid(1, chip.lanes)
+        if isinstance(result := body(x), lang.Value):
+            lang.store(lang.pointer("x"), result)
+
+    with tw.emulate("vortex8"), pytest.raises(TypeError, match=message) as caught:
+        kernel(np.zeros(1, np.float32))
+    assert ": (lambda x: " in str(caught.value)
+
+
 def test_a_kernel_needs_a_grid():
     with pytest.raises(TypeError, match=r"never calls grid\(\)"):
         lang.trace(lambda: None)

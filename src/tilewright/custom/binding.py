@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -51,7 +52,12 @@ def engine_at(gpu_index: int | None) -> Engine:
 
 def traced_for(chip: Chip, function: Callable[[Chip], None]) -> Kernel:
     """It is printed too, so that the emulator runs nothing that the chip's compiler would not be given."""
-    kernel = trace(function, chip)
+    try:
+        kernel = trace(function, chip)
+    except (AttributeError, IndexError) as error:
+        # A part has been given the wrong kind of thing, or a shape has no such dimension.
+        lines = [(frame.filename, frame.lineno or 0) for frame in traceback.extract_tb(error.__traceback__)]
+        raise TraceError(f"this cannot be traced: {error}", tuple(lines[::-1])) from error
     source_of(kernel, chip.target)
     return kernel
 

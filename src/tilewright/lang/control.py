@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from tilewright.lang.rebinding import refusing_lost_assignments
 from tilewright.lang.tracer import TraceError, site, tracer
@@ -18,9 +18,15 @@ def _inside(construct: str, body: list[Statement], where: Site) -> Iterator[None
         yield
 
 
-@contextmanager
-def when(condition: Value | bool) -> Iterator[None]:
+def when(condition: Value | bool) -> AbstractContextManager[None]:
     branch = When(operand(condition, boolean), [], [], site())
+    tracer().unentered.append(branch)
+    return _taken(branch)
+
+
+@contextmanager
+def _taken(branch: When) -> Iterator[None]:
+    tracer().unentered.remove(branch)
     tracer().add(branch)
     with _inside("branch", branch.body, branch.site):
         yield

@@ -55,6 +55,8 @@ class Tracer:
         self.grid: Grid | None = None
         self.subject: Callable[[Any], Any] = lambda problem: problem
         self.sites: dict[Site, Site] = {}
+        # The branches that `when` has made, until a `with` enters them.
+        self.unentered: list[Statement] = []
         self._openings: list[Site] = []
         self._homes: dict[Symbol, list[Statement]] = {}
 
@@ -137,6 +139,8 @@ def trace(function: Callable[..., None], *arguments: Any, **keywords: Any) -> Ke
         _current.reset(token)
     if not recorder.is_at_top_level:
         recorder.refuse_open_loop()
+    for branch in recorder.unentered:
+        raise TraceError("when() does nothing by itself: write `with lang.when(condition):`", branch.site)
     # A partial function has no name of its own.
     name = getattr(function, "func", function).__name__
     if recorder.grid is None:

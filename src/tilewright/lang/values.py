@@ -25,7 +25,8 @@ def operand(value: Number | Registers, type: Type) -> Operand:
     """A value or Python number as an operand of exactly this type: nothing traced converts silently."""
     if isinstance(value, Value | Registers):
         if value.symbol.type != type:
-            raise TraceError(f"expected {type} but got {value.symbol.type}: convert it with .to({type})")
+            advice = "compare it with a number" if type == boolean else f"convert it with .to({type})"
+            raise TraceError(f"expected {type} but got {value.symbol.type}: {advice}")
         tracer().check_visible(value.symbol)
         return value.symbol
     if type.is_integer:
@@ -76,6 +77,18 @@ def _on_naturals(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     return meaning
 
 
+def _within_width(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    """C leaves any other shift undefined, and chips differ in what they make of it."""
+
+    def meaning(machine: Machine, value: Any, count: Any) -> Any:
+        outside = (count < 0) | (count >= 8 * value.itemsize)
+        if (outside.ndim or outside) and (outside & machine.active).any():
+            machine.fault("illegal", f"<< and >> need a count from 0 to {8 * value.itemsize - 1}")
+        return function(value, count)
+
+    return meaning
+
+
 _DIVISIONS = {"/": operator.floordiv, "%": operator.mod}
 _COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _COMPARISONS |= {"==": operator.eq, "!=": operator.ne}
@@ -98,6 +111,7 @@ def _operator(sign: str, type: Type) -> Operation:
     if type == f32 and (sign in _DIVISIONS or sign in _BITWISE):
         raise TraceError("//, % and the bitwise operators need integers, not f32")
     meaning = _on_naturals(_DIVISIONS[sign]) if sign in _DIVISIONS else lambda _, a, b: _FUNCTIONS[sign](a, b)
+    meaning = _within_width(_FUNCTIONS[sign]) if sign in ("<<", ">>") else meaning
     result = boolean if sign in _COMPARISONS else type
     return Operation(sign, result, meaning, Spelling(f"{{0}} {sign} {{1}}", infix=True), pure=True)
 
