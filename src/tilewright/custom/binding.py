@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,7 +51,7 @@ def engine_at(gpu_index: int | None) -> Engine:
 
 
 def traced_for(chip: Chip, function: Callable[[Chip], None]) -> Kernel:
-    """It is printed too, so that the emulator runs nothing that the chip's compiler would not be given."""
+    """The traced kernel. It is printed too, so that the emulator runs nothing that the chip's printer refuses."""
     try:
         kernel = trace(function, chip)
     except (AttributeError, IndexError) as error:
@@ -79,14 +79,14 @@ def _argument(parameter: Parameter, named: Mapping[str, Any]) -> Any:
     return value
 
 
-def bound(kernel: Kernel, named: Mapping[str, Any]) -> Launch | None:
-    """As `Kernel.bind`, for host functions that may be mistaken. None if there are no blocks to launch."""
+def bound(kernel: Kernel, named: Mapping[str, Any], operands: Collection[str]) -> Launch | None:
+    """A checked `Kernel.bind`, for a launch that will be given these `operands`. None if there are no blocks."""
     blocks = _host_value("the count of blocks", kernel.grid, kernel.grid.blocks, named)
     if not isinstance(blocks, int | np.integer) or not 0 <= blocks <= MOST_BLOCKS:
         raise TraceError(f"the count of blocks is {blocks!r}, and not from 0 to {MOST_BLOCKS}", kernel.grid.site)
-    return Launch(kernel, int(blocks), tuple(_argument(each, named) for each in kernel.parameters)) if blocks else None
-
-
-def operands_of(launch: Launch) -> set[str]:
-    """The names of the arrays and numbers that a launch is to be given."""
-    return {each.operand for each in launch.arguments if hasattr(each, "operand")}
+    if not blocks:
+        return None
+    arguments = tuple(_argument(each, named) for each in kernel.parameters)
+    if missing := {each.operand for each in arguments if hasattr(each, "operand")}.difference(operands):
+        raise TypeError(f"the kernel points to {', '.join(sorted(missing))}, but was given only {', '.join(operands)}")
+    return Launch(kernel, int(blocks), arguments)

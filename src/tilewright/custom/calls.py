@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.custom.binding import Arrays, bound, operands_of
+from tilewright.custom.binding import Arrays, bound
 from tilewright.custom.variant import ArgumentType, Variant
 from tilewright.lang import Launch, Type, f32
 from tilewright.problem import Tensor
 from tilewright.runtime.engines import Start
+from tilewright.runtime.memo import remember
 
 # A count of blocks may follow a number that is new in every call.
 MOST_STARTERS = 256
@@ -42,19 +43,15 @@ class Call:
 
     def launch(self, values: Values) -> Launch | None:
         sizing = {name: values[self._positions[name]] for name in self.variant.sizing}
-        launch = bound(self.variant.kernel, self.arrays.tensors | sizing)
-        if launch and (missing := operands_of(launch) - {each.name for each in (*self.inputs, *self.outputs)}):
-            raise TypeError(f"the kernel points to {', '.join(sorted(missing))}, which is none of its arguments")
-        return launch
+        operands = [each.name for each in (*self.inputs, *self.outputs)]
+        return bound(self.variant.kernel, self.arrays.tensors | sizing, operands)
 
     def starter(self, values: Values) -> Start:
         key = tuple(map(values.__getitem__, self._sizing))
         if (start := self._starters.get(key)) is None:
             launch = self.launch(values)
             start = self.engine.starter([launch], self.inputs, self.outputs) if launch else lambda *_: None
-            if len(self._starters) >= MOST_STARTERS:
-                self._starters.clear()
-            self._starters[key] = start
+            remember(self._starters, key, start, MOST_STARTERS)
         return start
 
     def operands(self, values: Values) -> list[Any]:

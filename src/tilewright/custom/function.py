@@ -16,6 +16,7 @@ from tilewright.custom.variant import ArgumentType, Constant, Variant, array_typ
 from tilewright.lang import TraceError, constexpr
 from tilewright.runtime import emulation
 from tilewright.runtime.arrays import kind_of
+from tilewright.runtime.memo import remember
 from tilewright.targets import Chip
 
 # A server may see new shapes for ever.
@@ -63,7 +64,7 @@ class KernelFunction:
             raise TypeError(f"a config sets {', '.join(unknown)}, which is no lang.constexpr of {function.__name__}")
         self.__signature__ = inspect.Signature([each for each in every[1:] if each.name not in configs[0]])
         self.parameters = [*map(Parameter.of, self.__signature__.parameters.values())]
-        # That of the latest call.
+        # The config that the latest call ran with.
         self.best_config: Config | None = None
         self._calls: dict[tuple[Any, ...], tuple[Call, Config]] = {}
         functions[self.identity] = self
@@ -88,7 +89,7 @@ class KernelFunction:
         return self.types(values, {name: array_type(each, chip) for name, each in self.arrays(values).tensors.items()})
 
     def variants(self, chip: Chip, types: Mapping[str, ArgumentType]) -> list[tuple[Variant, Config]]:
-        """One for each config whose shared memory fits the chip."""
+        """A variant for each config whose shared memory fits the chip."""
         found = []
         for config in self.configs:
             constants = {name: _constant(name, value) for name, value in config.items()}
@@ -106,12 +107,10 @@ class KernelFunction:
         calls = [Call(each, arrays, types) for each in variants]
         if (winner := timing.fastest(calls, configs, values) if len(calls) > 1 else 0) is None:
             return calls[0], configs[0]
-        if len(self._calls) >= MOST_CALLS:
-            self._calls.clear()
-        return self._calls.setdefault(key, (calls[winner], configs[winner]))
+        return remember(self._calls, key, (calls[winner], configs[winner]), MOST_CALLS)
 
     def prepared(self, values: Values) -> Call:
-        """It is on the path of every call."""
+        """The prepared call for these arguments. Every call looks it up here, so the key is cheap to build."""
         parts: list[Any] = [emulation.chip, len(self.configs) > 1 and _is_deterministic()]
         for (name, is_constant), value in zip(self.parameters, values, strict=False):
             if is_constant or value is None:

@@ -16,6 +16,7 @@ from tilewright.custom.binding import engine_at
 from tilewright.custom.function import KernelFunction, Parameter, functions
 from tilewright.custom.variant import element_type_on
 from tilewright.lang.arrays import ArrayType
+from tilewright.ops.describe import checks
 from tilewright.problem import VECTOR_BYTES
 from tilewright.runtime import cache
 from tilewright.targets.toolchains import source_of
@@ -58,9 +59,7 @@ def _written_and_digest(function: KernelFunction, values: Sequence[Any]) -> tupl
     if not (tensors := {name: value for name, value in named.items() if isinstance(value, torch.Tensor)}):
         raise TypeError(f"while PyTorch traces, {function.function.__name__} takes only its tensors")
     chip = engine_at(next(iter(tensors.values())).device.index).chip
-    dtypes = {
-        name: element_type_on(chip, name, str(each.dtype).removeprefix("torch.")) for name, each in tensors.items()
-    }
+    dtypes = {name: element_type_on(chip, name, checks.dtype_name(each.dtype)) for name, each in tensors.items()}
     arrays = {name: ArrayType(dtypes[name], each.dim(), True, VECTOR_BYTES) for name, each in tensors.items()}
     examples = [0 if isinstance(each, torch.SymInt) else each for each in values]
     variants = [each for each, _ in function.variants(chip, function.types(examples, arrays))]

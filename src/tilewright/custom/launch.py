@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from tilewright.custom.binding import Arrays, bound, operands_of, traced_for
+from tilewright.custom.binding import Arrays, bound, traced_for
 from tilewright.runtime.arrays import kind_of
 from tilewright.targets import Chip
 
@@ -21,10 +21,8 @@ def launch(function: Callable[[Chip], None], /, **arrays: Any) -> None:
         raise TypeError(f"launch needs arrays that are all PyTorch, all CuPy or all NumPy, not {given}")
     described = Arrays.of({name: kind.signature(array) for name, array in arrays.items()})
     engine, tensors = described.engine(), described.tensors
-    if (ready := bound(traced_for(engine.chip, function), tensors)) is None:
+    if (ready := bound(traced_for(engine.chip, function), tensors, arrays)) is None:
         return
-    if missing := operands_of(ready) - arrays.keys():
-        raise TypeError(f"the kernel points to {', '.join(sorted(missing))}, but was given only {', '.join(arrays)}")
     inputs = [tensor for name, tensor in tensors.items() if kind.is_read_only(arrays[name])]
     outputs = [tensor for tensor in tensors.values() if tensor not in inputs]
     addresses = [kind.address(arrays[tensor.name]) for tensor in (*inputs, *outputs)]

@@ -34,7 +34,7 @@ class Winner:
 
 @dataclass(frozen=True)
 class Times:
-    """Those of one of PyTorch's convolutions, on our tuned kernels and on its own."""
+    """The time that a convolution takes on our tuned kernels, and on PyTorch's."""
 
     ours_us: float
     pytorch_us: float

@@ -17,7 +17,7 @@ Contender = tuple[Start, Sequence[Sequence[int]]]
 
 
 class Rotation:
-    """It owns the sets' memory, which comes from the caller's allocator and is filled on the caller's stream."""
+    """Sets of operands to time on. Their memory comes from the caller's allocator, and is filled on its stream."""
 
     def __init__(self, gpu: CudaEngine, kind: ArrayKind, device: Any) -> None:
         self._gpu, self._kind, self._device, self._stream = gpu, kind, device, kind.stream_getter(device)()

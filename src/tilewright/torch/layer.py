@@ -157,7 +157,7 @@ def why_not_there(tensor: Any) -> str | None:
 
 
 def why_not_faster(tensor: Any, groups: int) -> str | None:
-    """For a layer that our kernels can run. Off Hopper only grouped ones win widely enough to be taken untimed."""
+    """Why a layer that we can run stays with PyTorch untimed. Off Hopper only grouped ones win widely enough."""
     if emulation.chip or not tensor.is_cuda:
         return None
     chip = gpu(tensor.device.index).chip

@@ -100,14 +100,16 @@ class Batch:
         return [*itertools.accumulate(ceil_div(job.shape[0] * job.shape[2], threads) for job in self.jobs)]
 
     def numbers(self) -> Iterator[int]:
+        most = _most_sources(self.formulas)
         for job, end_block in zip(self.jobs, self.end_blocks, strict=True):
             yield from (end_block, self.formulas.index(job.formula), *job.shape, job.offset_bytes)
-            yield from itertools.chain(*job.strides, *[(0, 0, 0)] * (_most_sources(self.formulas) - len(job.strides)))
+            yield from itertools.chain(*job.strides, *[(0, 0, 0)] * (most - len(job.strides)))
 
     def addresses(self) -> Iterator[int | Pointer]:
+        most = _most_sources(self.formulas)
         for own in self.sources:
             yield from (Pointer(each.name) for each in own)
-            yield from [0] * (_most_sources(self.formulas) - len(own))
+            yield from [0] * (most - len(own))
 
     @cached_property
     def launches(self) -> list[Launch]:

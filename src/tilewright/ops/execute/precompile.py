@@ -100,7 +100,7 @@ def deferring(stand_in: Callable[[Request], Any]) -> Iterator[Deferral]:
 
 @contextmanager
 def undeferred() -> Iterator[None]:
-    """For calls whose time is wanted now."""
+    """Suspends `deferring`, for calls that must run now to be timed."""
     token = deferral.set(None)
     try:
         yield

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from tilewright.lang import Int, Registers, Value
@@ -24,6 +24,11 @@ class Fragment:
     def __getitem__(self, offset: tuple[int, int]) -> Value:
         array, index = self.registers[offset]
         return array[index]
+
+    def placed_sums(self) -> Iterator[tuple[Value, Value, Value]]:
+        """This thread's sums, each after its row and its column in the tile."""
+        row, column = (lane + origin for lane, origin in zip(self.lane, self.origin, strict=True))
+        return ((row + down, column + across, self[down, across]) for down, across in self.registers)
 
     @property
     def filter_offsets(self) -> list[int]:

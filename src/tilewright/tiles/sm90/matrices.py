@@ -64,8 +64,8 @@ class WarpgroupProduct(WarpgroupSums):
         if a.dtype != b.dtype or a.dtype not in (f16, bf16) or a.layout.depth != b.layout.depth:
             raise TraceError("a and b must both be f16 or both bf16, in tiles with equally many columns")
         self.shape = rows, columns = a.layout.rows, b.layout.rows
-        if rows % (CONSUMER_GROUPS * wgmma.ROWS) or rows * columns > MOST_SUMS * roles.consumer_threads:
-            most = MOST_SUMS * roles.consumer_threads
+        most = MOST_SUMS * roles.consumer_threads
+        if rows % (CONSUMER_GROUPS * wgmma.ROWS) or rows * columns > most:
             raise TraceError(f"a's tile needs 128 or 256 rows, and the product at most {most} sums, not {self.shape}")
         self._pipeline, self._loaders = pipeline, (a, b)
         super().__init__(roles, (a.dtype, b.dtype), f32, (rows // CONSUMER_GROUPS, columns), [pipeline])
@@ -82,9 +82,7 @@ class WarpgroupProduct(WarpgroupSums):
 
     def __iter__(self) -> Iterator[tuple[Value, Value, Value]]:
         """This thread's sums, each after its row and its column in the tile."""
-        sums = self.accumulators
-        row, column = (lane + origin for lane, origin in zip(sums.lane, sums.origin, strict=True))
-        return ((row + down, column + across, sums[down, across]) for down, across in sums.registers)
+        return self.accumulators.placed_sums()
 
 
 class TmaStore:

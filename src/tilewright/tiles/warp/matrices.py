@@ -62,5 +62,4 @@ class WarpProduct:
     def __iter__(self) -> Iterator[tuple[Value, Value, Value]]:
         """This thread's sums, each after its row and its column."""
         (sums,) = self._gemm.fragments
-        row, column = (lane + origin for lane, origin in zip(sums.lane, sums.origin, strict=True))
-        return ((row + down, column + across, sums[down, across]) for down, across in sums.registers)
+        return sums.placed_sums()

@@ -64,7 +64,7 @@ def _time_us(contender: Callable[[], Any]) -> float:
 
 
 def time_both(ours: Callable[[], Any], theirs: Callable[[], Any], device: Any) -> store.Times:
-    """Each side tunes itself in its first call. Then they run in turns."""
+    """The median time of each side. Each tunes itself in its first call, and then they run in turns."""
     with torch.cuda.device(device):
         ours()
         theirs()

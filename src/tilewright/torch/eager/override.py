@@ -18,6 +18,7 @@ from tilewright.problem import VECTOR_BYTES
 from tilewright.records import seen
 from tilewright.runtime import emulation
 from tilewright.runtime.arrays import LEAST_USUAL_ADDRESS, PyTorch
+from tilewright.runtime.memo import remember
 from tilewright.torch.eager.routes import Route, backward_route, forward_route
 from tilewright.torch.layer import Layer
 
@@ -60,11 +61,7 @@ def _key(input: Any, weight: Any, third: Any, options: Sequence[Any]) -> tuple[A
 
 
 def _remembered(key: Any, route: Route) -> Route:
-    if len(_routes) >= MOST_ROUTES:
-        _routes.clear()
-    if not route.awaits_timing:
-        _routes[key] = route
-    return route
+    return route if route.awaits_timing else remember(_routes, key, route, MOST_ROUTES)
 
 
 def _deferred(deferred: Deferral, route: Route, arrays: Sequence[Any], theirs: Callable[[], Any]) -> Any:

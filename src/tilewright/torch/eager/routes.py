@@ -75,7 +75,7 @@ class _Offer(NamedTuple):
 
 
 def _decided(offer: _Offer, always: bool, theirs: Callable[[], Any]) -> Route:
-    """By the times of both sides where tuning has taken them, or can now. Otherwise by what is known of the chip."""
+    """Routes a call by both sides' times, where tuning has them or can take them. Otherwise by the chip's rule."""
     input = offer.layer.input
     if (reason := why_not_there(input)) or always:
         return offer.route(reason)

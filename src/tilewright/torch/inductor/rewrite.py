@@ -84,7 +84,7 @@ class _Rewriter:
             self._refresh(node)
 
     def _takes(self, node: Node, layer: Layer, third: Any) -> bool:
-        """If not, the node keeps the reason, for `report`."""
+        """Whether we run this layer. If not, the node keeps the reason, for `report`."""
         why = layer.why_not_ours(third)
         if not why and not self._always and (by_rule := why_not_faster(layer.input, layer.groups)):
             why = why_slower(node) if is_timed(layer) else by_rule

@@ -26,6 +26,7 @@ from tilewright.records import Record, seen
 from tilewright.runtime import emulation
 from tilewright.runtime.arrays import PyTorch, Signature
 from tilewright.runtime.engines import engine_for
+from tilewright.runtime.memo import remember
 from tilewright.targets import H100
 from tilewright.torch.layer import Layer, call_record
 
@@ -94,7 +95,7 @@ class Site(ABC):
         return sizes, remainders, cudnn_preferences(), _is_deterministic(), precision, emulation.chip, seen.generation
 
     def _bind_graph(self, key: tuple[Any, ...]) -> Binding:
-        """Also binds the graph's other sites whose sizes are now known, so that all their kernels compile at once."""
+        """Binds this site, and the graph's others whose sizes are now known, so that their kernels compile at once."""
         known, (binding, needed) = dict(zip(self._symbols, key[0], strict=True)), self._keep_binding(key)
         for site in [each for each in self._graph.values() if isinstance(each, Site) and each is not self]:
             if known.keys() >= set(site._symbols):
@@ -106,10 +107,7 @@ class Site(ABC):
     def _keep_binding(self, key: tuple[Any, ...]) -> tuple[Binding, list[Needed]]:
         sizes, remainders, *_ = key
         binding, needed = self._bind(self._definition(*sizes), remainders)
-        if len(self._bindings) >= MOST_BINDINGS:
-            self._bindings.clear()
-        self._bindings[key] = binding
-        return binding, needed
+        return remember(self._bindings, key, binding, MOST_BINDINGS), needed
 
     @abstractmethod
     def _bind(self, definition: Any, remainders: Ints) -> tuple[Binding, list[Needed]]:

@@ -38,7 +38,7 @@ def _real(example: Any) -> Any:
 
 
 def why_slower(node: Node) -> str | None:
-    """For a node that is one of PyTorch's convolutions, or its backward."""
+    """Times a convolution's node, or its backward's, on both sides. Says why it stays with PyTorch, if it does."""
     with unset_fake_temporarily(), undeferred(), torch.no_grad():
         arguments = tree_map(_real, map_arg(node.args, value))
         theirs = partial(node.target, *arguments)

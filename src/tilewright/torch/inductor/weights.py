@@ -75,7 +75,7 @@ class WeightBatch:
 
 
 def _described(name: str, example: Any) -> Tensor:
-    """With the sizes of the call that is being compiled."""
+    """A traced tensor, at the sizes of the call that is being compiled."""
     shape, strides = (tuple(int(hint(size)) for size in sizes) for sizes in (example.shape, example.stride()))
     return Tensor(name, checks.dtype_name(example.dtype), shape, strides)
 
@@ -125,7 +125,7 @@ def _jobs_for(node: Node, chip: Chip, layouts: _Layouts) -> Iterator[tuple[int, 
 
 
 def _chip(node: Node) -> Chip | None:
-    """None where the kernel cannot run, since only NVIDIA's chips have been given its tables."""
+    """The chip that would run this call's jobs, if any: only NVIDIA's take the kernel's tables of arguments."""
     engine = None if why_not_there(value(node)) else engine_for(value(node).device.index, emulation.chip)
     return engine.chip if engine and engine.chip.vendor == "nvidia" else None
 
