@@ -120,6 +120,26 @@ def test_the_series_for_functions_that_the_chip_lacks(monkeypatch):
         np.testing.assert_allclose(y, [function(x) for function in functions], rtol=1e-6, atol=5e-7)
 
 
+def test_64_bit_division_uses_every_bit(monkeypatch):
+    pairs = [(7, 2), (2**32 - 1, 3), (2**32, 1), (2**32 + 5, 7), (5, 2**32), (0, 2**40), (2**63 - 1, 2**62 + 1)]
+    generator = np.random.default_rng(0)
+    drawn = generator.integers(2**62, 2**63, (25, 2)) >> generator.integers(0, 63, (25, 2))
+    a, b = np.concatenate([pairs, drawn]).T.copy()
+
+    @tw.jit
+    def divide(chip, a, b, quotients, remainders):
+        lang.grid(1, 32)
+        at = lang.thread_index()
+        quotients.store(at, a.load(at) // b.load(at))
+        remainders.store(at, a.load(at) % b.load(at))
+
+    quotients, remainders = np.empty_like(a), np.empty_like(a)
+    as_binaries(monkeypatch)
+    with tw.emulate("vortex8"):
+        divide(a, b, quotients, remainders)
+    np.testing.assert_array_equal([quotients, remainders], np.divmod(a, b))
+
+
 def unguarded(chip):
     lang.grid(lambda _: 1, 8)
     with lang.when(lang.thread_index() < 3):

@@ -100,6 +100,23 @@ INLINE u64 vx_multiply_high(u64 a, u64 b) {
     return (a >> 32) * (b >> 32) + (inner >> 32) + (outer >> 32);
 }"""
 
+# The chip divides 32 bits, which is enough for any index. Lanes with larger operands go on to long division.
+_DIVIDE = """struct Division { u64 quotient, remainder; };
+INLINE Division vx_divide(u64 a, u64 b) {
+    // Never 0, though b's low word may be.
+    const u32 divisor = u32(b) | u32(b >> 32);
+    Division result{u32(a) / divisor, u32(a) % divisor};
+    if (const Split split{vx_less(0u, u32((a | b) >> 32))}; split.taken) {
+        result = {a, 0};
+        _Pragma("nounroll") for (int bit = 0; bit < 64; bit++) {
+            const u64 rest = result.remainder << 1 | result.quotient >> 63;
+            const bool fits = vx_at_most(b, rest);
+            result = {result.quotient << 1 | fits, vx_select(fits, rest - b, rest)};
+        }
+    }
+    return result;
+}"""
+
 # Both operands of these are cast to their type, which picks the overload.
 _BINARY = {
     "<": "vx_less({a}, {b})",
@@ -132,9 +149,8 @@ _SPELLINGS = {
 _WIDE = {
     "<<": Spelling("vx_shift_left({0}, {1})", _SHIFT.format(name="left", sign="<<")),
     ">>": Spelling("vx_shift_right({0}, {1})", _SHIFT.format(name="right", sign=">>")),
-    # There is no 64-bit division, and no index on this chip needs one.
-    "/": Spelling("i64(u32({0}) / u32({1}))"),
-    "%": Spelling("i64(u32({0}) % u32({1}))"),
+    "/": Spelling("i64(vx_divide({0}, {1}).quotient)", _DIVIDE),
+    "%": Spelling("i64(vx_divide({0}, {1}).remainder)", _DIVIDE),
 }
 
 
