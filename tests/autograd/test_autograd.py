@@ -193,6 +193,14 @@ def test_compiling_with_dynamic_shapes(place, activation):
         check(compiled, exact, leaves(place, (6, 3, 11, 8), (4, 3, 3, 3), (4,), (4,), (4, 1, 1)))
 
 
+def test_dynamo_does_not_look_through_the_imported_modules():
+    """It fails if a module is imported meanwhile."""
+    torch.compiler.reset()
+    explanation = torch._dynamo.explain(lambda x: tw.conv1d(x, x))(torch.ones(1, 1, 3))
+    assert explanation.graph_count == 1
+    assert not [guard.name for guard in explanation.out_guards if "sys" in guard.name and "modules" in guard.name]
+
+
 class Block(torch.nn.Module):
     def __init__(self):
         super().__init__()

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 from support import Place
-from vortex_model import as_binaries
 
 import tilewright as tw
 from tilewright import lang
@@ -35,6 +34,9 @@ def reductions(chip, x, y):
 @pytest.mark.parametrize("where", ["sm80", "gfx90a", "vortex8", "vortex8 binary", GPU])
 def test_reductions(where, dtype, monkeypatch):
     if where.endswith("binary"):
+        # Only here, so that the GPU's tests need no Unicorn.
+        from vortex_model import as_binaries
+
         as_binaries(monkeypatch)
     with Place(where.split()[0]) as place:
         lanes = place.run.chip.lanes if place.run else 32

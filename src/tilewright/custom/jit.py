@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 from tilewright.custom import timing
 from tilewright.custom.calls import Values
 from tilewright.custom.function import Config, KernelFunction
+from tilewright.runtime.arrays import pytorch_for
 from tilewright.targets import named_chip
 from tilewright.targets.toolchains import source_of, toolchain
 
@@ -55,7 +55,7 @@ class JitFunction(KernelFunction):
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> None:
         values = self._gather(*arguments, **keywords)
-        if (torch := sys.modules.get("torch")) and (
+        if (torch := pytorch_for(values)) and (
             torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing()
         ):
             return _through_pytorch(self.identity, values)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from operator import attrgetter
@@ -295,6 +295,19 @@ class PyTorch(ArrayKind):
         # Without cuDNN, PyTorch convolves by matrix products.
         settings = backends.cudnn.conv if flag == "conv" and backends.cudnn.enabled else backends.cuda.matmul
         return "tf32" if settings.fp32_precision == "tf32" else None
+
+
+def pytorch_for(values: Sequence[Any]) -> Any:
+    """The `torch` module if any of the values may be its tensor, and otherwise None.
+
+    Dynamo traces this. It would go through all of `sys.modules` for one look there, and fail if that grew meanwhile.
+    """
+    for value in values:
+        if hasattr(type(value), "__torch_function__"):
+            import torch
+
+            return torch
+    return None
 
 
 _CLASSES = {("numpy", "ndarray"): NumPy, ("cupy", "ndarray"): CuPy, ("torch", "Tensor"): PyTorch}

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright.ops.execute import call
 from tilewright.ops.request import Request
-from tilewright.runtime.arrays import NoStorage
+from tilewright.runtime.arrays import NoStorage, pytorch_for
 
 # From a request to its result.
 Perform = Callable[[Request], Any]
@@ -37,7 +36,7 @@ def _concerns_pytorch(torch: Any, arrays: Sequence[Any]) -> bool:
 def dispatch(request: Request, through_pytorch: Perform) -> Any:
     structure, numbers, arrays, precision = request
     if (
-        (torch := sys.modules.get("torch"))
+        (torch := pytorch_for(arrays))
         and isinstance(arrays[0], torch.Tensor)
         and _concerns_pytorch(torch, arrays)
         # Arrays of mixed kinds go on, to be refused by name.
