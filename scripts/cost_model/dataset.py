@@ -30,7 +30,7 @@ class Row(NamedTuple):
     def plans(self) -> list[list[Plan]]:
         """For each piece, the cost model's choice first."""
         (case,) = problems.read([self.text])
-        return [candidates(piece, H100, uses_store=False) for piece in case.pieces]
+        return [candidates(piece, H100, uses_store=False) for piece in case.operation.pieces_on(case.problem, H100)]
 
 
 def name_of(plan: Plan) -> str:

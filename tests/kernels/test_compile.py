@@ -44,6 +44,12 @@ def upsampling():
     return tw.explain(tw.conv_transpose1d, x, w, stride=8, padding=4)
 
 
+def phases_of_groups(groups, last):
+    gradient, w = Place("host").image(64, 192, 28, 28), torch.empty(192, 192 // groups, 3, 3, dtype=torch.float16)
+    gradient = gradient if last else gradient.contiguous()
+    return tw.explain(tw.grad.conv2d_input, (64, 192, 56, 56), w, gradient, stride=2, padding=1, groups=groups)[:6]
+
+
 def product(a_transposed, b_transposed, depth, *batch):
     place = Place("host")
     a = place.randn(*batch, depth, 8).mT if a_transposed else place.randn(*batch, 8, depth)
@@ -53,6 +59,8 @@ def product(a_transposed, b_transposed, depth, *batch):
 
 FORMS = {
     "3x3": lambda: layer(1, 64, 9, 9, 256, 3, 3),
+    "depthwise phases": lambda: phases_of_groups(192, last=True) + phases_of_groups(192, last=False),
+    "narrow phases": lambda: phases_of_groups(8, last=True) + phases_of_groups(24, last=False),
     "3x3 channels-first": lambda: layer(1, 128, 9, 9, 256, 3, 3, first=True),
     "3-D in bf16": lambda: layer(1, 32, 4, 9, 9, 96, 3, 3, 3, dtype=torch.bfloat16),
     "stem": lambda: layer(1, 3, 20, 20, 64, 7, 7, stride=2, padding=3),

@@ -1,10 +1,13 @@
 """Transposed convolution, and the phases that it is cut into."""
 
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
 from fusion import check_fused, pitched
-from support import Place, channels_first, check_conv
+from nonfinite import check_transposed, plant
+from support import Place, by_kind, channels_first, check_conv, convolution
 
 import tilewright as tw
 
@@ -135,3 +138,37 @@ def test_a_vast_stride_costs_only_its_outputs():
 def test_bad_input(changes, message):
     with pytest.raises(ValueError, match=message):
         tw.conv_transpose2d(**{"input": torch.ones(1, 4, 4, 4), "weight": torch.ones(4, 2, 3, 3)} | changes)
+
+
+# Channels, filters in each group, groups, the input's size, the taps and the window.
+UPSAMPLED = {
+    "depthwise 3x3": (8, 1, 8, (5, 8), (3, 3), {"stride": 2, "padding": 1, "output_padding": 1}),
+    "depthwise 5x5": (6, 1, 6, (4, 9), (5, 5), {"stride": 2, "padding": 2}),
+    "depthwise, one axis": (8, 2, 8, (3, 8), (3, 4), {"stride": (1, 2), "padding": ((0, 2), (3, 0))}),
+    "depthwise 1-D": (3, 1, 3, (24,), (7,), {"stride": 4, "padding": 1, "output_padding": 3}),
+    "depthwise 3-D": (8, 1, 8, (2, 3, 4), (2, 2, 3), {"stride": (1, 2, 2)}),
+    "narrow 3x3": (48, 24, 2, (3, 8), (3, 3), {"stride": 2, "padding": 1, "output_padding": 1}),
+    "narrow, merged": (16, 4, 4, (4, 17), (4, 3), {"stride": 2, "padding": (1, 0)}),
+    "narrow, one axis": (32, 16, 2, (3, 5), (2, 3), {"stride": (2, 1), "padding": (0, 1)}),
+}
+
+
+@pytest.mark.parametrize("first", [False, True], ids=["channels-last", "channels-first"])
+@pytest.mark.parametrize("name", UPSAMPLED)
+def test_the_phases_of_groups_share_one_launch(kernels, name, first, sample):
+    channels, filters, groups, size, taps, window = UPSAMPLED[name]
+    x, w = operands(kernels, 2, channels, size, filters, taps, first)
+    plans = tw.explain(convolution(w, transposed=True), x, w, groups=groups, **window)
+    assert all(plan.problem.upsampling and plan.kernel in name for plan in plans)
+    check_fused(kernels, x, w, groups=groups, **FUSED, **window)
+    for operand, (plan, *_) in enumerate(sample(by_kind(plans)[:4], 2)):
+        spoiled = [x.clone(), w.clone()]
+        plant(spoiled[operand % 2], random.Random(name))
+        check_transposed(*spoiled, lambda _, plan=plan: tw.force(plan.kernel, **plan.config), groups=groups, **window)
+
+
+def test_a_forced_kernel_that_cannot_join_phases_takes_them_apart(kernels):
+    x, w = operands(kernels, 1, 32, (4, 5), 8, (3, 3))
+    with tw.force("portable"):
+        assert not tw.explain(tw.conv_transpose2d, x, w, stride=2, groups=4)[0].problem.upsampling
+        check_fused(kernels, x, w, transposed=True, stride=2, groups=4)

@@ -155,7 +155,13 @@ def test_a_chip_of_one_sm_gets_no_cluster():
         check_conv(*operands)
 
 
-def test_a_second_launch_must_save_more_than_it_costs_the_host():
+def test_a_second_launch_must_save_a_few_microseconds_while_the_gpu_waits_for_the_host():
     plans = tw.explain(tw.conv2d, *layer(1, 512, 6, 384), padding=1)
-    assert min(plans, key=lambda plan: plan.predicted_us).config["splits"] > 1
-    assert plans[0].config["splits"] == 1
+    whole, split = (next(plan for plan in plans if len(plan.steps) == count) for count in (1, 2))
+
+    def splits_win(whole_us, split_us):
+        return sort_key(replace(split, measured_us=split_us)) < sort_key(replace(whole, measured_us=whole_us))
+
+    assert not splits_win(8, 6)
+    assert splits_win(27, 7)
+    assert splits_win(41, 40)

@@ -7,7 +7,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 
+from tilewright.planning.candidates import first_that_runs
+from tilewright.planning.preferences import Forced
 from tilewright.problem import AnyProblem, Problem, Tensor
+from tilewright.problem.phases import upsampled
+from tilewright.targets import Chip
 
 # A call's problem, and the array that it returns: the same memory as the problem's output, perhaps in another shape.
 Described = tuple[Problem, Tensor]
@@ -60,6 +64,12 @@ class Operation:
     def precision_flag(self) -> str:
         """Which of an array library's flags says whether TF32 is allowed."""
         return "conv" if self.rank else "matmul"
+
+    def pieces_on(self, problem: Problem, chip: Chip, forced: Forced | None = None) -> Sequence[AnyProblem]:
+        """The pieces, or the problem whole where it would be cut into phases that one of a chip's kernels can join."""
+        pieces = self.pieces(problem)
+        whole = upsampled(problem) if self.kind.is_transposed and len(pieces) > 1 else None
+        return first_that_runs([[whole], pieces], chip, forced) if whole else pieces
 
     def flops(self, problem: Problem) -> int:
         """Two for each product, as PyTorch counts them. The sizes may be symbols."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -18,11 +18,15 @@ from tilewright.targets.capabilities import array_types
 # An eager call and each further launch, on the slowest host that we measured beside an H100. The fastest took half.
 CALL_US, LAUNCH_US = 19, 9
 
+# The most GPU time that is given up to save a launch. A layer's time on the host is often hidden, or captured.
+MOST_US_FOR_LAUNCH = 3
+
 
 def sort_key(plan: Plan) -> tuple[float, float]:
     """Lower is better. Eager calls come no faster than the host makes them, so on tiny layers launches count."""
-    host_us = CALL_US + LAUNCH_US * (plan.chunks * len(plan.steps) - 1)
-    return max(plan.time_us, host_us), plan.time_us
+    further = plan.chunks * len(plan.steps) - 1
+    waiting_us = max(CALL_US + LAUNCH_US * further - plan.time_us, 0)
+    return plan.time_us + min(waiting_us, MOST_US_FOR_LAUNCH * further), plan.time_us
 
 
 def _plans_of(algorithms: Iterable[Algorithm], problem: AnyProblem, chip: Chip) -> list[Plan]:
@@ -80,6 +84,22 @@ def candidates(problem: AnyProblem, chip: Chip, forced: Forced | None = None, us
             if plan.main.function is algorithm.function and plan.config == winner.config:
                 plans[index] = replace(plan, measured_us=winner.measured_us)
     return sorted(plans, key=lambda plan: (plan.measured_us is None, sort_key(plan)))
+
+
+def first_that_runs(
+    ways: Sequence[Sequence[AnyProblem]], chip: Chip, forced: Forced | None = None
+) -> Sequence[AnyProblem]:
+    """Of some ways to cut a call into pieces: the first that the forced kernel can run, or else that any can.
+
+    Each is judged by its first piece, and some kernel runs the last.
+    """
+    firsts = [rewrites.simplified(_for_chip(way[0], chip)) for way in ways]
+    for way, first in zip(ways, firsts, strict=True):
+        if forced and _forced_plans(replace(forced, is_required=False), first, chip):
+            return way
+    if forced and forced.is_required:
+        return ways[-1]
+    return next((way for way, first in zip(ways[:-1], firsts, strict=False) if _every_plan(first, chip)), ways[-1])
 
 
 def why_unsuitable(algorithm: Algorithm, problem: AnyProblem, chip: Chip) -> str | None:

@@ -52,6 +52,7 @@ def _subject(given: AnyProblem, chip: Chip) -> dict[str, Any]:
         "groups": problem.groups > 1 and problem.groups,
         "fp16_sums": problem.allows_fp16_sums,
         "flipped": problem.flipped,
+        "upsampling": problem.upsampling,
         "rows": problem.weight.rows,
         "interleaved": problem.interleaving and problem.interleaving.phases,
         "gradient_of": isinstance(given, WeightGradient) and _subject(given.layer, chip),

@@ -47,7 +47,8 @@ class Problem:
     batch axes of the same sizes. With `splits`, each sum is left in that many parts, along a last batch axis that only
     the output has. With a `fold`, each tap of the weight stands for so many, whose channels lie side by side. If
     it is `flipped`, the weight's taps count from the last. `structural_padding` only lines up a phase of a transposed
-    convolution, so its zeros are no terms of the sums.
+    convolution, so its zeros are no terms of the sums. With an `upsampling`, the inputs lie so many places apart
+    along each axis. The padding counts those places, and the empty ones between are no terms either.
 
     The output is what the `epilogue` makes of the sums, and zero in any channels that it has beyond K.
     """
@@ -68,6 +69,7 @@ class Problem:
     flipped: bool = False
     interleaving: Interleaving | None = None
     structural_padding: bool = False
+    upsampling: Ints = ()
     fallback: Fallback | None = None
 
     @property

@@ -6,6 +6,8 @@ inputs become one convolution with more filters, if the output's strides allow.
 
 Along a channels-first row the phases alternate in memory, so a launch that wrote only some would cost a read and a
 write of them all. There even phases that see different inputs become one, with zeros for the taps that each lacks.
+
+The phases of a layer with groups cannot be joined so. For those there is `upsampled`, which some kernels take whole.
 """
 
 from __future__ import annotations
@@ -204,3 +206,18 @@ def phases(problem: Problem) -> list[Problem]:
         for chosen in itertools.product(*reached[:axis], _unreached(problem, axis)):
             pieces.append(_bare_epilogue(problem, chosen))
     return sorted(pieces, key=lambda piece: -piece.terms)
+
+
+def upsampled(problem: Problem) -> Problem | None:
+    """All the phases of a strided layer with groups, as one convolution over an input with places between its values.
+
+    None unless each output has a term, and each window begins in the input or its padding.
+    """
+    before = [reach - pad for reach, pad in zip(problem.reach, problem.padding_before, strict=True)]
+    skips_outputs = any(taps < stride for taps, stride in zip(problem.taps, problem.stride, strict=True))
+    if problem.groups == 1 or max(problem.stride) == 1 or max(problem.dilation) > 1 or skips_outputs or min(before) < 0:
+        return None
+    each_axis = zip(problem.output_size, problem.padding_before, problem.input_size, problem.stride, strict=True)
+    after = [max(outputs + pad - (inputs - 1) * stride - 1, 0) for outputs, pad, inputs, stride in each_axis]
+    forward = replace(problem, stride=(1,) * problem.rank, padding=tuple(zip(before, after, strict=True)), flipped=True)
+    return replace(forward, upsampling=problem.stride, structural_padding=True)

@@ -68,12 +68,13 @@ class Case:
 
     @cached_property
     def pieces(self) -> list[AnyProblem]:
-        """What kernels take, in order."""
+        """In order, and with any phases apart."""
         return list(self.operation.pieces(self.problem))
 
     def plans(self, chip: Chip) -> list[list[Plan]]:
         """For each piece, the best first."""
-        return [candidates(piece, chip, preferences.current.forced_for(piece)) for piece in self.pieces]
+        pieces = self.operation.pieces_on(self.problem, chip, (current := preferences.current).forced)
+        return [candidates(piece, chip, current.forced_for(piece)) for piece in pieces]
 
     @property
     def layout(self) -> str:

@@ -1,4 +1,5 @@
 """Direct depthwise convolution, in one to three dimensions, for any type, stride, dilation and multiplier.
+It takes all the phases of a transposed layer at once.
 
 Tiles:    a box for each block (see tiles/direct/boxes.py). Each thread sums a small box of its own, with its
           channels' taps in registers, and reads each of its inputs once. Its vectors run along the channels, or in a
@@ -53,8 +54,12 @@ def _add_rows(
     """Adds the products of `tap_rows` rows of the filter."""
     (across, down, _), table = geometry.sweeps, geometry.table
     add = inner_products.in_fp16 if spec.product.fp16_sums else inner_products.in_fp32
-    line = [(filter, column) for column in range(config.thread_columns) for filter in range(config.thread_filters)]
-    totals = [[sums[*place, row].frozen() for place in line] for row in range(config.thread_rows)]
+    # The sums of one row and one phase have the same taps, and advance together.
+    phases = (range(phase, config.thread_columns, across.factor) for phase in range(across.factor))
+    lines = [[(filter, column) for column in columns for filter in range(config.thread_filters)] for columns in phases]
+    terms = [across.places(column) for column in range(config.thread_columns)]
+    each_line = list(itertools.product(range(config.thread_rows), lines))
+    totals = [[sums[*place, row].frozen() for place in line] for row, line in each_line]
 
     @cache
     def taps(row: int) -> list[tuple[Value, ...]]:
@@ -63,12 +68,13 @@ def _add_rows(
 
     for input_row in range(geometry.input_rows):
         values = _read_row(geometry, config, inputs_at + geometry.patch.memory.offset((0, 0, input_row)))
-        seen = [values[filter][column * across.spacing :][: across.taps] for filter, column in line]
-        for row in range(config.thread_rows):
-            if 0 <= (tap_row := input_row - row * down.spacing) < geometry.tap_rows:
-                totals[row] = add(totals[row], seen, [taps(tap_row)[filter] for filter, _ in line])
-    for row, values_of_row in enumerate(totals):
-        for place, total in zip(line, values_of_row, strict=True):
+        for index, (row, line) in enumerate(each_line):
+            if 0 <= (tap_row := down.tap_at(row, input_row)) < geometry.tap_rows:
+                seen = [[values[filter][place] for place in terms[column].values()] for filter, column in line]
+                weights = [[taps(tap_row)[filter][tap] for tap in terms[column]] for filter, column in line]
+                totals[index] = add(totals[index], seen, weights)
+    for (row, line), own in zip(each_line, totals, strict=True):
+        for place, total in zip(line, own, strict=True):
             sums[*place, row].set(total)
 
 
@@ -88,7 +94,7 @@ def _multiply(spec: KernelSpec, geometry: Geometry, config: Config, inputs_at: V
     return runs
 
 
-@algorithm(configs, work, Fprop(), specialist=True)
+@algorithm(configs, work, Fprop(takes_upsampled=True), specialist=True)
 def depthwise(spec: KernelSpec, config: Config, chip: Chip) -> None:
     geometry = Geometry(spec, config, chip)
     block, patch, table, along = BoxBlock(spec, geometry, chip), geometry.patch.memory, geometry.table, geometry.along
@@ -97,7 +103,7 @@ def depthwise(spec: KernelSpec, config: Config, chip: Chip) -> None:
     worker, workers = minimum(thread_index(), math.prod(geometry.workers) - 1), geometry.workers
     own = digits(worker, workers[along:] + workers[:along])
     origin = [own[axis - along] * side for axis, side in enumerate(geometry.tile)]
-    corner = [origin[CHANNELS], *(at * sweep.spacing for at, sweep in zip(origin[1:], geometry.sweeps, strict=False))]
+    corner = [origin[CHANNELS], *(sweep.start(at) for at, sweep in zip(origin[1:], geometry.sweeps, strict=False))]
 
     block.start_loads()
     for buffer, box in block:

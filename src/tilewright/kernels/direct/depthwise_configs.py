@@ -35,6 +35,8 @@ _THREAD_TILES = {
                (2, 8, 1), (1, 3, 1)],
     COLUMNS: [(1, 8, 7), (1, 8, 4), (1, 8, 2), (1, 4, 7), (1, 4, 4), (1, 16, 1), (1, 8, 1), (1, 3, 1)],
 }  # fmt: skip
+# An upsampled layer has few inputs to hold, and so has room for these too.
+_UPSAMPLED_TILES = {CHANNELS: [(4, 4, 4), (8, 4, 2)], COLUMNS: []}
 _BLOCK_FILTERS = {CHANNELS: (8, 16, 32, 48, 64, 128), COLUMNS: (1, 2, 4, 8, 16, 32, 64)}
 _THREADS_ACROSS, _THREADS_DOWN = (1, 2, 4, 7, 8, 14, 16, 32, 64, 128), (1, 2, 4, 7, 8)
 
@@ -61,12 +63,11 @@ class Geometry(BoxGeometry):
         self.sweeps = three_sweeps(spec.window)
         across, down, _ = self.sweeps
         self.tap_rows = down.taps if across.taps * down.taps <= MAX_UNROLLED_TAPS[chip.vendor] else 1
-        self.input_rows = (config.thread_rows - 1) * down.spacing + self.tap_rows
+        self.input_rows = down.span(config.thread_rows) - (down.taps - self.tap_rows)
         self.input_columns = config.lead + across.span(config.thread_columns)
         # How a thread's reads along the patch's lines are aligned.
-        self.read_width = math.gcd(
-            VECTOR_BYTES // spec.itemsize, self.tile[self.along] * (across.spacing if self.along == COLUMNS else 1)
-        )
+        step = across.start(config.thread_columns) if self.along == COLUMNS else config.thread_filters
+        self.read_width = math.gcd(VECTOR_BYTES // spec.itemsize, step)
 
         run = column_run(spec.input, config.columns)
         whole = max(run, self.read_width if self.along == COLUMNS else 1)
@@ -85,7 +86,8 @@ class Geometry(BoxGeometry):
     @property
     def products(self) -> int:
         """Those of one thread that are unrolled."""
-        return math.prod(self.tile) * self.sweeps[0].taps * self.tap_rows
+        phases = math.prod(sweep.factor for sweep in self.sweeps)
+        return math.prod(self.tile) * self.sweeps[0].taps * self.tap_rows // phases
 
 
 def _vector_axis(spec: KernelSpec) -> int:
@@ -108,10 +110,12 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
         or spec.window.taps[-1] > MAX_ROW_TAPS
     ):
         raise Unsuitable(f"a filter of {spec.window.taps} is too large for it")
-    along = _vector_axis(spec)
+    along, (across, down, deep) = _vector_axis(spec), three_sweeps(spec.window)
+    if deep.factor > 1 or (down.factor > 1 and across.taps * down.taps > MAX_UNROLLED_TAPS[chip.vendor]):
+        raise Unsuitable("it takes phases together only along the axes whose taps it unrolls")
     width, height, *_ = *common.extents(problem), 1
-    for tile in _THREAD_TILES[along]:
-        if tile[2] > height:
+    for tile in _THREAD_TILES[along] + (_UPSAMPLED_TILES[along] if problem.upsampling else []):
+        if tile[2] > height or tile[1] % across.factor or tile[2] % down.factor:
             continue
         sides = (
             common.least_wasteful(_BLOCK_FILTERS[along], problem.filters),

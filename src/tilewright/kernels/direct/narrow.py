@@ -1,9 +1,10 @@
 """Groups of up to 32 channels on the tensor cores, in two dimensions, with the filters in registers.
 
-Narrower groups are merged side by side into block-diagonal ones.
+Narrower groups are merged side by side into block-diagonal ones. It takes the phases of a transposed layer with a
+stride of 2 at once.
 
-Tiles:    a box of a few groups for each block, 16 columns wide. Each warp has 16 of one group's filters, and streams
-          down the patch: each row that it fetches serves every row of the filter.
+Tiles:    a box of a few groups for each block, with 16 columns of each phase. Each warp has 16 of one group's filters,
+          and streams down the patch: each row that it fetches serves every row of the filter.
 Memory:   the patch, pixel by pixel, and that of the next sample. The filters come straight from global memory.
 Barriers: one after each sample's copies, and two more if the sums leave through the patch's memory.
 """
@@ -80,7 +81,9 @@ class Geometry(BoxGeometry):
         memory = SharedBox(spec.input.type, sizes, CHANNELS, staggered=COLUMNS, parted=across.spacing % 2 == 0)
         self.patch = Patch(spec.input, memory, self.groups * self.group_warps * chip.lanes, run, config.lead, 1)
         self.filter_registers = 4 * math.prod(spec.window.taps) * ceil_div(self.channels, SIDE)
-        registers = self.filter_registers + config.rows * SIDE * SIDE // chip.lanes + 56 + 24 * (across.spacing > 1)
+        registers = (
+            self.filter_registers + config.rows * config.columns * SIDE // chip.lanes + 56 + 24 * (across.spacing > 1)
+        )
         self.fit(spec, config, config.samples, registers + 8 * (config.samples > 1), chip)
 
 
@@ -102,13 +105,16 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
     channels, filters = merged * problem.channels, merged * problem.group_filters
     if channels % SQUARE or filters % RUN or max(channels, filters) > MOST_CHANNELS:
         raise Unsuitable(f"its groups cannot be packed to a multiple of {SQUARE} channels, up to {MOST_CHANNELS}")
+    across, down = sweeps(spec.window)
+    if max(across.factor, down.factor) > 2:
+        raise Unsuitable("it has registers for only two phases along each axis")
     sizes = (
         common.least_wasteful((1, 2, 3, 4, 8), ceil_div(problem.groups, merged)),
-        common.least_wasteful((2, 4, 7, 8), common.extents(problem)[1]),
+        common.least_wasteful((2, 4) if problem.upsampling else (2, 4, 7, 8), common.extents(problem)[1]),
     )
-    lead = input_lead(problem, SIDE)
+    lead = input_lead(problem, columns := SIDE * across.factor)
     for groups, rows, samples in itertools.product(*sizes, common.sample_counts(problem, chip)):
-        config = Config(groups * filters, SIDE, rows, lead, samples, merged)
+        config = Config(groups * filters, columns, rows, lead, samples, merged)
         geometry = Geometry(spec, config, chip)
         if geometry.filter_registers <= MOST_FILTER_REGISTERS and common.fits(problem, geometry):
             yield config
@@ -120,9 +126,10 @@ def packing(problem: Problem, config: Config, chip: Chip) -> Packing | None:
 
 def work(problem: Problem, config: Config, chip: Chip) -> BoxWork:
     geometry = Geometry(spec_of(problem), config, chip)
-    fetches = geometry.patch.memory.sizes[-1] * problem.taps[-1] * ceil_div(geometry.channels, SIDE)
-    words, stores = geometry.filter_registers, 2 * config.rows
-    products = config.rows * words / 4
+    across, down = sweeps(spec_of(problem).window)
+    fetches = geometry.patch.memory.sizes[-1] * across.span(across.factor) * ceil_div(geometry.channels, SIDE)
+    words, stores = geometry.filter_registers, 2 * config.rows * across.factor
+    products = config.rows * words / 4 / down.factor
     return common.work(problem, geometry, chip, 0, 4 * fetches, products, filter_loads=words, direct_stores=stores)
 
 
@@ -165,21 +172,23 @@ def _multiply(
     geometry, instruction = Geometry(spec, config, chip), warp_instruction(chip, spec.product.types)
     patch, (across, down) = geometry.patch.memory, sweeps(spec.window)
     source_row, source_chunk = instruction.a_source(thread_index() % chip.lanes)
-    sums = [Registers("sums", f32, instruction.registers) for _ in range(config.rows)]
-    clear(sums)
+    each_product = itertools.product(range(config.rows), range(across.factor))
+    sums = {(row, phase): Registers("sums", f32, instruction.registers) for row, phase in each_product}
+    clear(list(sums.values()))
     for channel in range(0, geometry.channels, SIDE):
         # Past the group's last channel the filters are zeros, and the square before is fetched again.
         own = channel + source_chunk * (SQUARE if channel + SQUARE < geometry.channels else 0)
         inputs_at = patch.around(first_channel, (own, source_row * across.spacing))
-        for input_row, column in itertools.product(range(patch.sizes[-1]), range(across.taps)):
+        for input_row, column in itertools.product(range(patch.sizes[-1]), range(across.span(across.factor))):
             inputs = instruction.fetch(inputs_at((0, config.lead + column, input_row)))
-            for row in range(config.rows):
-                if 0 <= (tap_row := input_row - row * down.spacing) < down.taps:
-                    instruction.multiply(sums[row], inputs, filters[channel, column, tap_row])
+            for (row, phase), own_sums in sums.items():
+                if (tap := (channel, across.tap_at(phase, column), down.tap_at(row, input_row))) in filters:
+                    instruction.multiply(own_sums, inputs, filters[tap])
 
     runs: dict[tuple[int, ...], list[Value]] = {}
-    for (row, registers), index in itertools.product(enumerate(sums), range(instruction.registers)):
-        runs.setdefault((0, instruction.register_offset(index)[0], row), []).append(registers[index])
+    for (row, phase), index in itertools.product(sums, range(instruction.registers)):
+        column = instruction.register_offset(index)[0] * across.factor + phase
+        runs.setdefault((0, column, row), []).append(sums[row, phase][index])
     return runs
 
 
@@ -188,7 +197,7 @@ def adds_zero_terms(problem: Problem, config: Config) -> bool:
     return config.merged > 1 or problem.channels % SIDE != 0
 
 
-@algorithm(configs, work, Fprop(packing, adds_zero_terms=adds_zero_terms))
+@algorithm(configs, work, Fprop(packing, adds_zero_terms=adds_zero_terms, takes_upsampled=True))
 def narrow(spec: KernelSpec, config: Config, chip: Chip) -> None:
     block = BoxBlock(spec, geometry := Geometry(spec, config, chip), chip)
     patch, box_filter = geometry.patch.memory, block.first.first[CHANNELS]
@@ -204,5 +213,5 @@ def narrow(spec: KernelSpec, config: Config, chip: Chip) -> None:
     filters = _load_filters(spec, geometry, box_filter + first_filter, remaining, lane_row, lane_column)
     for buffer, box in block:
         runs = _multiply(spec, config, chip, buffer + patch.offset((group * geometry.channels,)), filters)
-        origin = first_filter + lane_column // 2 * RUN, lane_row, constant(0, i32)
+        origin = first_filter + lane_column // 2 * RUN, lane_row * spec.window.factors[0], constant(0, i32)
         block.store(buffer, box, origin, runs, Reach(CHANNELS, RUN), filter_stop)

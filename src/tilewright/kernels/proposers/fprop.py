@@ -61,10 +61,13 @@ class Fprop:
     view: Callable[[Problem], Problem] = lambda problem: problem
     adds_zero_terms: Callable[[Problem, Any], bool] = never
     skips_terms: Callable[[Problem, Any], bool] = never
+    takes_upsampled: bool = False
 
     takes = Problem
 
     def plans(self, algorithm: Algorithm, problem: Problem, chip: Chip) -> list[Plan]:
+        if problem.upsampling and not self.takes_upsampled:
+            raise Unsuitable("it takes a transposed layer only a phase at a time")
         counts, most_bytes = _packed_group_counts(problem), problem.weight.bytes + MAX_GROWTH_BYTES
         plans = in_any_way([partial(self._whole_and_split, algorithm, problem, count, chip) for count in counts])
         return [plan for plan in plans if plan.main.problem.weight.bytes <= most_bytes]

@@ -121,7 +121,9 @@ def _prepare(
 ) -> Prepared:
     (problem, result), (operation, names, *_) = describe(structure, signatures, precision), structure
     kind, device = signatures[0][:2]
-    engine, pieces = engine_for(kind.gpu(device), emulated), operation.pieces(problem) if result.size else []
+    engine, pieces = engine_for(kind.gpu(device), emulated), []
+    if result.size:
+        pieces = operation.pieces_on(problem, engine.chip, prefs.forced) if engine else operation.pieces(problem)
     if isinstance(engine, GpuEngine) and engine.chip.vendor == "amd":
         amd_selftest.check(engine, kind, device)
     kernel_calls = [KernelCall(piece, kind, device, engine, prefs) for piece in pieces] if engine else []
@@ -199,7 +201,8 @@ def plans(structure: Structure, arrays: Arrays, precision: str | None) -> list[P
     problem, result = describe(structure, signatures, _precision(operation, arrays[0], precision))
     if not result.size:
         return []
-    (kind, device, *_), piece = signatures[0], operation.pieces(problem)[0]
+    kind, device, *_ = signatures[0]
     prefs = preferences.current.deterministic if kind.is_deterministic() else preferences.current
-    engine = engine_for(kind.gpu(device), emulation.chip)
-    return candidates(piece, engine.chip if engine else H100, prefs.forced_for(piece), prefs.uses_store)
+    chip = engine.chip if (engine := engine_for(kind.gpu(device), emulation.chip)) else H100
+    piece = operation.pieces_on(problem, chip, prefs.forced)[0]
+    return candidates(piece, chip, prefs.forced_for(piece), prefs.uses_store)

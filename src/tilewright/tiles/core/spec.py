@@ -27,17 +27,26 @@ THIN_CHANNELS = 16
 @hashed_once
 @dataclass(frozen=True)
 class WindowSpec:
-    """How the filter slides over the input, and the type that holds a position."""
+    """How the filter slides over the input, and the type that holds a position.
+
+    If the input is upsampled, each axis has the factor, and the remainder that it leaves of the padding before.
+    """
 
     taps: Ints
     stride: Ints
     dilation: Ints
     padding_mode: str
     index_type: Type
+    upsampling: tuple[tuple[int, int], ...] = ()
 
     @property
     def rank(self) -> int:
         return len(self.taps)
+
+    @property
+    def factors(self) -> Ints:
+        """Those of the upsampling, the fastest axis first."""
+        return tuple(factor for factor, _ in self.upsampling[::-1]) or (1,) * self.rank
 
 
 @dataclass(frozen=True)
@@ -172,6 +181,12 @@ def _index_type(problem: Problem) -> Type:
     return i64 if largest >= NARROW_LIMIT else _index_type(problem.layer) if isinstance(problem, WgradGemm) else i32
 
 
+def _window_spec(problem: Problem) -> WindowSpec:
+    factors = zip(problem.upsampling, problem.padding_before, strict=False)
+    sliding = problem.taps, problem.stride, problem.dilation, problem.padding_mode
+    return WindowSpec(*sliding, _index_type(problem), tuple((factor, pad % factor) for factor, pad in factors))
+
+
 def _output_spec(problem: Problem, group_filters: int) -> OutputSpec:
     epilogue = problem.epilogue
     return OutputSpec.of(
@@ -202,7 +217,7 @@ def _product_spec(problem: Problem) -> ProductSpec:
 def spec_of(problem: Problem) -> KernelSpec:
     group = (problem.channels, problem.group_filters) if problem.groups > 1 else None
     (channels, filters), layer = group or (0, 0), problem.layer if isinstance(problem, WgradGemm) else None
-    window = WindowSpec(problem.taps, problem.stride, problem.dilation, problem.padding_mode, _index_type(problem))
+    window = _window_spec(problem)
     thin_channels = problem.channels if problem.channels <= THIN_CHANNELS and not group else None
     stored = {"stored_taps": problem.weight.shape[2:], "flipped": problem.flipped, "interleaving": problem.interleaving}
     panel_rows = math.gcd(layer.channels if any(layer.reach) else 0, wgmma.ROWS) if layer else None

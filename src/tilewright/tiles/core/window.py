@@ -34,7 +34,7 @@ class Window:
         def declare(name: str, values: Callable[[Problem], Sequence[int]]) -> list[Value]:
             return per_dimension(name, spec.rank, values, parameter, spec.index_type)
 
-        self._mode = spec.padding_mode
+        self._mode, self._factors = spec.padding_mode, spec.factors
         self.input_size = declare("input", lambda problem: problem.input_size)
         self.taps = declare("taps", lambda problem: problem.taps)
         self.stride = declare("stride", lambda problem: problem.stride)
@@ -48,6 +48,9 @@ class Window:
     def resolve(self, axis: int, at: Value) -> tuple[Value, Value | bool]:
         """The input index that stands for a padded one, and whether there is one. If there is, it is in bounds."""
         size = self.input_size[axis]
+        if (factor := self._factors[axis]) > 1:
+            index = maximum(at, 0) // factor
+            return index, (index * factor == at) & (index < size)
         if self._mode == "zeros":
             return at, (at >= 0) & (at < size)
         if self._mode == "reflect":

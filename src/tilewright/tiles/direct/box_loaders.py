@@ -25,12 +25,13 @@ def column_run(spec: InputSpec, columns: int) -> int:
     sweep = sweeps(spec.window)[0]
     if spec.along != "rows" or spec.window.padding_mode != "zeros" or not sweep.is_dense:
         return 1
-    return math.gcd(spec.row_run_bytes // spec.type.bytes, columns * sweep.stride)
+    return math.gcd(spec.row_run_bytes // spec.type.bytes, sweep.start(columns))
 
 
 def input_lead(problem: Problem, columns: int) -> int:
     """The unused columns that bring the start of a patch of the input to a whole vector."""
-    return -problem.padding_before[-1] % column_run(spec_of(problem).input, columns)
+    spec = spec_of(problem).input
+    return -(problem.padding_before[-1] // spec.window.factors[0]) % column_run(spec, columns)
 
 
 def _evenly_spaced(first: Int, count: Int, stride: Value) -> Locate:
@@ -72,7 +73,8 @@ class Patch:
 
         def spatial(axis: int, sweep: Sweep) -> Locate:
             lead = 0 if axis else self._lead * sweep.dilation
-            corner = box.first[1 + axis] * sweep.stride - input.window.padding[axis] - lead
+            first, padding = box.first[1 + axis] * sweep.stride, input.window.padding[axis]
+            corner = first // sweep.factor - padding // sweep.factor - lead
             if spec.window.padding_mode == "zeros" and sweep.is_dense:
                 return _evenly_spaced(corner, input.window.input_size[axis], input.spatial[axis])
             return lambda index, distance: input.along(axis, corner + sweep.distance(index + distance))

@@ -4,6 +4,14 @@ Every tuple here has the channels first, and then the spatial axes from the fast
 
 With a dilation, a box takes only every `gap`-th output. Those see the same inputs, so its patch has no holes, and the
 kernel multiplies as if there were no dilation. Likewise a stride longer than the filter becomes the filter's length.
+
+An upsampled input's patch has only its real values. A box starts at a multiple of the factor, so which taps meet those
+is known for each of its outputs while tracing. With 3 taps, a factor of 2 and padding of 1:
+
+    output             0      1      2      3
+    tap 0 reads place         0             1
+    tap 1              0             1
+    tap 2                     1             2
 """
 
 from __future__ import annotations
@@ -12,12 +20,16 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import repeat
+from typing import TypeVar
 
 from tilewright.lang import Value, block_index, parameter, thread_index
 from tilewright.problem import Ints, Problem, ceil_div
 from tilewright.tiles.core.divide import Divisor, unravel
 from tilewright.tiles.core.settings import SameBits
 from tilewright.tiles.core.spec import WindowSpec, spec_of
+
+Whole = TypeVar("Whole", int, Value)
 
 
 @dataclass(frozen=True)
@@ -37,6 +49,9 @@ class Sweep:
     taps: int
     stride: int
     dilation: int
+    # As in a window's `upsampling`.
+    factor: int = 1
+    remainder: int = 0
 
     @property
     def gap(self) -> int:
@@ -53,7 +68,20 @@ class Sweep:
         return self.dilation == 1 and self.stride <= self.taps
 
     def span(self, outputs: int) -> int:
-        return (outputs - 1) * self.spacing + self.taps
+        return ((outputs - 1) * self.spacing + self.taps - 1 - self.remainder) // self.factor + 1
+
+    def start(self, output: Whole) -> Whole:
+        """Where in the patch the windows from this output on begin. It is a multiple of the factor."""
+        return output * self.spacing // self.factor
+
+    def places(self, output: int) -> dict[int, int]:
+        """For each tap that is a term of this output, the place in the patch that it reads."""
+        each_tap = (divmod(output * self.spacing + tap - self.remainder, self.factor) for tap in range(self.taps))
+        return {tap: place for tap, (place, between) in enumerate(each_tap) if not between}
+
+    def tap_at(self, output: int, place: int) -> int:
+        """The tap with which an output would read a place. It may lie outside the filter."""
+        return place * self.factor + self.remainder - output * self.spacing
 
     def distance(self, place: Value) -> Value:
         """In the input, from the patch's first place."""
@@ -64,7 +92,8 @@ class Sweep:
 
 @lru_cache(maxsize=256)
 def sweeps(window: WindowSpec) -> list[Sweep]:
-    return [Sweep(*each) for each in zip(window.taps, window.stride, window.dilation, strict=True)][::-1]
+    each_axis = zip(window.taps, window.stride, window.dilation, window.upsampling or repeat((1, 0)), strict=False)
+    return [Sweep(taps, stride, dilation, *upsampling) for taps, stride, dilation, upsampling in each_axis][::-1]
 
 
 def three_sweeps(window: WindowSpec) -> list[Sweep]:

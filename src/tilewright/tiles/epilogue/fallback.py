@@ -11,6 +11,8 @@ term for each output.
 from __future__ import annotations
 
 import functools
+import itertools
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -94,12 +96,13 @@ def each_sum(sums: Sums) -> Iterator[tuple[Value, list[Int]]]:
 
 
 def are_suspect(fallback: FallbackSpec, sums: Sums, reach: Reach) -> Value:
-    """One sum tells for all that an input reaches, and a weight reaches all its filter's."""
+    """One sum tells for all that an input reaches, and a weight reaches all its filter's in one phase."""
+    phases = fallback.layer.window.factors if fallback.layer.window.upsampling else itertools.repeat(1)
     screened = [
         value
         for place, value in sums.items()
         if (fallback.adds_zero_terms and place[reach.axis] % reach.length == 0)
-        or (fallback.structural_padding and not any(place[1:]))
+        or (fallback.structural_padding and all(map(operator.lt, place[1:], phases)))
     ]
     return _any_nonfinite(screened)
 

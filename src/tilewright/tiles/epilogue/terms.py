@@ -112,7 +112,7 @@ class OutputTerms(_Terms):
         window, meets = self._input.window, []
         for axis, corner in enumerate(window.corner(position)):
             last = corner + (window.taps[axis] - 1) * window.dilation[axis]
-            meets.append((corner < 0) | (last >= window.input_size[axis]))
+            meets.append((corner < 0) | (last >= window.input_size[axis] * self._spec.window.factors[axis]))
         return functools.reduce(operator.or_, meets)
 
 

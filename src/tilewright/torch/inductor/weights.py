@@ -90,7 +90,7 @@ class _Layouts:
         structure, _, tensors, precision = op_call.request([first, weight], out)
         if (key := (structure, *tensors, precision, chip)) not in self._launches:
             problem, _ = call.describe_tensors(structure, {each.name: each for each in tensors}, precision)
-            pieces = op_call.operation.pieces(problem)
+            pieces = op_call.operation.pieces_on(problem, chip)
             self._launches[key] = sum(len(candidates(each, chip, uses_store=False)[0].steps) for each in pieces)
         return self._launches[key]
 
