@@ -29,7 +29,7 @@ def score(row: Row, timings: list[dict[str, float]]) -> Score:
         timed = [replace(plan, measured_us=times[name]) for plan in plans if (name := name_of(plan)) in times]
         pair = timed[0], min(timed, key=sort_key)
         on_gpu.append([plan.time_us for plan in pair])
-        differ = len({plan.chunks * len(plan.steps) for plan in pair}) > 1
+        differ = len({plan.launch_count for plan in pair}) > 1
         counted.append([sort_key(plan)[0] for plan in pair] if differ else on_gpu[-1])
         is_timed &= name_of(plans[0]) in times
     ratios = (sum(ours for ours, _ in pairs) / sum(best for _, best in pairs) for pairs in (counted, on_gpu))

@@ -10,11 +10,13 @@ from support import ROOT, Place, by_kind, channels_first, convolution
 
 import tilewright as tw
 from tilewright.cli import problems
+from tilewright.ops.execute import call
 from tilewright.planning.candidates import candidates
 from tilewright.runtime import binaries
 from tilewright.targets import H100, named_chip
 from tilewright.targets.nvidia import compiler
 from tilewright.targets.toolchains import source_of
+from tilewright.torch.layer import Layer
 
 pytestmark = pytest.mark.nvrtc
 
@@ -44,6 +46,14 @@ def upsampling():
     return tw.explain(tw.conv_transpose1d, x, w, stride=8, padding=4)
 
 
+def weight_and_bias(channels, filters, taps, groups=1):
+    x, gradient = (torch.empty(64, 56, 56, each, dtype=torch.bfloat16).movedim(-1, 1) for each in (channels, filters))
+    weight, ones = x.new_empty(filters, channels // groups, taps, taps), [1, 1]
+    both = Layer(x, weight, ones, [taps // 2] * 2, ones, False, [0, 0], groups).weight_and_bias_call(last=True)
+    structure, _, arrays, _ = both.request([gradient, x])
+    return call.plans(structure, arrays, None)[:6]
+
+
 def phases_of_groups(groups, last):
     gradient, w = Place("host").image(64, 192, 28, 28), torch.empty(192, 192 // groups, 3, 3, dtype=torch.float16)
     gradient = gradient if last else gradient.contiguous()
@@ -59,6 +69,8 @@ def product(a_transposed, b_transposed, depth, *batch):
 
 FORMS = {
     "3x3": lambda: layer(1, 64, 9, 9, 256, 3, 3),
+    "bias gradient by TMA": lambda: weight_and_bias(256, 512, 3) + weight_and_bias(64, 256, 1),
+    "bias gradient by patches": lambda: weight_and_bias(32, 32, 3) + weight_and_bias(96, 96, 7, groups=96),
     "depthwise phases": lambda: phases_of_groups(192, last=True) + phases_of_groups(192, last=False),
     "narrow phases": lambda: phases_of_groups(8, last=True) + phases_of_groups(24, last=False),
     "3x3 channels-first": lambda: layer(1, 128, 9, 9, 256, 3, 3, first=True),

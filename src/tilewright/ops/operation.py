@@ -20,12 +20,14 @@ RANKS = 1, 2, 3
 
 
 class OpKind(Enum):
-    """What an operation computes. Each value gives the public name for a count of spatial dimensions."""
+    """What an operation computes. Each value gives the name for a count of spatial dimensions."""
 
     FPROP = "conv{}d"
     TRANSPOSED = "conv_transpose{}d"
     DGRAD = "conv{}d_input"
     WGRAD = "conv{}d_weight"
+    # Not public. Its flat result has the weight's gradient, in the order that `out_layout` names, and then the bias's.
+    WGRAD_AND_BIAS = "conv{}d_weight_and_bias"
     MATMUL = "matmul"
 
     def named(self, rank: int) -> str:
@@ -38,7 +40,11 @@ class OpKind(Enum):
 
     @property
     def is_gradient(self) -> bool:
-        return self in (OpKind.DGRAD, OpKind.WGRAD)
+        return self is OpKind.DGRAD or self.is_wgrad
+
+    @property
+    def is_wgrad(self) -> bool:
+        return self in (OpKind.WGRAD, OpKind.WGRAD_AND_BIAS)
 
 
 @dataclass(eq=False)

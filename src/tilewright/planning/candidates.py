@@ -24,7 +24,7 @@ MOST_US_FOR_LAUNCH = 3
 
 def sort_key(plan: Plan) -> tuple[float, float]:
     """Lower is better. Eager calls come no faster than the host makes them, so on tiny layers launches count."""
-    further = plan.chunks * len(plan.steps) - 1
+    further = plan.launch_count - 1
     waiting_us = max(CALL_US + LAUNCH_US * further - plan.time_us, 0)
     return plan.time_us + min(waiting_us, MOST_US_FOR_LAUNCH * further), plan.time_us
 

@@ -116,5 +116,5 @@ def with_predictions(plans: Sequence[Plan], chip: Chip) -> list[Plan]:
     if chip.target != "sm90":
         return [replace(plan, predicted_us=plan.estimated_us()) for plan in plans]
     found = [*map(features, plans)]
-    each_plan = zip(plans, found, log_factors(found).tolist(), strict=True)
-    return [replace(plan, predicted_us=own["estimated_us"] * math.exp(log)) for plan, own, log in each_plan]
+    times_us = (own["estimated_us"] * math.exp(log) for own, log in zip(found, log_factors(found), strict=True))
+    return [replace(plan, predicted_us=us + plan.last_steps_us()) for plan, us in zip(plans, times_us, strict=True)]

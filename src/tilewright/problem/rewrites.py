@@ -10,7 +10,7 @@ from functools import lru_cache
 from tilewright.problem import NO_EPILOGUE, Problem, Tensor, channels_last, merged, row_major, sum_dtype
 from tilewright.problem.wgrad import AnyProblem, WeightGradient
 
-PARTS = "partial_sums"
+PARTS, BIAS_PARTS = "partial_sums", "partial_bias"
 
 
 def _by_pixel(problem: Problem) -> list[Tensor]:
@@ -62,7 +62,8 @@ def _whole_window_as_pointwise(problem: WeightGradient) -> WeightGradient:
     if (product := _whole_window_as_product(problem.layer)).rank:
         return problem
     input, weight, output = (each.with_axes(*each.axes, each.axes[0]).sliced(2, 0, 1) for each in product.operands)
-    return WeightGradient.of(Problem(input, weight, output, (1,), ((0, 0),), (1,), allows_tf32=product.allows_tf32))
+    layer = Problem(input, weight, output, (1,), ((0, 0),), (1,), allows_tf32=product.allows_tf32)
+    return WeightGradient.of(layer, problem.sums_bias)
 
 
 def _with_fewer_batch_axes(problem: Problem) -> Problem:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from tilewright.ops.describe import OPERATIONS, checks, window
+from tilewright.ops.describe import OPERATIONS, checks, operation_for, window
 from tilewright.ops.execute.call import Prepared
 from tilewright.ops.execute.kernel_call import KernelCall
 from tilewright.ops.op_call import OpCall
@@ -48,6 +48,16 @@ class Layer:
     @property
     def op_call(self) -> OpCall:
         return OpCall(OPERATIONS[self.name], DEFAULTS | self.window)
+
+    def weight_and_bias_call(self, last: bool) -> OpCall | None:
+        """One call for both their gradients, where its kernel would usually sum the bias's on its way.
+
+        It takes the output's gradient and the input, which have their channels `last` or first.
+        """
+        if self.transposed or self.input.itemsize != 2 or not (last or self.groups > 1):
+            return None
+        options = DEFAULTS | self.window | {"size": tuple(self.weight.shape), "out_layout": "NHWC" if last else "NCHW"}
+        return OpCall(operation_for(OpKind.WGRAD_AND_BIAS, self.weight.dim() - 2), options)
 
     def why_no_problem(self, *others: Any) -> str | None:
         input, tensors = self.input, [self.input, self.weight, *(each for each in others if each is not None)]
@@ -103,7 +113,9 @@ def call_record(op_call: OpCall, prepared: Prepared, tensors: Sequence[Any], sto
     """The record of a call in a compiled graph, from its two operands and its output."""
     operation, problem, (first, second, out) = op_call.operation, prepared.problem, tensors
     # A gradient's record has the input and the weight of its layer.
-    layer = {OpKind.DGRAD: (out, second), OpKind.WGRAD: (second, out)}.get(operation.kind, (first, second))
+    layer = (
+        (second, problem.weight) if operation.kind.is_wgrad else (out if operation.kind.is_gradient else first, second)
+    )
     terms = "shift", "alpha", "bias", "residual", "activation"
     padding = [] if problem.padding_mode == "zeros" else [f"{problem.padding_mode} padding"]
     record = Record(
@@ -172,3 +184,9 @@ def why_not_ours(*tensors: Any) -> str | None:
 
 def dense_result(shape: Sequence[int], last: bool) -> Tensor:
     return Tensor.dense("result", "uint8", tuple(shape), (channels_last if last else row_major)(len(shape)))
+
+
+def weight_and_bias(flat: Any, weight: Tensor) -> tuple[Any, Any]:
+    """Parts the result of `weight_and_bias_call`. The bias's is copied, so that the two share no memory: by a
+    product, since Inductor would drop a `clone`."""
+    return flat.as_strided(weight.shape, weight.strides), flat[-weight.shape[0] :] * 1

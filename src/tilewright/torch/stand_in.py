@@ -73,8 +73,8 @@ def _computed(op_call: OpCall, problem: Problem, tensors: Tensors, shape: Any) -
 
 def stand_in(request: Request) -> Any:
     """A call's result, or None where PyTorch cannot match it: then our kernel is compiled at once."""
-    _, _, arrays, _ = request
-    if not isinstance(arrays[0], torch.Tensor):
+    (operation, *_), _, arrays, _ = request
+    if not isinstance(arrays[0], torch.Tensor) or operation.kind is OpKind.WGRAD_AND_BIAS:
         return None
     op_call, tensors, out = OpCall.of(request)
     problem, result = (op_call if out is None else op_call.with_options(out_dtype=out.dtype)).describe(tensors)

@@ -68,7 +68,8 @@ Step = Pass | MainStep
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    """The `steps`, among which is `main`, run in order, once for each of the problem's `chunks`.
+    """The `steps`, among which is `main`, run in order, once for each of the problem's `chunks`. Any
+    `last_steps` then run once.
 
     `choices` has the settings that the proposer chose, such as `splits`. They follow the kernel's own in `config`.
     Planning sets `predicted_us`, from `estimated_us`.
@@ -79,6 +80,7 @@ class Plan:
     steps: Sequence[Step]
     choices: dict[str, int]
     chunks: int = 1
+    last_steps: Sequence[Pass] = ()
     predicted_us: float = math.inf
     measured_us: float | None = None
 
@@ -102,7 +104,14 @@ class Plan:
 
     def estimated_us(self) -> float:
         """The time that follows from the counts of work alone."""
-        return self.chunks * sum(step.estimated_us() for step in self.steps)
+        return self.chunks * sum(step.estimated_us() for step in self.steps) + self.last_steps_us()
+
+    def last_steps_us(self) -> float:
+        return sum(step.estimated_us() for step in self.last_steps)
+
+    @property
+    def launch_count(self) -> int:
+        return self.chunks * len(self.steps) + len(self.last_steps)
 
     @property
     def time_us(self) -> float:
@@ -110,7 +119,7 @@ class Plan:
 
     @cached_property
     def workspace(self) -> list[Tensor]:
-        scratch = (step.scratch for step in self.steps if isinstance(step, Pass))
+        scratch = (step.scratch for step in (*self.steps, *self.last_steps) if isinstance(step, Pass))
         return [Tensor(each.name, "uint8", (each.bytes,), (1,)) for each in scratch if each]
 
     @property
@@ -121,7 +130,8 @@ class Plan:
 
     @cached_property
     def launches(self) -> list[Launch]:
-        return [step.launch(chunk) for chunk in range(self.chunks) for step in self.steps]
+        repeated = [step.launch(chunk) for chunk in range(self.chunks) for step in self.steps]
+        return repeated + [step.launch(0) for step in self.last_steps]
 
     @property
     def source(self) -> str:

@@ -53,9 +53,9 @@ class Summing:
     fallback: Fallback | None = None
 
     @classmethod
-    def of(cls, count: int, output: Tensor) -> Summing:
+    def of(cls, count: int, output: Tensor, scratch: str = PARTS) -> Summing:
         """Of parts that lie as the output does."""
-        return cls(count, output.size, Tensor(PARTS, "float32", (1, 1, output.size), (0, 0, 1)), output)
+        return cls(count, output.size, Tensor(scratch, "float32", (1, 1, output.size), (0, 0, 1)), output)
 
     def sharers(self, chip: Chip) -> int:
         """How many threads share each weight's parts: enough to fill the chip, if each still has a few."""
@@ -77,7 +77,7 @@ def _place_in_part(index: Value) -> Value:
 def sum_many_parts(type: Type, sharers: int, fallback: FallbackSpec | None, chip: Chip) -> None:
     threads = min(THREADS, chip.threads)
     run, thread = threads // sharers, thread_index()
-    parts, output = pointer(PARTS), pointer("output", lambda summing: summing.output.name)
+    parts, output = pointer(PARTS, lambda each: each.part.name), pointer("output", lambda each: each.output.name)
     output += parameter("output_offset_bytes", lambda summing: summing.output.offset * type.bytes, i64)
     splits, pitch = parameter("splits", lambda each: each.count), parameter("pitch", lambda each: each.pitch)
     grid(lambda summing: ceil_div(summing.output.size, run), threads)

@@ -8,41 +8,62 @@ from functools import partial
 from typing import Any
 
 from tilewright.kernels.core.algorithm import Algorithm, Unsuitable
-from tilewright.kernels.core.plan import MainStep, Plan
-from tilewright.kernels.passes import sum_many_parts, to_channels_last
+from tilewright.kernels.core.plan import MainStep, Pass, Plan
+from tilewright.kernels.passes import bias_sums, sum_many_parts, to_channels_last
 from tilewright.kernels.passes.sum_many_parts import Summing
 from tilewright.kernels.proposers.chunks import PARTS_BYTES, WORKSPACE_BYTES, Chunks
 from tilewright.kernels.proposers.fprop import MIN_SPLIT_TERMS, Fprop
-from tilewright.problem import Fallback, WeightGradient, ceil_div, rewrites
-from tilewright.problem.rewrites import PARTS, split_wgrad
+from tilewright.problem import Fallback, Tensor, WeightGradient, ceil_div, rewrites
+from tilewright.problem.rewrites import BIAS_PARTS, PARTS, split_wgrad
 from tilewright.targets import Chip
 from tilewright.tiles.core.spec import IEEE_PROMOTION_TERMS, PROMOTION_TERMS
 
 
-def _plan(problem: WeightGradient, main: MainStep, splits: int, fallback: Fallback | None = None) -> Plan:
-    """The main step, and then the sum of any parts that it leaves."""
+def _bias_steps(problem: WeightGradient, chip: Chip, count: int = 0) -> list[Pass]:
+    """Those that give any bias's gradient from so many parts. Where the kernel leaves none, a pass first sums some."""
+    if not problem.sums_bias:
+        return []
+    steps = [] if count else [bias_sums.step(problem.layer, chip)]
+    count = count or bias_sums.part_count(problem.layer, chip)
+    parts = Tensor(BIAS_PARTS, "float32", (count * problem.layer.filters,), (1,))
+    return [*steps, sum_many_parts.step(parts, lambda _: Summing.of(count, problem.bias, BIAS_PARTS), None, chip)]
+
+
+def _plan(
+    problem: WeightGradient, main: MainStep, splits: int, fallback: Fallback | None = None, bias_parts: int = 0
+) -> Plan:
+    """The main step, and then the sums of any parts that it leaves."""
     parts, choices = main.problem.output, {"splits": splits, "chunks": 0}
+    for_bias = _bias_steps(problem, main.chip, bias_parts)
     if parts.name != PARTS:
         main = replace(main, fallback=fallback)
-        return Plan(problem, main, [main], choices)
+        return Plan(problem, main, [main], choices, last_steps=for_bias)
     count = parts.size // problem.output.size
     summing = sum_many_parts.step(parts, lambda _: Summing.of(count, problem.output), fallback, main.chip)
-    return Plan(problem, main, [main, summing], choices)
+    return Plan(problem, main, [main, summing], choices, last_steps=for_bias)
 
 
 @dataclass(frozen=True)
 class Wgrad:
-    """Proposes wgrad plans that read both factors in place. `view` and `adds_zero_terms` are as in `Fprop`."""
+    """Proposes wgrad plans that read both factors in place. `view` and `adds_zero_terms` are as in `Fprop`.
+
+    `bias_parts` says how many parts of a bias's gradient a config leaves for each split, if it can sum that at all.
+    """
 
     view: Callable[[WeightGradient], Any] = lambda problem: problem
     adds_zero_terms: bool = False
+    bias_parts: Callable[[Any, Any], int] = lambda problem, config: 0
 
     takes = WeightGradient
 
     def plans(self, algorithm: Algorithm, problem: WeightGradient, chip: Chip) -> Iterator[Plan]:
         fallback = Fallback(problem.layer, True) if self.adds_zero_terms and problem.terms else None
         for main in self.main_steps(algorithm, problem, chip, WORKSPACE_BYTES):
-            yield _plan(problem, main, main.problem.splits, fallback)
+            splits = main.problem.splits
+            bias_parts = splits * self.bias_parts(main.problem, main.settings) if problem.sums_bias else 0
+            if problem.sums_bias and not bias_parts:
+                main = replace(main, problem=replace(main.problem, sums_bias=False))
+            yield _plan(problem, main, splits, fallback, bias_parts)
 
     def main_steps(self, algorithm: Algorithm, problem: WeightGradient, chip: Chip, room: int) -> Iterable[MainStep]:
         """Each config unsplit, and with the splits that just fill some waves, if their parts fit in `room` bytes.
@@ -100,6 +121,5 @@ class WgradInChunks:
             splits = main.problem.splits
             parts = replace(part, batch=((splits + (chunks.turns > 1), part.size),))
             summing = sum_many_parts.step(parts, partial(chunks.summing, splits), fallback, chip)
-            yield Plan(
-                problem, main, [*copying, main, summing], {"splits": splits, "chunks": chunks.count}, chunks.count
-            )
+            choices = {"splits": splits, "chunks": chunks.count}
+            yield Plan(problem, main, [*copying, main, summing], choices, chunks.count, _bias_steps(problem, chip))

@@ -6,7 +6,8 @@ Memory:   one pipeline. A stage holds `depth` channels of one tap, for the tile'
 Barriers: the producer fills a stage when it is empty. Consumers read it when it is full, and empty it one step later.
           The producer runs on into the next tile while they store this one.
 
-A weight gradient is a product of two transposed matrices, one of which TMA gathers from the layer's input.
+A weight gradient is a product of two transposed matrices, one of which TMA gathers from the layer's input. The
+producers' other warps may read the stages too, and sum the bias's gradient.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from tilewright.kernels.proposers.fprop import Fprop
 from tilewright.kernels.proposers.wgrad import Wgrad, WgradBySample, WgradInChunks
 from tilewright.kernels.sm90 import common
 from tilewright.kernels.sm90.cost import HopperWork
+from tilewright.lang import when
 from tilewright.problem import Problem, WgradGemm, as_gemm, ceil_div, rewrites
 from tilewright.targets import Chip
 from tilewright.targets.nvidia import wgmma
@@ -32,6 +34,7 @@ from tilewright.tiles.core.spec import KernelSpec, spec_of
 from tilewright.tiles.core.tiling import HopperTiling
 from tilewright.tiles.core.window import Window
 from tilewright.tiles.epilogue.fallback import exact_fragment
+from tilewright.tiles.sm90.bias_summer import SUMMING_BUDGET, SUMMING_WARPS, BiasSummer, sharers
 from tilewright.tiles.sm90.pipeline import Pipeline
 from tilewright.tiles.sm90.roles import TMA_BUDGET, roles_for
 from tilewright.tiles.sm90.taps import LiveTaps, mean_live_taps, skips_terms
@@ -119,28 +122,44 @@ def work(problem: Problem, config: Config, chip: Chip) -> HopperWork:
 FPROP = Fprop(common.packing, rewrites.pointwise_as_batch, common.reads_next_group, lambda main, _: skips_terms(main))
 
 
-@algorithm(configs, work, FPROP, Wgrad(as_gemm), WgradBySample(FPROP), WgradInChunks(Wgrad(as_gemm)))
+def _bias_parts(problem: Problem, config: Config) -> int:
+    """The gradient must arrive with its filters adjacent, and the consumers must have registers to spare."""
+    spec = spec_of(problem)
+    fits = common.consumer_registers(spec, config) <= SUMMING_BUDGET.consumer_registers
+    return sharers(config.pixels) if fits and not spec.input.suits_tma else 0
+
+
+@algorithm(
+    configs, work, FPROP, Wgrad(as_gemm, bias_parts=_bias_parts), WgradBySample(FPROP), WgradInChunks(Wgrad(as_gemm))
+)
 def im2col(spec: KernelSpec, config: Config, chip: Chip) -> None:
-    roles = roles_for(config, TMA_BUDGET)
+    roles = roles_for(config, SUMMING_BUDGET if spec.sums_bias else TMA_BUDGET)
     runs, window = LinearPixels(spec.window, config.pixels), Window(spec.window)
     schedule = Schedule(spec, config, runs, lambda problem: common.channel_blocks(problem, config))
     schedule.launch_persistent(roles.threads, chip.sms)
     live_taps = LiveTaps(config, window, runs)
 
     filters, pixels = filter_loader(spec, config), run_loader(spec, config, window, runs)
-    pipeline = Pipeline("operands", config.stages, [filters, pixels], roles.readers)
+    summing_warps = SUMMING_WARPS if spec.sums_bias else 0
+    pipeline = Pipeline("operands", config.stages, [filters, pixels], roles.readers + summing_warps)
     writer = common.writer_for(spec, config, runs, roles)
     roles.start()
 
-    with roles.producers(), roles.producer(0):
-        for tile in schedule:
-            filters_at, pixels_at, taps = filters.locate(tile), pixels.locate(tile), live_taps.of(tile)
-            for channel in tile.each_step("channel", config.depth):
-                for tap in taps:
-                    with pipeline.producer_acquire() as stage:
-                        filters.load(stage, filters_at, channel, tap)
-                        pixels.load(stage, pixels_at, channel + tile.first_channel, tap)
-        pipeline.drain()
+    with roles.producers():
+        with roles.producer(0):
+            for tile in schedule:
+                filters_at, pixels_at, taps = filters.locate(tile), pixels.locate(tile), live_taps.of(tile)
+                for channel in tile.each_step("channel", config.depth):
+                    for tap in taps:
+                        with pipeline.producer_acquire() as stage:
+                            filters.load(stage, filters_at, channel, tap)
+                            pixels.load(stage, pixels_at, channel + tile.first_channel, tap)
+            pipeline.drain()
+        if spec.sums_bias:
+            with when(roles.producer_warp > 0):
+                summer = BiasSummer(spec, roles, pipeline, pixels)
+                for tile in schedule:
+                    summer.sum(tile)
 
     with roles.consumers():
         for tile in schedule:

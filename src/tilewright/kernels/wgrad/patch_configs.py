@@ -63,7 +63,7 @@ def _sums(spec: KernelSpec, warp_channels: int, warp_filters: int) -> int:
 class Geometry(common.Geometry):
     """The patches, the threads and the registers that follow from a config."""
 
-    def __init__(self, layer: KernelSpec, config: Config, chip: Chip) -> None:
+    def __init__(self, layer: KernelSpec, config: Config, chip: Chip, sums_bias: bool) -> None:
         self.warps = config.channels // config.warp_channels, config.filters // config.warp_filters, config.cells
         self.threads, extents = math.prod(self.warps) * chip.lanes, config.sizes(layer.window)[1:]
         # No tap moves the gradients, so their planes can stay as they are.
@@ -80,7 +80,8 @@ class Geometry(common.Geometry):
         self.sums = _sums(layer, config.warp_channels, config.warp_filters)
         live_rows = min(round_up(layer.window.taps[-2] + 1, 2), self.rows) if layer.rank > 1 else 1
         held = self.sums + live_rows * config.warp_filters // 4
-        self.fit(config, max(held, self.sums + 24) + 56, chip)
+        bias_sums = config.warp_filters // 2 if sums_bias else 0
+        self.fit(config, max(held, self.sums + 24) + bias_sums + 56, chip)
         self._config = config
 
     def weight_tiles(self, layer: Problem) -> int:
@@ -127,16 +128,16 @@ def configs(problem: WeightGradient, chip: Chip) -> Iterator[Config]:
     tiles = _block_tiles(layer, spec) if possible else ()
     for (channels, filters, *rest), (columns, rows) in itertools.product(tiles, _boxes(layer)):
         config = Config(filters, columns, rows, channels, rest[0], rest[1], rest[2], input_lead(layer, columns))
-        if Geometry(spec, config, chip).blocks_per_sm:
+        if Geometry(spec, config, chip, problem.sums_bias).blocks_per_sm:
             yield config
 
 
 def work(problem: WeightGradient, config: Config, chip: Chip) -> BoxWork:
     spec = spec_of(problem.layer)
-    geometry, strips = Geometry(spec, config, chip), ceil_div(config.columns, DEPTH)
+    geometry, strips = Geometry(spec, config, chip, problem.sums_bias), ceil_div(config.columns, DEPTH)
     down = three_sweeps(spec.window)[1]
     tap_rows, input_rows = down.taps, down.span(geometry.rows)
     octets = config.warp_filters // SQUARE
     fetches = input_rows * geometry.sums / 4 / tap_rows / octets + ceil_div(geometry.rows, 2) * octets
-    products = strips * geometry.rows * geometry.sums / 8
+    products = strips * geometry.rows * (geometry.sums / 4 + (octets if problem.sums_bias else 0)) / 2
     return geometry.work(problem, chip, arithmetic=0, reads=4 * strips * fetches, products=products)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from tilewright.ops.describe import checks, epilogue, images, window
 from tilewright.ops.describe.conv_transpose import by_filter
 from tilewright.ops.operation import RANKS, Described, Operation, OpKind
-from tilewright.problem import AnyProblem, Ints, Problem, Tensor, WeightGradient, channels_last, row_major
+from tilewright.problem import Ints, Problem, Tensor, WeightGradient, channels_last, row_major
 from tilewright.problem.phases import phases
+from tilewright.problem.wgrad import with_bias
 
 
 def _window(rank: int, input: Ints, weight: Ints, gradient: Tensor, *options: Any) -> dict[str, Any]:
@@ -50,16 +52,26 @@ def _describe_weight(rank: int, tensors: epilogue.Tensors, _: None, size: Any, *
     return Problem(input, result, gradient, padding_mode=options[-2], **fields), result
 
 
-def _as_products(layer: Problem) -> list[AnyProblem]:
-    return [WeightGradient.of(layer)]
+def _describe_weight_and_bias(rank: int, tensors: epilogue.Tensors, _: None, layout: str, *options: Any) -> Described:
+    layer, weight = _describe_weight(rank, {name: tensors[name] for name in ("grad_output", "input")}, None, *options)
+    order = {"NHWC": channels_last, "NCHW": row_major}[layout](rank + 2)
+    layer = replace(layer, weight=Tensor.dense(weight.name, weight.dtype, weight.shape, order))
+    return layer, with_bias(weight, layer)
 
 
 _OPTIONS = "size", *window.OPTIONS
 OPERATIONS = [
-    Operation(kind, rank, ("grad_output", other), _OPTIONS, partial(describe, rank), pieces)
-    for kind, other, describe, pieces in (
-        (OpKind.DGRAD, "weight", _describe_input, phases),
-        (OpKind.WGRAD, "input", _describe_weight, _as_products),
+    Operation(kind, rank, ("grad_output", other), options, partial(describe, rank), pieces)
+    for kind, other, options, describe, pieces in (
+        (OpKind.DGRAD, "weight", _OPTIONS, _describe_input, phases),
+        (OpKind.WGRAD, "input", _OPTIONS, _describe_weight, lambda layer: [WeightGradient.of(layer)]),
+        (
+            OpKind.WGRAD_AND_BIAS,
+            "input",
+            ("out_layout", *_OPTIONS),
+            _describe_weight_and_bias,
+            lambda layer: [WeightGradient.of(layer, sums_bias=True)],
+        ),
     )
     for rank in RANKS
 ]

@@ -178,5 +178,8 @@ def compute(problem: AnyProblem, operands: Sequence[Any]) -> None:
     """Takes the values of the problem's numbers, and the addresses of its arrays."""
     if isinstance(problem, WeightGradient):
         _weight_gradient(problem.layer, operands)
+        if problem.sums_bias:
+            gradient, bias = _view(problem.layer.output, operands[0]), _operand(problem.operands[-1], operands[-1])
+            bias[problem.output.size :] = gradient.sum(tuple(range(gradient.ndim - 1)), np.float64)
     else:
         _convolve(problem, operands)

@@ -148,8 +148,9 @@ class KernelSpec:
     # If there are groups: the channels and the filters in each.
     group: tuple[int, int] | None
     split: bool
-    # The layer whose weight gradient this is, if it is one.
+    # The layer whose weight gradient this is, if it is one, and whether the kernel sums the bias's gradient too.
     layer: KernelSpec | None
+    sums_bias: bool
     fallback: FallbackSpec | None
 
     @property
@@ -229,5 +230,6 @@ def spec_of(problem: Problem) -> KernelSpec:
         group=group,
         split=problem.splits > 1,
         layer=spec_of(layer) if layer else None,
+        sums_bias=isinstance(problem, WgradGemm) and problem.sums_bias,
         fallback=FallbackSpec.of(problem.fallback),
     )

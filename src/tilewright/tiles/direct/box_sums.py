@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -38,6 +38,7 @@ from tilewright.tiles.core.strided import Strided
 from tilewright.tiles.direct.box_copy import finish_copies
 from tilewright.tiles.direct.box_loaders import Patch, column_run
 from tilewright.tiles.direct.boxes import BoxTiling, box_grid, box_in_loop, sweeps
+from tilewright.tiles.epilogue.bias_parts import BiasParts
 from tilewright.tiles.epilogue.fallback import Sums, exact_weights
 
 # From a weight gradient, to a convolution whose input is one of the gradient's two factors.
@@ -57,11 +58,13 @@ class WgradSpec:
     output: Access
     period: int | None
     fallback: FallbackSpec | None
+    sums_bias: bool
 
     @classmethod
     def of(cls, problem: WeightGradient, period: int = PROMOTION_TERMS) -> WgradSpec:
         long_period = period if problem.terms > period * problem.splits else None
-        return cls(spec_of(problem.layer), Access.of(problem.output), long_period, FallbackSpec.of(problem.fallback))
+        fallback = FallbackSpec.of(problem.fallback)
+        return cls(spec_of(problem.layer), Access.of(problem.output), long_period, fallback, problem.sums_bias)
 
 
 class Factor(Patch):
@@ -155,3 +158,12 @@ class BoxSums:
                 stores = [(at, total + load(f32, at, wanted & later), wanted) for at, total, wanted in stores]
             for address, total, wanted in stores:
                 store(address, total.to(self._type), wanted)
+
+    def store_bias(self, sums: Iterable[tuple[Value, Value, Value]]) -> None:
+        """Takes sums of the gradient alone, each after its filter and whether it is this thread's to store."""
+        with about(layer_of):
+            parts = BiasParts()
+        for filter, wanted, total in sums:
+            if self._period:
+                total += parts.load(self._split, filter, wanted & (self._first != self._split))
+            parts.store(self._split, filter, total, wanted)

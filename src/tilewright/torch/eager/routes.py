@@ -18,7 +18,15 @@ from tilewright.problem import Tensor
 from tilewright.records import Record, Settings
 from tilewright.runtime.arrays import PyTorch
 from tilewright.torch.eager import contender
-from tilewright.torch.layer import Layer, dense_result, described, kernel_names, why_not_faster, why_not_there
+from tilewright.torch.layer import (
+    Layer,
+    dense_result,
+    described,
+    kernel_names,
+    weight_and_bias,
+    why_not_faster,
+    why_not_there,
+)
 
 
 class Route(NamedTuple):
@@ -30,11 +38,17 @@ class Route(NamedTuple):
     awaits_timing: bool = False
 
 
-def _prepared(op_call: OpCall, tensors: Sequence[Any], last: bool, pieces: list[KernelCall]) -> call.Call:
-    """Its result is dense, with the channels `last` or first. Its pieces join the list."""
+def _prepared_as_described(op_call: OpCall, tensors: Sequence[Any], pieces: list[KernelCall]) -> call.Prepared:
+    """Its pieces join the list."""
     structure, _, arrays, _ = op_call.request(tensors)
     prepared = call.prepared(structure, arrays, cudnn_preferences())
     pieces += prepared.pieces
+    return prepared
+
+
+def _prepared(op_call: OpCall, tensors: Sequence[Any], last: bool, pieces: list[KernelCall]) -> call.Call:
+    """Its result is dense, with the channels `last` or first."""
+    prepared = _prepared_as_described(op_call, tensors, pieces)
     ours, wanted = prepared.result, dense_result(prepared.result.shape, last)
     shape, strides = wanted.shape, wanted.strides
     if ours.strides == strides:
@@ -121,15 +135,21 @@ def _prepared_gradients(
         tensors = input, weight, cropped(gradient, reached)
         return [each.pick(tensors) for each in calls]
 
+    both = layer.weight_and_bias_call(last) if wanted[1] and wanted[2] else None
+    pairs, weight = operands(gradient, layer.input, layer.weight), dense_result(layer.weight.shape, last)
+    to_both = both and _prepared_as_described(both, pairs[1], pieces).call
     to_input, to_weight = [
         _prepared(each.op_call, pair, last, pieces) if needed else None
-        for needed, each, pair in zip(wanted, calls, operands(gradient, layer.input, layer.weight), strict=False)
+        for needed, each, pair in zip((wanted[0], wanted[1] and not both), calls, pairs, strict=True)
     ]
 
     def run(numbers: Sequence[float], arrays: Sequence[Any]) -> tuple[Any, ...]:
         for_input, for_weight = operands(*arrays)
+        of_input = to_input(numbers, for_input) if to_input else None
+        if to_both:
+            return of_input, *weight_and_bias(to_both(numbers, for_weight), weight)
         return (
-            to_input(numbers, for_input) if to_input else None,
+            of_input,
             to_weight(numbers, for_weight) if to_weight else None,
             arrays[0].sum(others, dtype=dtype) if wanted[2] else None,
         )

@@ -23,7 +23,7 @@ from tilewright.runtime import emulation
 from tilewright.runtime.engines import engine_for
 from tilewright.torch.inductor.chains import Chain, longest
 from tilewright.torch.inductor.timing import is_timed, why_slower
-from tilewright.torch.layer import Layer, why_not_faster, why_not_ours
+from tilewright.torch.layer import Layer, dense_result, weight_and_bias, why_not_faster, why_not_ours
 from tilewright.torch.nodes import CONVOLUTIONS, OURS, PADDED, same, value
 
 _aten = torch.ops.aten
@@ -188,11 +188,17 @@ class _Rewriter:
         if not self._takes(node, layer, gradient):
             return
         last, users = any(map(_is_channels_last, arguments[:2])), list(node.users)
+        both = layer.weight_and_bias_call(last) if {1, 2} <= {user.args[1] for user in users} else None
 
         def gradients(tensors: dict[Node, Any]) -> list[Any]:
             gradient, input, weight = map(tensors.__getitem__, operands)
-            each = operand_gradients(perform, layer.op_call, input, weight, _laid_out(gradient, last))
-            return [(*each, lambda: gradient.sum([0, *range(2, gradient.dim())]))[user.args[1]]() for user in users]
+            laid_out = _laid_out(gradient, last)
+            of_input, of_weight = operand_gradients(perform, layer.op_call, input, weight, laid_out)
+            each = [of_input, of_weight, lambda: gradient.sum([0, *range(2, gradient.dim())])]
+            if both:
+                pair = weight_and_bias(perform(both.request([laid_out, input])), dense_result(weight.shape, last))
+                each[1:] = lambda: pair[0], lambda: pair[1]
+            return [each[user.args[1]]() for user in users]
 
         for new, old in zip(self._traced(gradients, operands, before=node), users, strict=True):
             self._put(new, old)

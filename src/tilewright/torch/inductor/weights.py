@@ -17,7 +17,6 @@ from tilewright.kernels.passes.many_jobs import capacity
 from tilewright.ops.describe import checks
 from tilewright.ops.execute import call
 from tilewright.ops.op_call import OpCall
-from tilewright.ops.operation import OpKind
 from tilewright.planning.candidates import candidates
 from tilewright.problem import Ints, Tensor, channels_last, round_up
 from tilewright.problem.elementwise import Job
@@ -134,7 +133,7 @@ def weight_batches(graph: Any) -> list[WeightBatch]:
     batches: list[WeightBatch] = []
     layouts = _Layouts()
     for node in graph.nodes:
-        if node.target not in OURS or OURS[node.target].kind is OpKind.WGRAD or not (chip := _chip(node)):
+        if node.target not in OURS or OURS[node.target].kind.is_wgrad or not (chip := _chip(node)):
             continue
         for position, order, job, sources in _jobs_for(node, chip, layouts):
             example = value(node.args[position])
