@@ -179,6 +179,34 @@ def test_training(place):
     assert calls().count("conv2d_weight") == 3
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_under_autocast_inductor_casts_no_weight_and_no_bf16_gradient(place, dtype):
+    layers = (
+        nn.Conv2d(8, 16, 1, bias=False),
+        nn.ReLU(),
+        nn.Conv2d(16, 16, 3, groups=16),
+        nn.Conv2d(16, 8, 3, bias=False),
+    )
+    model, x = nn.Sequential(*layers).to(place.device), place.image(2, 8, 7, 7, dtype=dtype)
+    model = model.to(memory_format=torch.channels_last)
+    exact, compiled = copy.deepcopy(model).double(), torch.compile(model, backend="tilewright")
+
+    def step():
+        with torch.autocast(place.device, dtype):
+            losses = [compiled(x).sum() for _ in range(2)]
+        # What the forward graph saved must outlast another call, and an edit of the weight.
+        model[-1].weight.data.zero_()
+        losses[0].backward()
+
+    _, (forward, backward) = run_and_get_code(step)
+    exact(x.double()).sum().backward()
+    for ours, expected in zip(model.parameters(), exact.parameters(), strict=True):
+        assert (ours.grad - expected.grad).norm() < 2e-2 * expected.grad.norm()
+        assert ours.grad.squeeze().stride() == ours.squeeze().stride()
+    assert "= async_compile." not in forward
+    assert backward.count('"out_dtype": "float32"') == (3 if dtype == torch.bfloat16 else 0)
+
+
 def test_a_tensor_that_is_read_by_its_strides_keeps_its_layout(place):
     def model(x, w):
         return F.conv2d(F.conv2d(x, w).softmax(1).as_strided((1, 4, 3, 3), (1, 2, 3, 4)), w)

@@ -58,7 +58,7 @@ def conv2d_weight(
     precision: str | None = None,
 ) -> Request:
     """The gradient of a convolution's weight, whose shape is `weight_size`. The options are the convolution's."""
-    options = weight_size, stride, padding, dilation, groups, padding_mode
+    options = None, weight_size, stride, padding, dilation, groups, padding_mode
     return _request(operation, [grad_output, input], options, precision)
 
 

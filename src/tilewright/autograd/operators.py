@@ -16,7 +16,7 @@ from tilewright.ops.describe import OPERATIONS, checks
 from tilewright.ops.execute import call
 from tilewright.ops.op_call import OpCall, Tensors
 from tilewright.ops.operation import Operation
-from tilewright.ops.request import hashable
+from tilewright.ops.request import DEFAULTS, hashable
 from tilewright.planning import preferences
 from tilewright.planning.preferences import Preferences
 from tilewright.problem.activations import Activation
@@ -58,7 +58,7 @@ def run(op_call: OpCall, tensors: Tensors) -> Any:
 
 @lru_cache(maxsize=1024)
 def _from_text(text: str) -> dict[str, Any]:
-    options = {name: hashable(value) for name, value in json.loads(text).items()}
+    options = DEFAULTS | {name: hashable(value) for name, value in json.loads(text).items()}
     if isinstance(activation := options["activation"], dict):
         options["activation"] = Activation(hashable(activation["steps"]), activation["result"])
     return options

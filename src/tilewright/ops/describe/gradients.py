@@ -39,14 +39,17 @@ def _describe_input(rank: int, tensors: epilogue.Tensors, _: None, size: Any, *o
     return images.described(bare, gradient, shape[-rank - 1 :], tensors)
 
 
-def _describe_weight(rank: int, tensors: epilogue.Tensors, _: None, size: Any, *options: Any) -> Described:
+def _describe_weight(
+    rank: int, tensors: epilogue.Tensors, _: None, out_dtype: str | None, size: Any, *options: Any
+) -> Described:
+    """Only the backend gives an `out_dtype`, where the gradient would otherwise be widened next."""
     gradient, input, shape = tensors["grad_output"], tensors["input"], checks.shape("weight_size", size)
     checks.dtype(gradient.name, gradient.dtype, [input.dtype])
     checks.operands(input, gradient)
     fields = _window(rank, input.shape, shape, gradient, *options)
     input, gradient = images.batched(rank, input), images.batched(rank, gradient)
     order = channels_last if any(map(images.suggests_channels_last, (input, gradient))) else row_major
-    result = Tensor.dense("output", input.dtype, shape, order(len(shape)))
+    result = Tensor.dense("output", out_dtype or input.dtype, shape, order(len(shape)))
     if (out := tensors.get("out")) and not out.lies_as(result):
         raise ValueError(f"out must have strides {result.strides}, not {out.strides}")
     return Problem(input, result, gradient, padding_mode=options[-2], **fields), result
@@ -64,11 +67,11 @@ OPERATIONS = [
     Operation(kind, rank, ("grad_output", other), options, partial(describe, rank), pieces)
     for kind, other, options, describe, pieces in (
         (OpKind.DGRAD, "weight", _OPTIONS, _describe_input, phases),
-        (OpKind.WGRAD, "input", _OPTIONS, _describe_weight, lambda layer: [WeightGradient.of(layer)]),
+        (OpKind.WGRAD, "input", ("out_dtype", *_OPTIONS), _describe_weight, lambda layer: [WeightGradient.of(layer)]),
         (
             OpKind.WGRAD_AND_BIAS,
             "input",
-            ("out_layout", *_OPTIONS),
+            ("out_layout", "out_dtype", *_OPTIONS),
             _describe_weight_and_bias,
             lambda layer: [WeightGradient.of(layer, sums_bias=True)],
         ),

@@ -18,7 +18,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._pytree import tree_leaves, tree_map
 
 from tilewright.torch.inductor.sites import Call, LeftLayer, Operand, Site, Weights
-from tilewright.torch.inductor.weights import WeightBatch, weight_batches
+from tilewright.torch.inductor.weights import Use, WeightBatch, is_saved, weight_batches
 from tilewright.torch.layer import Layer
 from tilewright.torch.nodes import OURS, value
 
@@ -90,6 +90,19 @@ def _laid_out(lowered: Any, example: Any) -> tuple[Any, Operand]:
     return buffer, _operand(example, offset * example.itemsize)
 
 
+class _Stored:
+    """Lays each lowered tensor out once. Inductor would store a cheap one again for each call that reads it."""
+
+    def __init__(self) -> None:
+        self._found: dict[int, tuple[Any, tuple[Any, Operand]]] = {}
+
+    def laid_out(self, lowered: Any, example: Any) -> tuple[Any, Operand]:
+        if id(lowered) not in self._found:
+            # The tensor is kept too, so that no other gets its id.
+            self._found[id(lowered)] = lowered, _laid_out(lowered, example)
+        return self._found[id(lowered)][1]
+
+
 def _operand(example: Any, offset_bytes: Any = 0) -> Operand:
     return Operand(example.dtype, tuple(example.shape), tuple(example.stride()), offset_bytes)
 
@@ -122,12 +135,14 @@ def _lower_weights(result: Any, batch: WeightBatch, examples: Sequence[Any], *lo
     return ir.TensorBox.create(_SiteKernel(_layout(result), buffers, Weights, (batch.jobs, offsets_bytes)))
 
 
-def _lower_call(result: Any, name: str, examples: Sequence[Any], stopped_by: str, *lowered: Any) -> Any:
+def _lower_call(
+    result: Any, stored: _Stored, name: str, examples: Sequence[Any], stopped_by: str, *lowered: Any
+) -> Any:
     """An example that is an `Operand` already lies in the buffer that is lowered in its place."""
     buffers, arguments = [], []
     for each, example in zip(lowered, examples, strict=True):
         if isinstance(example, torch.Tensor):
-            each, example = _laid_out(each, example)
+            each, example = stored.laid_out(each, example)
         if isinstance(example, Operand):
             buffers.append(each)
         arguments.append(example)
@@ -151,15 +166,29 @@ def _count_left_layer(node: Node) -> None:
     counter.is_impure = lambda *_, **__: True
 
 
+def _save_from(buffer: Node, weight: Node, use: Use) -> None:
+    """The backward graph gets a job's result, so that Inductor does not compute the weight again."""
+    output = buffer.graph.output_node()
+    layout = value(weight).shape, use.strides, use.offset_bytes // value(buffer).itemsize
+    with buffer.graph.inserting_before(output), value(buffer).fake_mode:
+        view = buffer.graph.call_function(torch.ops.aten.as_strided.default, (buffer, *layout))
+        view.meta["val"] = value(buffer).as_strided(*layout)
+    output.replace_input_with(weight, view)
+
+
 def _prepare_weights(batch: WeightBatch, examples: Mapping[Node, list[Any]]) -> None:
     """Puts the batch before its first use. Each use then takes the batch's buffer, and its example says where in it."""
     first, sources = batch.uses[0].call, tuple(source.node for source in batch.sources)
     for constant in (each for each in sources if each > first):
         first.prepend(constant)
+    saved = {weight: use for use in batch.uses if is_saved(weight := use.call.args[use.position])}
+    dtype = next((value(each).dtype for each in saved), torch.uint8)
     with first.graph.inserting_before(first), value(first).fake_mode:
-        buffer = value(first).new_empty(batch.bytes, dtype=torch.uint8)
+        buffer = value(first).new_empty(batch.bytes // dtype.itemsize, dtype=dtype)
         node = first.graph.call_function(_lowering(_lower_weights, buffer, batch, [*map(value, sources)]), sources)
     node.meta["val"] = buffer
+    for weight in (each for each in saved if value(each).dtype == dtype):
+        _save_from(node, weight, saved[weight])
     for call, position, strides, offset_bytes in batch.uses:
         examples[call][position] = _operand(examples[call][position], offset_bytes)._replace(strides=strides)
         call.update_arg(position, node)
@@ -172,9 +201,10 @@ def launch_directly(graph: Any) -> None:
     examples = {node: [*map_arg(node.args, value)] for node in calls}
     for batch in weight_batches(graph):
         _prepare_weights(batch, examples)
+    stored = _Stored()
     for node in calls:
         name, stopped_by = OURS[node.target].name, node.meta.get("stopped_by", "")
-        node.target = _lowering(_lower_call, value(node), name, examples[node], stopped_by)
+        node.target = _lowering(_lower_call, value(node), stored, name, examples[node], stopped_by)
     for node in [each for each in graph.nodes if "left_with_pytorch" in each.meta]:
         _count_left_layer(node)
     graph.eliminate_dead_code()

@@ -11,9 +11,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch.fx import Node, map_arg
+from torch.utils._pytree import tree_leaves
 
 from tilewright.autograd import operators
 from tilewright.kernels.passes.many_jobs import capacity
+from tilewright.kernels.passes.repack import PACKED
 from tilewright.ops.describe import checks
 from tilewright.ops.execute import call
 from tilewright.ops.op_call import OpCall
@@ -80,18 +82,18 @@ def _described(name: str, example: Any) -> Tensor:
 
 
 class _Layouts:
-    """Asks planning whether a layer saves a launch if its weight is channels-last. Equal layers are asked once."""
+    """Asks planning whether a layer reads its weight in place if that is channels-last. Equal layers are asked once."""
 
     def __init__(self) -> None:
-        self._launches: dict[Any, int] = {}
+        self._answers: dict[Any, bool] = {}
 
-    def _count(self, op_call: OpCall, first: Tensor, weight: Tensor, out: Tensor, chip: Chip) -> int:
+    def _reads_in_place(self, op_call: OpCall, first: Tensor, weight: Tensor, out: Tensor, chip: Chip) -> bool:
         structure, _, tensors, precision = op_call.request([first, weight], out)
-        if (key := (structure, *tensors, precision, chip)) not in self._launches:
+        if (key := (structure, *tensors, precision, chip)) not in self._answers:
             problem, _ = call.describe_tensors(structure, {each.name: each for each in tensors}, precision)
-            pieces = op_call.operation.pieces_on(problem, chip)
-            self._launches[key] = sum(len(candidates(each, chip, uses_store=False)[0].steps) for each in pieces)
-        return self._launches[key]
+            plans = (candidates(each, chip, uses_store=False)[0] for each in op_call.operation.pieces_on(problem, chip))
+            self._answers[key] = all(each.name != PACKED for plan in plans for each in plan.workspace)
+        return self._answers[key]
 
     def prefers_channels_last(self, node: Node, chip: Chip) -> bool:
         operation = OURS[node.target]
@@ -102,7 +104,19 @@ class _Layouts:
             return False
         precision = given.precision or PyTorch().default_precision(examples[0].dtype, operation.precision_flag)
         bare = OpCall(operation, given.options, precision=precision).with_options(size=out.shape)
-        return self._count(bare, first, last, out, chip) < self._count(bare, first, weight, out, chip)
+        return self._reads_in_place(bare, first, last, out, chip)
+
+
+def is_saved(node: Node) -> bool:
+    """Whether a training graph gives it to its backward graph, and to nothing that the program can see."""
+    for output in (user for user in node.users if user.op == "output"):
+        results, visible = tree_leaves(output.args), output.meta.get("user_visible_output_idxs")
+        return visible is not None and not any(results[index] is node for index in visible)
+    return False
+
+
+def _has_one_reader(node: Node) -> bool:
+    return len(base(node).users) == 1 or (base(node) is node and len(node.users) == 2 and is_saved(node))
 
 
 def _jobs_for(node: Node, chip: Chip, layouts: _Layouts) -> Iterator[tuple[int, Ints, Job, list[Source]]]:
@@ -119,7 +133,7 @@ def _jobs_for(node: Node, chip: Chip, layouts: _Layouts) -> Iterator[tuple[int, 
             if found := as_job(argument, order):
                 yield position, order, *found
         # Inductor computes a tensor anyway if something else reads it.
-        elif base(argument).op == "call_function" and len(base(argument).users) == 1:
+        elif base(argument).op == "call_function" and _has_one_reader(argument):
             yield position, order, *found
 
 
