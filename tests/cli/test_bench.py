@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 import os
 import time
 from functools import partial
@@ -146,6 +147,13 @@ def test_a_model_is_checked_and_timed_on_both_sides(monkeypatch):
     assert (compiled.family, enabled.family) == ("first", "second")
     assert enabled.peer_us == 0 < enabled.ours_us
     assert 0 < enabled.error < most_error
+
+
+def test_each_of_a_training_steps_results_is_checked_unless_rounding_leaves_nothing_of_it():
+    eager = [0.01, 1.3, 0.1]
+    assert models._worst([0.01, 3.0, 0.05], eager) == (0.01, 0.02)
+    assert models._worst([0.01, 1.0, 1.0], eager) == (1.0, 0.2)
+    assert math.isnan(models._worst([0.01, 1.0, math.nan], eager)[0])
 
 
 @torch.no_grad()

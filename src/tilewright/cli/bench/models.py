@@ -5,10 +5,11 @@ from __future__ import annotations
 import copy
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,12 @@ GPU_BYTES_EACH = 5_000_000_000
 
 # A result, with the most error that would be right.
 Checked = tuple[Result, float]
-Run = Callable[[Any], Any]
+
+# From an input to the model's output, and then in training the gradient of each filter and matrix.
+Run = Callable[[Any], Iterable[Any]]
+
+# Rounding alone can leave nothing of a deep random network's early gradients. Even zeros would pass for those.
+MOST_TELLING_ERROR = 0.25
 
 
 @contextmanager
@@ -44,17 +50,25 @@ def _enabled() -> Iterator[None]:
 
 def _runner(network: Network, module: Any, autocasts: bool = True) -> Run:
     @torch.no_grad()
-    def infer(x: Any) -> Any:
-        return network.call(module, x)
+    def infer(x: Any) -> Iterable[Any]:
+        return [network.call(module, x)]
 
-    def train(x: Any) -> Any:
+    def train(x: Any) -> Iterable[Any]:
         module.zero_grad()
         with torch.autocast(x.device.type, torch.bfloat16, enabled=autocasts):
-            loss = network.call(module, x).float().square().mean()
+            loss = (output := network.call(module, x)).float().square().mean()
         loss.backward()
-        return next(module.parameters()).grad.clone()
+        # Lazily, so that a timed step does not pay for it.
+        return chain([output.detach()], (each.grad for each in module.parameters() if each.dim() > 1))
 
     return train if network.trains else infer
+
+
+def _worst(errors: Sequence[float], eager_errors: Sequence[float]) -> tuple[float, float]:
+    """The error that is largest beside eager PyTorch's for the same result, and the most that it may be."""
+    pairs = zip(errors, eager_errors, strict=True)
+    told = [(own, 2 * eager) for index, (own, eager) in enumerate(pairs) if not index or eager < MOST_TELLING_ERROR]
+    return max(told, key=lambda pair: pair[0] / pair[1] if pair[1] and not math.isnan(pair[0]) else math.inf)
 
 
 def _compiled(network: Network, module: Any, backend: str) -> Run:
@@ -85,22 +99,22 @@ class _Comparison:
     def measure(self, families: Sequence[str], timer_of: Callable[[Run, Any], timing.Timer]) -> Iterator[Checked]:
         """The backend against `torch.compile`, and `enable` against eager PyTorch, under these two names."""
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            exact = self._exact()
+            exact = [*self._exact()]
 
-        def error(run: Run) -> float:
-            return float((run(self._x).float() - exact).norm() / exact.norm())
+        def errors(run: Run) -> list[float]:
+            return [float((own - each).norm() / each.norm()) for own, each in zip(run(self._x), exact, strict=True)]
 
-        def checked(family: str, timers: Sequence[timing.Timer], own_error: float) -> Checked:
-            ours_us, peer_us = timing.medians(timers)
-            return Result(family, self._name, ours_us, peer_us, 0, 0, own_error), most_error
+        def checked(family: str, timers: Sequence[timing.Timer], own_errors: Sequence[float]) -> Checked:
+            (ours_us, peer_us), (error, most_error) = timing.medians(timers), _worst(own_errors, eager_errors)
+            return Result(family, self._name, ours_us, peer_us, 0, 0, error), most_error
 
-        most_error = 2 * error(self._eager)
+        eager_errors = errors(self._eager)
         if self._compiled:
-            own_error = error(self._compiled[0])
-            yield checked(families[0], [timer_of(run, self._x) for run in self._compiled], own_error)
+            own_errors = errors(self._compiled[0])
+            yield checked(families[0], [timer_of(run, self._x) for run in self._compiled], own_errors)
         with _enabled():
-            own_error, ours = error(self._eager), timer_of(self._eager, self._x)
-        yield checked(families[1], [_enabled()(ours), timer_of(self._eager, self._x)], own_error)
+            own_errors, ours = errors(self._eager), timer_of(self._eager, self._x)
+        yield checked(families[1], [_enabled()(ours), timer_of(self._eager, self._x)], own_errors)
 
 
 def _wall_clock(run: Run, x: Any) -> timing.Timer:
