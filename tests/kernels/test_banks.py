@@ -18,6 +18,12 @@ CELLS = {"cells": 4, "channels": 8, "columns": 32, "rows": 8}
         (f"conv2d_weight c=32 k=32 groups=8 size=8x32 taps=3 padding=1 {FIRST}", "patch_gradient", CELLS, 256),
         ("conv2d_weight c=32 k=32 groups=8 size=16x64 taps=3 stride=2 padding=1", "patch_gradient", CELLS, 0),
         ("conv2d c=32 k=32 groups=2 size=16x32 taps=3 stride=2 padding=1", "narrow", {"rows": 4}, 0),
+        (
+            f"conv2d_input c=64 k=64 groups=4 size=8x32 taps=3 stride=2 padding=1 {FIRST}",
+            "narrow",
+            {"filters": 64},
+            1500,
+        ),
     ],
 )
 def test_few_accesses_conflict(layer, kernel, config, most_conflicts):

@@ -10,6 +10,7 @@ from torch import nn
 
 import tilewright as tw
 from tilewright.ops.execute import call
+from tilewright.records import seen
 from tilewright.tiles.direct.box_sums import WgradSpec
 from tilewright.torch.layer import Layer, dense_result, weight_and_bias
 
@@ -96,6 +97,8 @@ def test_a_million_positive_terms(kernel):
 @pytest.mark.parametrize("way", ["enable", "backend"])
 def test_a_models_gradients(kernels, way, monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    monkeypatch.setattr("torch._inductor.decomposition.is_gpu", lambda device: True)
+    seen.clear()
     torch.compiler.reset()
     model = nn.Sequential(nn.Conv2d(8, 16, 3), nn.Conv2d(16, 16, 3, groups=16)).to(kernels.device, torch.float16)
     model, x = model.to(memory_format=torch.channels_last), kernels.image(2, 8, 7, 7)
@@ -106,7 +109,7 @@ def test_a_models_gradients(kernels, way, monkeypatch):
             model(x).sum().backward()
     else:
         torch.compile(model, backend="tilewright")(x).sum().backward()
-        assert [each.operation for each in tw.report()].count("conv2d_weight_and_bias") >= 2
+        assert [each.operation for each in tw.report()].count("conv2d_weight_and_bias") == 2
     for ours, exact in zip(model.parameters(), leaves, strict=True):
         assert (ours.grad - exact.grad).norm() < 2e-3 * exact.grad.norm()
     assert len({each.grad.untyped_storage().data_ptr() for each in model.parameters()}) == 4

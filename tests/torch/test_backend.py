@@ -180,7 +180,8 @@ def test_training(place):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_under_autocast_inductor_casts_no_weight_and_no_bf16_gradient(place, dtype):
+def test_under_autocast_inductor_casts_no_weight_and_no_bf16_gradient(place, dtype, monkeypatch):
+    monkeypatch.setattr("torch._inductor.decomposition.is_gpu", lambda device: True)
     layers = (
         nn.Conv2d(8, 16, 1, bias=False),
         nn.ReLU(),
@@ -204,6 +205,7 @@ def test_under_autocast_inductor_casts_no_weight_and_no_bf16_gradient(place, dty
         assert (ours.grad - expected.grad).norm() < 2e-2 * expected.grad.norm()
         assert ours.grad.squeeze().stride() == ours.squeeze().stride()
     assert "= async_compile." not in forward
+    assert calls().count("conv2d_weight_and_bias") == 1
     assert backward.count('"out_dtype": "float32"') == (3 if dtype == torch.bfloat16 else 0)
 
 

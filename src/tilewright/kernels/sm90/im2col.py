@@ -126,7 +126,7 @@ def _bias_parts(problem: Problem, config: Config) -> int:
     """The gradient must arrive with its filters adjacent, and the consumers must have registers to spare."""
     spec = spec_of(problem)
     fits = common.consumer_registers(spec, config) <= SUMMING_BUDGET.consumer_registers
-    return sharers(config.pixels) if fits and not spec.input.suits_tma else 0
+    return sharers(problem, config) if fits and not spec.input.suits_tma else 0
 
 
 @algorithm(
@@ -157,7 +157,7 @@ def im2col(spec: KernelSpec, config: Config, chip: Chip) -> None:
             pipeline.drain()
         if spec.sums_bias:
             with when(roles.producer_warp > 0):
-                summer = BiasSummer(spec, roles, pipeline, pixels)
+                summer = BiasSummer(spec, config, roles, pipeline, pixels)
                 for tile in schedule:
                     summer.sum(tile)
 

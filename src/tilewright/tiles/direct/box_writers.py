@@ -115,6 +115,10 @@ class RunWriter:
 
 
 def staging(spec: KernelSpec, tiling: BoxTiling, along: int) -> SharedBox:
+    """For sums that come in runs along this axis. Those for a channels-first output always lie in planes: lanes that
+    read runs of columns from pixels would all meet in a few banks."""
+    if along == CHANNELS and spec.output.along == "rows":
+        return SharedBox(f32, tiling.sizes(spec.window), COLUMNS, staggered=CHANNELS)
     return SharedBox(f32, tiling.sizes(spec.window), along, staggered=(along + 1) % (spec.rank + 1))
 
 
@@ -128,7 +132,7 @@ class StagedWriter(RunWriter):
 
     def __init__(self, spec: KernelSpec, tiling: BoxTiling, along: int, buffer: Value, threads: int) -> None:
         self._thread_map, self.staging = staged_thread_map(spec, tiling, threads), staging(spec, tiling, along)
-        self._buffer = buffer
+        self._buffer, self._runs_along = buffer, along
         super().__init__(spec, tiling, self._thread_map.along)
 
     def store(self, box: Box, origin: Sequence[Value], runs: Runs, filter_stop: Int | None = None) -> None:
@@ -143,7 +147,10 @@ class StagedWriter(RunWriter):
         corner = self.address(origin, ())
         for offset, sums in runs.items():
             wanted = True if filter_stop is None else origin[CHANNELS] + offset[CHANNELS] < filter_stop
-            self.staging.write(corner + self.staging.offset(offset), sums, wanted)
+            width = len(sums) if self._runs_along == self.staging.along else 1
+            for at in range(0, len(sums), width):
+                place = corner + self.staging.offset(moved(offset, self._runs_along, at))
+                self.staging.write(place, sums[at : at + width], wanted)
 
     def store_staged(self, box: Box) -> None:
         thread_map, staged, thread = self._thread_map, self.staging, box.thread

@@ -66,6 +66,20 @@ def _is_widened(node: Node) -> bool:
     return value(node).dtype == torch.bfloat16 and readers == [(CONVERT, torch.float32)]
 
 
+def _channel_sums(gradient: Node, layer: Node) -> Node | None:
+    """The node that sums a bias's gradient. On a GPU, Inductor has taken that out of the `layer`'s backward call."""
+    others = [0, *range(2, value(gradient).dim())]
+    for user in gradient.users:
+        if (user.target, user.args[1:], user.kwargs) == (_aten.sum.dim_IntList, (others,), {}):
+            # The call that replaces the two stands where the layer's did, which must come before any reader.
+            waiting = [each for each in user.users if each < layer]
+            if all(each.target == CONVERT and min(each.users, default=layer) > layer for each in waiting):
+                for each in waiting:
+                    layer.append(each)
+                return user
+    return None
+
+
 class _Rewriter:
     """One pass over one graph, which replaces each layer that we take, together with the chain that fuses into it."""
 
@@ -197,7 +211,10 @@ class _Rewriter:
         if not self._takes(node, layer, gradient):
             return
         last, results = any(map(_is_channels_last, arguments[:2])), {user.args[1]: user for user in node.users}
-        both = layer.weight_and_bias_call(last) if {_OF_WEIGHT, _OF_BIAS} <= results.keys() else None
+        both = layer.weight_and_bias_call(last) if _OF_WEIGHT in results else None
+        if both and _OF_BIAS not in results and (of_bias := _channel_sums(operands[0], node)):
+            results[_OF_BIAS] = of_bias
+        both = both if _OF_BIAS in results else None
         summed = [_OF_WEIGHT, _OF_BIAS] if both else [_OF_WEIGHT]
         if widens := all(index in results and _is_widened(results[index]) for index in summed):
             results |= {index: next(iter(results[index].users)) for index in summed}
