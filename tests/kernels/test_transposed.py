@@ -10,6 +10,8 @@ from nonfinite import check_transposed, plant
 from support import Place, by_kind, channels_first, check_conv, convolution
 
 import tilewright as tw
+from tilewright.cli import problems
+from tilewright.problem import phases
 
 
 def operands(place, n, c, size, k, taps, first=False, dtype=torch.float16):
@@ -172,3 +174,11 @@ def test_a_forced_kernel_that_cannot_join_phases_takes_them_apart(kernels):
     with tw.force("portable"):
         assert not tw.explain(tw.conv_transpose2d, x, w, stride=2, groups=4)[0].problem.upsampling
         check_fused(kernels, x, w, transposed=True, stride=2, groups=4)
+
+
+def test_short_channels_first_rows_are_written_a_few_samples_at_a_time(anywhere, monkeypatch):
+    monkeypatch.setattr(phases, "L2_OUTPUT_BYTES", 2000)
+    x, w = operands(anywhere, 5, 16, (3, 7), 4, (2, 2), first=True)
+    (case,) = problems.read(["conv_transpose2d n=5 c=16 k=4 size=3x7 taps=2 stride=2 layout=channels-first"])
+    assert [piece.samples for piece in case.pieces] == [3, 3, 2, 2]
+    check_fused(anywhere, x, w, stride=2, **FUSED)

@@ -206,7 +206,8 @@ def test_under_autocast_inductor_casts_no_weight_and_no_bf16_gradient(place, dty
         assert ours.grad.squeeze().stride() == ours.squeeze().stride()
     assert "= async_compile." not in forward
     assert calls().count("conv2d_weight_and_bias") == 1
-    assert backward.count('"out_dtype": "float32"') == (3 if dtype == torch.bfloat16 else 0)
+    sites = [line for line in backward.splitlines() if line.startswith("tw_site")]
+    assert sum('"out_dtype": "float32"' in line for line in sites) == (3 if dtype == torch.bfloat16 else 0)
 
 
 def test_a_tensor_that_is_read_by_its_strides_keeps_its_layout(place):

@@ -29,6 +29,12 @@ SECTOR_BYTES = 32
 MOST_ZERO_TERMS = 1024
 MOST_ZERO_WEIGHTS = 1 << 22
 
+# The outputs that stay in L2 from one phase to the next, and the most runs of samples that are worth their launches.
+L2_OUTPUT_BYTES, MOST_RUNS = 28 << 20, 8
+
+# Longer sums hide their stores. On an H200, runs took 19% off sums of 256 terms, and added 16% to those of 2,048.
+MOST_STORE_BOUND_TERMS = 512
+
 
 @dataclass(frozen=True)
 class Phases:
@@ -192,6 +198,21 @@ def _stacked(problem: Problem, piece: Problem, chosen: Sequence[Phases], order: 
     return replace(piece, weight=weight, output=outputs.output, epilogue=epilogue)
 
 
+def _samples_at_once(problem: Problem) -> int:
+    """Short channels-first rows share sectors with those of other phases, which must come while L2 still has them."""
+    output, row_bytes = problem.output, problem.output_size[-1] * problem.output.itemsize
+    shares_sectors = _is_channels_first(output) and row_bytes % SECTOR_BYTES and row_bytes < 4 * SECTOR_BYTES
+    runs = ceil_div(output.bytes, L2_OUTPUT_BYTES) if shares_sectors and problem.groups == 1 else 1
+    return ceil_div(problem.samples, runs) if runs <= MOST_RUNS else problem.samples
+
+
+def _of_samples(piece: Problem, first: int, count: int) -> Problem:
+    def view(tensor: Tensor) -> Tensor:
+        return tensor.sliced(0, first, min(count, piece.samples - first))
+
+    return replace(_with_outputs(piece, view), input=view(piece.input))
+
+
 def phases(problem: Problem) -> list[Problem]:
     """`problem` has a transposed convolution's stride, padding and dilation, and a weight of (K, C / groups, ...).
 
@@ -205,7 +226,11 @@ def phases(problem: Problem) -> list[Problem]:
     for axis in range(problem.rank):
         for chosen in itertools.product(*reached[:axis], _unreached(problem, axis)):
             pieces.append(_bare_epilogue(problem, chosen))
-    return sorted(pieces, key=lambda piece: -piece.terms)
+    pieces.sort(key=lambda piece: -piece.terms)
+    is_bound_by_stores = len(pieces) > 1 and pieces[0].terms <= MOST_STORE_BOUND_TERMS
+    if not is_bound_by_stores or (count := _samples_at_once(problem)) == problem.samples:
+        return pieces
+    return [_of_samples(piece, first, count) for first in range(0, problem.samples, count) for piece in pieces]
 
 
 def upsampled(problem: Problem) -> Problem | None:
