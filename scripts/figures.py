@@ -1,9 +1,10 @@
-"""Writes the tables of docs/benchmarks.md and the README's chart from docs/figures.json.
+"""Writes the tables of docs/benchmarks.md and the README's charts from docs/figures.json.
 
     python scripts/figures.py [TABLE RUN.json]
 
 With a file from `tilewright bench --json`, its figures first replace those that TABLE has for the same rows. TABLE is
 `models`, `forward`, `outside` or `training`, or else the command's arguments that label a row of the other ways.
+Each column of models has its own card, and a run on another card replaces the whole column.
 """
 
 import json
@@ -17,19 +18,27 @@ from matplotlib.figure import Figure
 
 DOCS = Path(__file__).parent.parent / "docs"
 LAYOUTS = "channels-last", "channels-first"
+DEFAULT_FLAGS = {"default backend": "the backend, beside torch.compile", "eager enable": "enable, beside eager PyTorch"}
 
 
 def rounded(figures):
     return {name: round(figure, 3) for name, figure in figures.items()}
 
 
+def take_models(figures, run):
+    for row in run["results"]:
+        family, gpu = row["family"], run["machine"]["gpu"]
+        if figures["model_gpus"][family] != gpu:
+            figures["models"][family], figures["model_gpus"][family] = {}, gpu
+        times = {"ratio": row["ratio"], "ours_ms": row["ours_us"] / 1e3, "peer_ms": row["peer_us"] / 1e3}
+        figures["models"][family][row["name"]] = rounded(times)
+
+
 def take(figures, table, run):
-    if run["machine"]["gpu"] != figures["gpu"]:
-        raise SystemExit(f"the manual's figures are from an {figures['gpu']}, and these from {run['machine']['gpu']}")
     if table == "models":
-        for row in run["results"]:
-            times = {"ratio": row["ratio"], "ours_ms": row["ours_us"] / 1e3, "peer_ms": row["peer_us"] / 1e3}
-            figures["models"][row["family"]][row["name"]] = rounded(times)
+        take_models(figures, run)
+    elif run["machine"]["gpu"] != figures["gpu"]:
+        raise SystemExit(f"the layers' figures are from an {figures['gpu']}, and these from {run['machine']['gpu']}")
     elif table in ("forward", "outside", "training"):
         for family, summary in run["families"].items():
             shares = (row["floor_us"] / row["ours_us"] for row in run["results"] if row["family"] == family)
@@ -61,12 +70,12 @@ def model_cell(row):
     return number(row["ratio"]) + times if row else ""
 
 
-def model_rows(models, families):
-    columns = {family: models[family] for family in families if models[family]}
-    yield "model", *(f"`{family}`" for family in columns)
+def model_rows(figures, families):
+    columns = {family: figures["models"][family] for family in families}
+    yield "model", *(f"`{family}`, {figures['model_gpus'][family].split()[1]}" for family in columns)
     for name in dict.fromkeys(name for column in columns.values() for name in column):
         yield f"`{name}`", *(model_cell(column.get(name, {})) for column in columns.values())
-    seven = models["backend"].keys()
+    seven = figures["models"]["enable"].keys()
     whole = [
         [column[name]["ratio"] for name in seven] if column.keys() >= seven else None for column in columns.values()
     ]
@@ -77,8 +86,8 @@ def model_rows(models, families):
 def tables(figures):
     ways = [(f"`{arguments}`", ratios(summary)) for arguments, summary in figures["ways"].items()]
     return {
-        "default": model_rows(figures["models"], ("default backend", "eager enable")),
-        "tuned": model_rows(figures["models"], ("backend", "enable")),
+        "default": model_rows(figures, DEFAULT_FLAGS),
+        "tuned": model_rows(figures, ("backend", "enable")),
         "ways": [("`tilewright bench` with", "geomean / worst"), *ways],
     } | {name: layer_rows(figures[name]) for name in ("forward", "outside", "training")}
 
@@ -93,22 +102,43 @@ def with_tables(page, figures):
     return page
 
 
-def draw(figures, path):
-    families, figure = figures["forward"], Figure(figsize=(8, 4.6), layout="constrained")
+def draw(path, series, title, ratio_name, ticks):
+    """`series` has two dicts of ratios by row. Their bars lie side by side, and start at 1."""
+    rows = list(dict.fromkeys(row for ratios in series.values() for row in ratios))
+    figure = Figure(figsize=(8, 0.9 + len(rows) / 3), layout="constrained")
     axes = figure.subplots()
-    for side, layout in enumerate(LAYOUTS):
-        places = {row + 0.4 * side - 0.2: each for row, each in enumerate(families.values())}
-        found = {place: each[layout]["geomean"] for place, each in places.items() if layout in each}
-        bars = axes.barh(list(found), [each - 1 for each in found.values()], 0.38, left=1, label=layout)
-        axes.bar_label(bars, [*map(number, found.values())], padding=3, fontsize="small")
-    axes.set(xscale="log", xlim=(1, 80), xlabel="cuDNN's or cuBLAS's time over ours, as a geomean")
-    axes.set(title=f"Forward layers in fp16 on an {figures['gpu']}", ylim=(len(families) - 0.4, -0.6))
-    axes.set_xticks(ticks := [1, 2, 5, 10, 20, 50], map(str, ticks))
-    axes.set_yticks(range(len(families)), [family.replace("_", " ") for family in families])
+    for side, (label, ratios) in enumerate(series.items()):
+        places = [rows.index(row) + 0.4 * side - 0.2 for row in ratios]
+        bars = axes.barh(places, [each - 1 for each in ratios.values()], 0.38, left=1, label=label)
+        axes.bar_label(bars, [*map(number, ratios.values())], padding=3, fontsize="small")
+    least = min(min(ratios.values()) for ratios in series.values())
+    axes.set(xscale="log", xlim=(1 if least >= 1 else 0.9 * least, ticks[-1]), xlabel=ratio_name)
+    axes.set(title=title, ylim=(len(rows) - 0.4, -0.6))
+    axes.set_xticks(ticks, map(str, ticks))
+    axes.tick_params(which="minor", labelbottom=False)
+    axes.set_yticks(range(len(rows)), [row.replace("_", " ") for row in rows])
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):
         figure.savefig(path, metadata={"Date": None})
+
+
+def draw_charts(figures, folder):
+    models = {
+        label: {name: row["ratio"] for name, row in figures["models"][family].items()}
+        for family, label in DEFAULT_FLAGS.items()
+    }
+    title = f"Whole models with default flags on an {figures['model_gpus']['default backend']}"
+    draw(folder / "models.svg", models, title, "the peer's time over ours", [1, 1.5, 2, 3, 5, 8])
+    layers = {
+        layout: {family: each[layout]["geomean"] for family, each in figures["forward"].items() if layout in each}
+        for layout in LAYOUTS
+    }
+    title, ratio_name = (
+        f"Forward layers in fp16 on an {figures['gpu']}",
+        "cuDNN's or cuBLAS's time over ours, as a geomean",
+    )
+    draw(folder / "speed.svg", layers, title, ratio_name, [1, 2, 5, 10, 20, 50, 100])
 
 
 if __name__ == "__main__":
@@ -118,4 +148,4 @@ if __name__ == "__main__":
         take(figures, table, json.loads(Path(run).read_text()))
         (DOCS / "figures.json").write_text(json.dumps(figures, indent=1) + "\n")
     page.write_text(with_tables(page.read_text(), figures))
-    draw(figures, DOCS / "speed.svg")
+    draw_charts(figures, DOCS)

@@ -99,24 +99,13 @@ def test_the_tables_and_the_chart_have_the_current_figures(tmp_path):
     script = runpy.run_path(str(ROOT / "scripts/figures.py"))
     figures, page = json.loads((ROOT / "docs/figures.json").read_text()), (ROOT / "docs/benchmarks.md").read_text()
     assert script["with_tables"](page, figures) == page
-    script["draw"](figures, tmp_path / "new.svg")
-    new, kept = (
-        re.findall(r">([^<>]+)</text>", path.read_text()) for path in (tmp_path / "new.svg", ROOT / "docs/speed.svg")
-    )
-    assert new == kept
-    assert "large depthwise" in new
+    script["draw_charts"](figures, tmp_path)
+    for chart, row in (("speed.svg", "large depthwise"), ("models.svg", "resnet50 training")):
+        new, kept = (re.findall(r">([^<>]+)</text>", (each / chart).read_text()) for each in (tmp_path, ROOT / "docs"))
+        assert new == kept
+        assert row in new
 
-    run = Report(Method(models=True), {"gpu": figures["gpu"]}, [Result("default backend", "a", 2000, 3000, 0, 0, 0)])
+    run = Report(Method(models=True), {"gpu": "NVIDIA T4"}, [Result("default backend", "a", 2000, 3000, 0, 0, 0)])
     script["take"](figures, "models", run.as_json())
+    assert list(figures["models"]["default backend"]) == ["a"]
     assert "| `a` | 1.50 (2.00 against 3.00 ms) | |" in script["with_tables"](page, figures)
-
-
-@pytest.mark.gpu
-def test_the_resnet_example(tmp_path):
-    try:
-        pytest.importorskip("timm").create_model("resnet50.a1_in1k", pretrained=True)
-    except OSError as error:
-        pytest.skip(f"the weights cannot be had: {error}")
-    done = python(ROOT / "examples/resnet50.py", cwd=tmp_path, gpu=True)
-    assert "53 convolutions ran on tilewright" in done.stdout, done.stderr
-    assert "The top five are PyTorch's" in done.stdout

@@ -1,4 +1,4 @@
-"""Times plans of the problems in problems.csv on an H100, and adds them to the timings. It needs PyTorch for CUDA.
+"""Times plans of the problems in problems.csv on a Hopper card, and stores the times. It needs PyTorch for CUDA.
 
 Compiling takes far longer than timing. So a process on each core compiles, and they take turns on the GPU. Plans that
 have a time are not timed again: after a fit, a further run times those that the new model prefers.
@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 import typer
-from dataset import TIMINGS, Row, Timings, name_of, read_problems, read_timings, write_timings
+from dataset import FITTED, HELD_OUT, Row, Timings, name_of, read_problems, read_timings, write_timings
 
 from tilewright.kernels.core.plan import Plan
 from tilewright.planning import autotune
@@ -111,9 +111,12 @@ def turns(rows: list[Row]) -> list[list[Row]]:
     return sorted(runs, key=lambda run: random.Random(run[0].text).random())
 
 
-def main(held_out: bool = False, explored: int = 4, seconds: float = 3600, output: Path = TIMINGS) -> None:
+def main(held_out: bool = False, explored: int = 4, seconds: float = 3600, output: Path | None = None) -> None:
     """Times the problems to fit to, or those that are held out. No problem is begun after so many seconds."""
-    timings = read_timings() if TIMINGS.exists() else {}
+    path, card = HELD_OUT if held_out else FITTED, torch.cuda.get_device_name()
+    earlier_card, timings = read_timings(path) if path.exists() else (card, {})
+    if earlier_card != card:
+        raise SystemExit(f"{path} has timings from an {earlier_card}: delete it to take new ones on this {card}")
     rows, deadline = [row for row in read_problems() if row.held_out == held_out], time.time() + seconds
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(mp_context=context) as pool:
@@ -127,7 +130,7 @@ def main(held_out: bool = False, explored: int = 4, seconds: float = 3600, outpu
                 print(f"some problems failed: {job.exception()!r}")
             else:
                 timings |= job.result()
-    write_timings(timings, output)
+    write_timings(output := output or path, card, timings)
     print(f"{output} has {sum(len(each) for pieces in timings.values() for each in pieces)} timings")
     print(f"of {sum(row.text in timings for row in rows)} of these {len(rows)} problems, and {len(timings)} in all")
 

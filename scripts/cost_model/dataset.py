@@ -1,4 +1,4 @@
-"""The problems that the cost model is fitted to and tested on, and the H100's times for their plans."""
+"""The problems that the cost model is fitted to and tested on, and the times of their plans."""
 
 import csv
 import json
@@ -12,7 +12,7 @@ from tilewright.kernels.core.plan import Plan
 from tilewright.planning.candidates import candidates
 from tilewright.targets import H100
 
-PROBLEMS, TIMINGS = Path(__file__).with_name("problems.csv"), Path(__file__).with_name("h100.json.xz")
+PROBLEMS, FITTED, HELD_OUT = map(Path(__file__).with_name, ("problems.csv", "h100.json.xz", "held_out.json.xz"))
 VERSION = 1
 
 # By a problem's text: for each of its pieces, the microseconds of each plan that was timed, by `name_of` the plan.
@@ -48,15 +48,16 @@ def write_problems(rows: Iterable[Row]) -> None:
         csv.writer(file, lineterminator="\n").writerows([Row._fields, *rows])
 
 
-def read_timings(path: Path = TIMINGS) -> Timings:
+def read_timings(path: Path) -> tuple[str, Timings]:
+    """After the name of the card that they are from."""
     stored = json.loads(lzma.decompress(path.read_bytes()))
     if stored["version"] != VERSION:
         raise ValueError(f"{path} has version {stored['version']} of the format, and this script reads {VERSION}")
-    return stored["timings"]
+    return stored["chip"], stored["timings"]
 
 
-def write_timings(timings: Timings, path: Path) -> None:
-    text = json.dumps({"version": VERSION, "chip": H100.name, "timings": timings}, sort_keys=True)
+def write_timings(path: Path, card: str, timings: Timings) -> None:
+    text = json.dumps({"version": VERSION, "chip": card, "timings": timings}, sort_keys=True)
     draft = path.with_suffix(".draft")
     draft.write_bytes(lzma.compress(text.encode()))
     draft.replace(path)

@@ -11,7 +11,7 @@ from pathlib import Path
 import catboost
 import numpy as np
 import typer
-from dataset import name_of, read_problems, read_timings
+from dataset import FITTED, name_of, read_problems, read_timings
 from scipy.optimize import least_squares
 
 import tilewright.kernels
@@ -31,7 +31,7 @@ Timed = list[tuple[Plan, float]]
 
 
 def timed_plans() -> Timed:
-    timings, timed = read_timings(), []
+    (_, timings), timed = read_timings(FITTED), []
     for row in (row for row in read_problems() if not row.held_out and row.text in timings):
         for plans, times in zip(row.plans(), timings[row.text], strict=True):
             timed += [(plan, times[name_of(plan)]) for plan in plans if name_of(plan) in times]

@@ -5,7 +5,7 @@ from dataclasses import replace
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from dataset import Row, name_of, read_problems, read_timings
+from dataset import HELD_OUT, Row, name_of, read_problems, read_timings
 
 from tilewright.planning.candidates import sort_key
 
@@ -13,8 +13,8 @@ from tilewright.planning.candidates import sort_key
 class Score(NamedTuple):
     """The time of a problem's untuned plans over that of the best that were timed.
 
-    The autotuner gives up GPU time to save the host a launch. So where the two differ in launches, `slowdown` counts
-    each as no faster than the host can make it, and `gpu_slowdown` does not.
+    The autotuner gives up a little GPU time to save the host a launch. So where the two differ in launches, `slowdown`
+    counts those as it does, and `gpu_slowdown` does not.
     """
 
     slowdown: float
@@ -37,11 +37,10 @@ def score(row: Row, timings: list[dict[str, float]]) -> Score:
 
 
 def main() -> None:
-    timings, families = read_timings(), defaultdict(dict)
+    (card, timings), families = read_timings(HELD_OUT), defaultdict(dict)
     for row in (row for row in read_problems() if row.held_out and row.text in timings):
         families[row.family][row.text] = families["all"][row.text] = score(row, timings[row.text])
-    if not families:
-        raise SystemExit("no held-out problem has timings: run collect.py --held-out")
+    print(f"on an {card}")
     for family, scores in families.items():
         slowdowns, on_gpu, timed = zip(*scores.values(), strict=True)
         print(
