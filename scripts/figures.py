@@ -112,7 +112,7 @@ def draw(path, series, title, ratio_name, ticks):
         bars = axes.barh(places, [each - 1 for each in ratios.values()], 0.38, left=1, label=label)
         axes.bar_label(bars, [*map(number, ratios.values())], padding=3, fontsize="small")
     least = min(min(ratios.values()) for ratios in series.values())
-    axes.set(xscale="log", xlim=(1 if least >= 1 else 0.9 * least, ticks[-1]), xlabel=ratio_name)
+    axes.set(xscale="log", xlim=(1 if least >= 1 else 0.85 * least, ticks[-1]), xlabel=ratio_name)
     axes.set(title=title, ylim=(len(rows) - 0.4, -0.6))
     axes.set_xticks(ticks, map(str, ticks))
     axes.tick_params(which="minor", labelbottom=False)
