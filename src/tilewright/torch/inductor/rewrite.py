@@ -15,16 +15,16 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from tilewright.autograd import operators
 from tilewright.autograd.front import perform
-from tilewright.autograd.products import operand_gradients
 from tilewright.ops.describe import OPERATIONS
 from tilewright.ops.op_call import OpCall
-from tilewright.ops.request import DEFAULTS, Request
+from tilewright.ops.request import DEFAULTS
 from tilewright.runtime import emulation
 from tilewright.runtime.engines import engine_for
 from tilewright.torch.inductor.chains import Chain, longest
+from tilewright.torch.inductor.gradients import Gradients
 from tilewright.torch.inductor.timing import is_timed, why_slower
-from tilewright.torch.layer import Layer, dense_result, weight_and_bias, why_not_faster, why_not_ours
-from tilewright.torch.nodes import CONVERT, CONVOLUTIONS, OURS, PADDED, same, value
+from tilewright.torch.layer import Layer, why_not_faster, why_not_ours
+from tilewright.torch.nodes import CONVOLUTIONS, OURS, PADDED, same, value
 
 _aten = torch.ops.aten
 
@@ -33,9 +33,6 @@ _FOLLOWING_LAYOUTS = "aten", "prims", "tilewright"
 
 # By whether the channels come last. A product has no such choice.
 _LAYOUTS = {True: "NHWC", False: "NCHW", None: None}
-
-# Among the results of `aten::convolution_backward`, after the input's gradient.
-_OF_WEIGHT, _OF_BIAS = 1, 2
 
 
 def _in_a_row(nodes: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
@@ -58,26 +55,6 @@ def _laid_out(tensor: Any, last: bool) -> Any:
 def _is_stored(node: Node) -> bool:
     """Otherwise Inductor computes it, and writes it in any layout at little cost."""
     return node.op != "call_function"
-
-
-def _is_widened(node: Node) -> bool:
-    """Whether a bf16 tensor is only converted to fp32. Rounding to fp16 could make an Inf, so that has to stay."""
-    readers = [(each.target, *each.args[1:]) for each in node.users]
-    return value(node).dtype == torch.bfloat16 and readers == [(CONVERT, torch.float32)]
-
-
-def _channel_sums(gradient: Node, layer: Node) -> Node | None:
-    """The node that sums a bias's gradient. On a GPU, Inductor has taken that out of the `layer`'s backward call."""
-    others = [0, *range(2, value(gradient).dim())]
-    for user in gradient.users:
-        if (user.target, user.args[1:], user.kwargs) == (_aten.sum.dim_IntList, (others,), {}):
-            # The call that replaces the two stands where the layer's did, which must come before any reader.
-            waiting = [each for each in user.users if each < layer]
-            if all(each.target == CONVERT and min(each.users, default=layer) > layer for each in waiting):
-                for each in waiting:
-                    layer.append(each)
-                return user
-    return None
 
 
 class _Rewriter:
@@ -210,30 +187,14 @@ class _Rewriter:
         layer = Layer(*arguments[:2], *arguments[3:])
         if not self._takes(node, layer, gradient):
             return
-        last, results = any(map(_is_channels_last, arguments[:2])), {user.args[1]: user for user in node.users}
-        both = layer.weight_and_bias_call(last) if _OF_WEIGHT in results else None
-        if both and _OF_BIAS not in results and (of_bias := _channel_sums(operands[0], node)):
-            results[_OF_BIAS] = of_bias
-        both = both if _OF_BIAS in results else None
-        summed = [_OF_WEIGHT, _OF_BIAS] if both else [_OF_WEIGHT]
-        if widens := all(index in results and _is_widened(results[index]) for index in summed):
-            results |= {index: next(iter(results[index].users)) for index in summed}
+        last = any(map(_is_channels_last, arguments[:2]))
+        gradients = Gradients(node, layer, last)
 
-        def perform_wgrad(request: Request) -> Any:
-            op_call, tensors, _ = OpCall.of(request)
-            return perform(op_call.with_options(out_dtype="float32" if widens else None).request(tensors))
-
-        def gradients(tensors: dict[Node, Any]) -> list[Any]:
+        def computed(tensors: dict[Node, Any]) -> list[Any]:
             gradient, input, weight = map(tensors.__getitem__, operands)
-            factors = layer.op_call, input, weight, (laid_out := _laid_out(gradient, last))
-            each = [operand_gradients(perform, *factors)[0], operand_gradients(perform_wgrad, *factors)[1]]
-            each.append(lambda: gradient.sum([0, *range(2, gradient.dim())]))
-            if both:
-                pair = weight_and_bias(perform_wgrad(both.request([laid_out, input])), dense_result(weight.shape, last))
-                each[_OF_WEIGHT:] = lambda: pair[0], lambda: pair[1]
-            return [each[index]() for index in results]
+            return gradients.compute(_laid_out(gradient, last), input, weight)
 
-        for new, old in zip(self._traced(gradients, operands, before=node), results.values(), strict=True):
+        for new, old in zip(self._traced(computed, operands, before=node), gradients.replaced.values(), strict=True):
             self._put(new, old)
 
 
