@@ -84,7 +84,9 @@ def test_any_shape_of_warp_tile(monkeypatch, warp_tile):
 @pytest.mark.parametrize("groups", [1, 4])
 @pytest.mark.parametrize("first", [False, True], ids=["channels-last", "channels-first"])
 def test_convolution_with_its_epilogue_and_gradients(monkeypatch, groups, first):
-    window = {"padding": 1, "stride": (1, 2), "groups": groups, "padding_mode": "reflect" if first else "zeros"}
+    """With groups, the input gradient's phases share a launch under the stride of 2, and not under that of 3."""
+    window = {"stride": (1, 3), "padding_mode": "reflect"} if first else {"stride": (1, 2)}
+    window |= {"padding": 1, "groups": groups}
 
     def run():
         x, w = place.image(1, 4, 4, 5, dtype=torch.float32), place.image(4, 4 // groups, 2, 2, dtype=torch.float32)
