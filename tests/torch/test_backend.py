@@ -210,6 +210,16 @@ def test_under_autocast_inductor_casts_no_weight_and_no_bf16_gradient(place, dty
     assert sum('"out_dtype": "float32"' in line for line in sites) == (3 if dtype == torch.bfloat16 else 0)
 
 
+def test_a_cast_weight_that_the_program_sees_is_not_taken_from_a_job(place):
+    def model(x, w):
+        cast = w.half()
+        return F.conv2d(F.conv2d(x, cast), cast), cast.view(-1)[5:], cast[1]
+
+    x, w = place.image(1, 16, 6, 6), place.randn(16, 16, 3, 3, dtype=torch.float32, scale=0.1).requires_grad_()
+    (_, *ours), (_, *expected) = torch.compile(model, backend="tilewright")(x, w), model(x, w)
+    torch.testing.assert_close(ours, expected, atol=0, rtol=0, check_stride=True)
+
+
 def test_a_tensor_that_is_read_by_its_strides_keeps_its_layout(place):
     def model(x, w):
         return F.conv2d(F.conv2d(x, w).softmax(1).as_strided((1, 4, 3, 3), (1, 2, 3, 4)), w)

@@ -108,15 +108,16 @@ class _Layouts:
 
 
 def is_saved(node: Node) -> bool:
-    """Whether a training graph gives it to its backward graph, and to nothing that the program can see."""
-    for output in (user for user in node.users if user.op == "output"):
-        results, visible = tree_leaves(output.args), output.meta.get("user_visible_output_idxs")
-        return visible is not None and not any(results[index] is node for index in visible)
-    return False
+    """Whether only our calls read it, but for a training graph's giving it to its backward graph."""
+    others = [user for user in node.users if user.target not in OURS]
+    if [user.op for user in others] != ["output"]:
+        return False
+    results, visible = tree_leaves(others[0].args), others[0].meta.get("user_visible_output_idxs")
+    return visible is not None and not any(results[index] is node for index in visible)
 
 
 def _has_one_reader(node: Node) -> bool:
-    return len(base(node).users) == 1 or (base(node) is node and len(node.users) == 2 and is_saved(node))
+    return len(base(node).users) == 1 or (base(node) is node and is_saved(node))
 
 
 def _jobs_for(node: Node, chip: Chip, layouts: _Layouts) -> Iterator[tuple[int, Ints, Job, list[Source]]]:
