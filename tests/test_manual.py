@@ -109,3 +109,14 @@ def test_the_tables_and_the_chart_have_the_current_figures(tmp_path):
     script["take"](figures, "models", run.as_json())
     assert list(figures["models"]["default backend"]) == ["a"]
     assert "| `a` | 1.50 (2.00 against 3.00 ms) | |" in script["with_tables"](page, figures)
+
+
+@pytest.mark.gpu
+def test_the_resnet_example(tmp_path):
+    try:
+        pytest.importorskip("timm").create_model("resnet50.a1_in1k", pretrained=True)
+    except OSError as error:
+        pytest.skip(f"the weights cannot be had: {error}")
+    done = python(ROOT / "examples/resnet50.py", cwd=tmp_path, gpu=True)
+    assert "53 convolutions ran on tilewright" in done.stdout, done.stderr
+    assert "The top five are PyTorch's" in done.stdout

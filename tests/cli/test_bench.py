@@ -154,6 +154,7 @@ def test_each_of_a_training_steps_results_is_checked_unless_rounding_leaves_noth
     assert models._worst([0.01, 3.0, 0.05], eager) == (0.01, 0.02)
     assert models._worst([0.01, 1.0, 1.0], eager) == (1.0, 0.2)
     assert math.isnan(models._worst([0.01, 1.0, math.nan], eager)[0])
+    assert math.isnan(models._worst([0.01, math.nan, 0.05], eager)[0])
 
 
 @torch.no_grad()

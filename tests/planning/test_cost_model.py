@@ -9,6 +9,10 @@ from score import score
 ROWS = dataset.read_problems()
 (_, FITTED), (_, HELD_OUT) = map(dataset.read_timings, (dataset.FITTED, dataset.HELD_OUT))
 
+# The families that miss a target are held to what was measured (docs/benchmarks.md).
+MISSED_GEOMEANS = {"depthwise": 1.07, "large_depthwise": 1.08}
+MISSED_WORSTS = {"dense": 1.36, "pointwise": 1.33, "depthwise": 1.57, "large_depthwise": 1.4, "transposed": 1.32}
+
 
 def slowdowns(rows, timings):
     return [score(row, timings[row.text]).slowdown for row in rows]
@@ -27,8 +31,7 @@ def test_the_committed_fit_still_matches_the_kernels(sample):
 
 
 @pytest.mark.parametrize("family", dict.fromkeys(row.family for row in ROWS))
-def test_the_choice_is_near_the_autotuners_on_problems_that_the_fit_did_not_see(family, sample):
-    """The bounds guard the figures of docs/benchmarks.md, with room for a sample's luck."""
-    found = slowdowns(sample([row for row in ROWS if row.held_out and row.family == family], 16), HELD_OUT)
-    assert geometric_mean(found) < 1.1
-    assert max(found) < 1.6
+def test_the_choice_is_near_the_autotuners_on_problems_that_the_fit_did_not_see(family):
+    found = slowdowns([row for row in ROWS if row.held_out and row.family == family], HELD_OUT)
+    assert geometric_mean(found) < MISSED_GEOMEANS.get(family, 1.05)
+    assert max(found) < MISSED_WORSTS.get(family, 1.25)

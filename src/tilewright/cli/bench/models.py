@@ -66,9 +66,10 @@ def _runner(network: Network, module: Any, autocasts: bool = True) -> Run:
 
 def _worst(errors: Sequence[float], eager_errors: Sequence[float]) -> tuple[float, float]:
     """The error that is largest beside eager PyTorch's for the same result, and the most that it may be."""
-    pairs = zip(errors, eager_errors, strict=True)
-    told = [(own, 2 * eager) for index, (own, eager) in enumerate(pairs) if not index or eager < MOST_TELLING_ERROR]
-    return max(told, key=lambda pair: pair[0] / pair[1] if pair[1] and not math.isnan(pair[0]) else math.inf)
+    output, *gradients = zip(errors, eager_errors, strict=True)
+    telling = [(own, eager) for own, eager in gradients if eager < MOST_TELLING_ERROR or not math.isfinite(own)]
+    bounded = [(own, 2 * eager) for own, eager in (output, *telling)]
+    return max(bounded, key=lambda pair: pair[0] / pair[1] if pair[1] and not math.isnan(pair[0]) else math.inf)
 
 
 def _compiled(network: Network, module: Any, backend: str) -> Run:
