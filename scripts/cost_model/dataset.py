@@ -49,7 +49,7 @@ def write_problems(rows: Iterable[Row]) -> None:
 
 
 def read_timings(path: Path) -> tuple[str, Timings]:
-    """After the name of the card that they are from."""
+    """The name of the card, and its timings."""
     stored = json.loads(lzma.decompress(path.read_bytes()))
     if stored["version"] != VERSION:
         raise ValueError(f"{path} has version {stored['version']} of the format, and this script reads {VERSION}")

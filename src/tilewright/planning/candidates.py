@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -86,20 +86,19 @@ def candidates(problem: AnyProblem, chip: Chip, forced: Forced | None = None, us
     return sorted(plans, key=lambda plan: (plan.measured_us is None, sort_key(plan)))
 
 
-def first_that_runs(
-    ways: Sequence[Sequence[AnyProblem]], chip: Chip, forced: Forced | None = None
-) -> Sequence[AnyProblem]:
-    """Of some ways to cut a call into pieces: the first that the forced kernel can run, or else that any can.
+def runs_whole(whole: AnyProblem, phase: AnyProblem, chip: Chip, forced: Forced | None) -> bool:
+    """Whether a transposed layer runs as one problem, and not a `phase` at a time.
 
-    Each is judged by its first piece, and some kernel runs the last.
+    It does if any kernel can take it so, unless that would pass over the kernel that a user has asked for.
     """
-    firsts = [rewrites.simplified(_for_chip(way[0], chip)) for way in ways]
-    for way, first in zip(ways, firsts, strict=True):
-        if forced and _forced_plans(replace(forced, is_required=False), first, chip):
-            return way
-    if forced and forced.is_required:
-        return ways[-1]
-    return next((way for way, first in zip(ways[:-1], firsts, strict=False) if _every_plan(first, chip)), ways[-1])
+    whole, phase = (rewrites.simplified(_for_chip(each, chip)) for each in (whole, phase))
+    if forced:
+        optional = replace(forced, is_required=False)
+        if _forced_plans(optional, whole, chip):
+            return True
+        if forced.is_required or _forced_plans(optional, phase, chip):
+            return False
+    return bool(_every_plan(whole, chip))
 
 
 def why_unsuitable(algorithm: Algorithm, problem: AnyProblem, chip: Chip) -> str | None:

@@ -21,7 +21,7 @@ from tilewright.runtime.engines import why_no_kernels
 from tilewright.torch.inductor.lowering import launch_directly
 from tilewright.torch.inductor.padding import fold_padding
 from tilewright.torch.inductor.rewrite import rewrite
-from tilewright.torch.inductor.strides import keep_visible_strides, unmask_idle_copies
+from tilewright.torch.inductor.strides import expose_noop_copies, keep_visible_strides
 
 _HOOK = "post_grad_custom_pre_pass"
 _WRAPPERS = "cpp_wrapper", "fx_wrapper"
@@ -48,7 +48,7 @@ class _Rewrite(_InferenceAware or CustomGraphPass):  # type: ignore[misc]
             else:
                 each(graph)
         rewrite(graph, self._always)
-        unmask_idle_copies(graph)
+        expose_noop_copies(graph)
         if self._is_python:
             launch_directly(graph)
 

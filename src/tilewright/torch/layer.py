@@ -113,9 +113,10 @@ def call_record(op_call: OpCall, prepared: Prepared, tensors: Sequence[Any], sto
     """The record of a call in a compiled graph, from its two operands and its output."""
     operation, problem, (first, second, out) = op_call.operation, prepared.problem, tensors
     # A gradient's record has the input and the weight of its layer.
-    layer = (
-        (second, problem.weight) if operation.kind.is_wgrad else (out if operation.kind.is_gradient else first, second)
-    )
+    if operation.kind.is_wgrad:
+        layer = second, problem.weight
+    else:
+        layer = out if operation.kind is OpKind.DGRAD else first, second
     terms = "shift", "alpha", "bias", "residual", "activation"
     padding = [] if problem.padding_mode == "zeros" else [f"{problem.padding_mode} padding"]
     record = Record(
@@ -187,6 +188,8 @@ def dense_result(shape: Sequence[int], last: bool) -> Tensor:
 
 
 def weight_and_bias(flat: Any, weight: Tensor) -> tuple[Any, Any]:
-    """Parts the result of `weight_and_bias_call`. The bias's is copied, so that the two share no memory: by a
-    product, since Inductor would drop a `clone`."""
+    """Splits the result of `weight_and_bias_call` into the two gradients, which then share no memory.
+
+    The bias's is copied by multiplying it by 1, since Inductor would drop a `clone`.
+    """
     return flat.as_strided(weight.shape, weight.strides), flat[-weight.shape[0] :] * 1

@@ -58,3 +58,11 @@ def measurers(node: Node) -> list[Node]:
 
 def readers(node: Node) -> list[Node]:
     return [user for user in node.users if user not in measurers(node)]
+
+
+def strided_view(source: Node, before: Node, *layout: Any) -> Node:
+    """A new `as_strided` node. `layout` is its shape and strides, and perhaps its offset."""
+    with source.graph.inserting_before(before), value(source).fake_mode:
+        view = source.graph.call_function(torch.ops.aten.as_strided.default, (source, *layout))
+        view.meta["val"] = value(source).as_strided(*layout)
+    return view

@@ -62,7 +62,7 @@ class Geometry(BoxGeometry):
         self.workers = tuple(map(ceil_div, config.sizes(spec.window), self.tile))
         self.sweeps = three_sweeps(spec.window)
         across, down, _ = self.sweeps
-        self.tap_rows = down.taps if across.taps * down.taps <= MAX_UNROLLED_TAPS[chip.vendor] else 1
+        self.tap_rows = down.taps if _unrolls_rows(spec, chip) else 1
         self.input_rows = down.span(config.thread_rows) - (down.taps - self.tap_rows)
         self.input_columns = config.lead + across.span(config.thread_columns)
         # How a thread's reads along the patch's lines are aligned.
@@ -90,6 +90,10 @@ class Geometry(BoxGeometry):
         return math.prod(self.tile) * self.sweeps[0].taps * self.tap_rows // phases
 
 
+def _unrolls_rows(spec: KernelSpec, chip: Chip) -> bool:
+    return math.prod(spec.window.taps[-2:]) <= MAX_UNROLLED_TAPS[chip.vendor]
+
+
 def _vector_axis(spec: KernelSpec) -> int:
     return COLUMNS if spec.input.along == "rows" else CHANNELS
 
@@ -111,7 +115,7 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
     ):
         raise Unsuitable(f"a filter of {spec.window.taps} is too large for it")
     along, (across, down, deep) = _vector_axis(spec), three_sweeps(spec.window)
-    if deep.factor > 1 or (down.factor > 1 and across.taps * down.taps > MAX_UNROLLED_TAPS[chip.vendor]):
+    if deep.factor > 1 or (down.factor > 1 and not _unrolls_rows(spec, chip)):
         raise Unsuitable("it takes phases together only along the axes whose taps it unrolls")
     width, height, *_ = *common.extents(problem), 1
     for tile in _THREAD_TILES[along] + (_UPSAMPLED_TILES[along] if problem.upsampling else []):

@@ -20,7 +20,10 @@ from tilewright.tiles.core.spec import IEEE_PROMOTION_TERMS, PROMOTION_TERMS
 
 
 def _bias_steps(problem: WeightGradient, chip: Chip, count: int = 0) -> list[Pass]:
-    """Those that give any bias's gradient from so many parts. Where the kernel leaves none, a pass first sums some."""
+    """The steps that reduce `count` partial sums to the bias's gradient, if that is wanted.
+
+    A count of 0 means that the main kernel leaves none, and then `bias_sums` makes them first.
+    """
     if not problem.sums_bias:
         return []
     steps = [] if count else [bias_sums.step(problem.layer, chip)]

@@ -71,7 +71,7 @@ class Sweep:
         return ((outputs - 1) * self.spacing + self.taps - 1 - self.remainder) // self.factor + 1
 
     def start(self, output: Whole) -> Whole:
-        """Where in the patch the windows from this output on begin. It is a multiple of the factor."""
+        """The place in the patch where an output's window begins. The output must be a multiple of the factor."""
         return output * self.spacing // self.factor
 
     def places(self, output: int) -> dict[int, int]:

@@ -7,7 +7,7 @@ from tilewright.problem.rewrites import BIAS_PARTS
 
 
 class BiasParts:
-    """Its arguments are declared from the layer."""
+    """The scratch that holds the partial sums. Make it where the kernel's arguments are `about` the layer."""
 
     def __init__(self) -> None:
         self._start, self.filters = pointer(BIAS_PARTS), parameter("filters", lambda layer: layer.filters)

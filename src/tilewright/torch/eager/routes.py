@@ -39,7 +39,7 @@ class Route(NamedTuple):
 
 
 def _prepared_as_described(op_call: OpCall, tensors: Sequence[Any], pieces: list[KernelCall]) -> call.Prepared:
-    """Its pieces join the list."""
+    """A planned call, with the result's strides as the operation gives them. Its pieces join the list."""
     structure, _, arrays, _ = op_call.request(tensors)
     prepared = call.prepared(structure, arrays, cudnn_preferences())
     pieces += prepared.pieces

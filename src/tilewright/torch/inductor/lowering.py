@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from tilewright.torch.inductor.sites import Call, LeftLayer, Operand, Site, Weights
 from tilewright.torch.inductor.weights import Use, WeightBatch, is_saved, weight_batches
 from tilewright.torch.layer import Layer
-from tilewright.torch.nodes import OURS, value
+from tilewright.torch.nodes import OURS, strided_view, value
 
 
 def _expression(size: Any) -> Any:
@@ -170,10 +170,7 @@ def _save_from(buffer: Node, weight: Node, use: Use) -> None:
     """The backward graph gets a job's result, so that Inductor does not compute the weight again."""
     output = buffer.graph.output_node()
     layout = value(weight).shape, use.strides, use.offset_bytes // value(buffer).itemsize
-    with buffer.graph.inserting_before(output), value(buffer).fake_mode:
-        view = buffer.graph.call_function(torch.ops.aten.as_strided.default, (buffer, *layout))
-        view.meta["val"] = value(buffer).as_strided(*layout)
-    output.replace_input_with(weight, view)
+    output.replace_input_with(weight, strided_view(buffer, output, *layout))
 
 
 def _prepare_weights(batch: WeightBatch, examples: Mapping[Node, list[Any]]) -> None:

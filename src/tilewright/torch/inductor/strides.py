@@ -16,7 +16,7 @@ from torch._inductor import lowering
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
-from tilewright.torch.nodes import CONVOLUTIONS, OURS, base, depends_on_data, hint, same, value
+from tilewright.torch.nodes import CONVOLUTIONS, OURS, base, depends_on_data, hint, same, strided_view, value
 
 _aten = torch.ops.aten
 
@@ -100,7 +100,7 @@ def keep_visible_strides(module: Any, examples: Sequence[Any], is_backward: bool
             each.recompile()
 
 
-def unmask_idle_copies(graph: Any) -> None:
+def expose_noop_copies(graph: Any) -> None:
     """Inductor keeps a copy that changes only the strides of dimensions of size 1, as that of a 1x1 filter's gradient
     may. A view that changes them first lets it see that the copy does nothing."""
     for copy in graph.find_nodes(op="call_function", target=_aten.clone.default):
@@ -109,7 +109,4 @@ def unmask_idle_copies(graph: Any) -> None:
         is_static = all(isinstance(each, int) for each in (*value(copy).shape, *wanted))
         is_ours = base(source).target in OURS and same(value(source).storage_offset(), 0)
         if is_ours and is_static and all(size == 1 or same(*pair) for size, *pair in axes):
-            with graph.inserting_before(copy), value(source).fake_mode:
-                view = graph.call_function(_aten.as_strided.default, (source, value(source).shape, wanted))
-                view.meta["val"] = value(source).as_strided(value(source).shape, wanted)
-            copy.update_arg(0, view)
+            copy.update_arg(0, strided_view(source, copy, value(source).shape, wanted))

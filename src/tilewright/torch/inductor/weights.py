@@ -108,7 +108,7 @@ class _Layouts:
 
 
 def is_saved(node: Node) -> bool:
-    """Whether only our calls read it, but for a training graph's giving it to its backward graph."""
+    """Whether a tensor is saved for the backward graph, and is otherwise read only by our calls."""
     others = [user for user in node.users if user.target not in OURS]
     if [user.op for user in others] != ["output"]:
         return False
