@@ -169,6 +169,27 @@ def test_the_phases_of_groups_share_one_launch(kernels, name, first, sample):
         check_transposed(*spoiled, lambda _, plan=plan: tw.force(plan.kernel, **plan.config), groups=groups, **window)
 
 
+@pytest.mark.parametrize(
+    ("sizes", "window", "splits"),
+    [
+        ((2, 136, (3, 4), 24, (4, 4)), {"stride": 2, "padding": 1}, 2),
+        ((1, 232, (3, 2), 10, (3, 3)), {"stride": 2, "padding": 1, "output_padding": (1, 0)}, 1),
+        ((2, 344, (9,), 8, (3,)), {"stride": 2, "padding": 1}, 1),
+        ((1, 88, (2, 3, 2), 8, (1, 4, 3)), {"stride": (1, 2, 1), "padding": (0, 1, 1)}, 1),
+    ],
+)
+@pytest.mark.parametrize("input_first", [True, False])
+def test_the_phases_of_a_wide_layer_share_copies_of_its_operands(kernels, sizes, window, splits, input_first):
+    x, w = operands(kernels, *sizes)
+    x, w = channels_first(x)[0] if input_first else x, *channels_first(w)
+    with tw.force("im2col", splits=splits):
+        plan = tw.explain(convolution(w, transposed=True), x, w, **window)[0]
+        assert [each.kernel.name for each in plan.launches].count("tw_to_channels_last") == 1 + input_first
+        check_fused(kernels, x, w, **FUSED, **window)
+        plant(x if input_first else w, random.Random(0))
+        check_transposed(x, w, **window)
+
+
 def test_a_forced_kernel_that_cannot_join_phases_takes_them_apart(kernels):
     x, w = operands(kernels, 1, 32, (4, 5), 8, (3, 3))
     with tw.force("portable"):

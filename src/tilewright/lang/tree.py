@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -141,9 +141,10 @@ class Pointer:
     """An argument that stands for the address of the named operand's first element, or for the number that it is."""
 
     operand: str
+    offset_bytes: int = 0
 
     def at(self, address: int) -> int:
-        return address
+        return address + self.offset_bytes if self.offset_bytes else address
 
 
 @dataclass(frozen=True)
@@ -189,9 +190,18 @@ class Kernel:
 class Launch:
     """A kernel with everything but the operands' addresses.
 
-    An argument is a number, `Items`, or a record with `operand` and `at(address)`, such as a `Pointer`.
+    An argument is a number, `Items`, or a record with `operand`, `offset_bytes` and `at(address)`, such as a `Pointer`.
     """
 
     kernel: Kernel
     blocks: int
     arguments: tuple[Any, ...]
+
+    def moved(self, offsets_bytes: Mapping[str, int]) -> Launch:
+        """The same on slices, which start so far into the operands of these names."""
+
+        def argument(each: Any) -> Any:
+            offset_bytes = offsets_bytes.get(getattr(each, "operand", ""))
+            return replace(each, offset_bytes=offset_bytes) if offset_bytes else each
+
+        return replace(self, arguments=tuple(map(argument, self.arguments)))

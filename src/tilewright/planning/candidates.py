@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 
 from tilewright.kernels import ALGORITHMS, Algorithm
 from tilewright.kernels.core.algorithm import Unsuitable
@@ -37,6 +38,8 @@ def _plans_of(algorithms: Iterable[Algorithm], problem: AnyProblem, chip: Chip) 
     return plans
 
 
+# `runs_whole` asks just before `candidates` does.
+@lru_cache(maxsize=1)
 def _every_plan(problem: AnyProblem, chip: Chip) -> list[Plan]:
     specialists = (each for each in ALGORITHMS.values() if each.specialist)
     return _plans_of(specialists, problem, chip) or _plans_of(ALGORITHMS.values(), problem, chip)

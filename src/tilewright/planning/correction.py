@@ -76,15 +76,15 @@ def features(plan: Plan) -> Features:
     """The numbers that the trees see of a plan. Trees cannot divide, so the ratios that matter are among them."""
     main, work, sms = plan.main, plan.main.work, plan.chip.sms
     main_us, slots, found = main.estimated_us(), sms * work.blocks_per_sm, _of_problem(main.problem)
-    passes_us = sum(step.estimated_us() for step in plan.steps if step is not main)
+    steps_us = sum(main_us if step is main else step.estimated_us() for step in plan.steps)
     return {
         **found,
         **vars(work),
         **_without_words(plan.config | {"kernel": plan.kernel}),
         "steps": len(plan.steps),
         "screens": bool(main.fallback),
-        "estimated_us": plan.chunks * (main_us + passes_us),
-        "main_share": main_us / (main_us + passes_us),
+        "estimated_us": plan.chunks * steps_us,
+        "main_share": main_us / steps_us,
         "waves": work.tiles / slots,
         "wave_fill": work.tiles / round_up(work.tiles, slots),
         "sm_fill": work.tiles / round_up(work.tiles, sms),

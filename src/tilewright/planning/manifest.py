@@ -31,12 +31,11 @@ def _argument(argument: Any, plan: Plan, numbers: Mapping[str, float]) -> dict[s
     if argument.operand in numbers:
         return {"value": numbers[argument.operand]}
     tensor = next(each for each in (*plan.problem.operands, *plan.workspace) if each.name == argument.operand)
-    place = {"array": tensor.name, "array_offset_bytes": tensor.offset * tensor.itemsize}
+    place = {"array": tensor.name, "array_offset_bytes": tensor.offset * tensor.itemsize + argument.offset_bytes}
     if isinstance(argument, Pointer):
         return place
-    return place | {
-        "tensor_map": {key: value for key, value in asdict(argument).items() if key not in ("operand", "address")}
-    }
+    placing = "operand", "offset_bytes", "address"
+    return place | {"tensor_map": {key: value for key, value in asdict(argument).items() if key not in placing}}
 
 
 def _arguments(launch: Launch, plan: Plan, numbers: Mapping[str, float]) -> list[dict[str, Any]]:

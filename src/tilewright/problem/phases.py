@@ -7,7 +7,8 @@ inputs become one convolution with more filters, if the output's strides allow.
 Along a channels-first row the phases alternate in memory, so a launch that wrote only some would cost a read and a
 write of them all. There even phases that see different inputs become one, with zeros for the taps that each lacks.
 
-The phases of a layer with groups cannot be joined so. For those there is `upsampled`, which some kernels take whole.
+The phases of a layer with groups cannot be joined so, and those of a wide layer are better off sharing copies of its
+operands. For those there is `upsampled`, which some kernels take whole.
 """
 
 from __future__ import annotations
@@ -86,8 +87,8 @@ def _whole_row(problem: Problem) -> Phases | None:
     return Phases(0, stride, size // stride, taps, start=start, interleaving=interleaving)
 
 
-def _reached(problem: Problem, axis: int) -> list[Phases]:
-    """The phases that have any input."""
+def _runs(problem: Problem, axis: int) -> list[Phases]:
+    """The phases that have any input, with neighbours that see the same inputs as one."""
     stride, (tap_step, input_step) = problem.stride[axis], _steps(problem, axis)
     found: list[Phases] = []
     for tap in range(min(problem.taps[axis], tap_step) if problem.input_size[axis] else 0):
@@ -97,6 +98,11 @@ def _reached(problem: Problem, axis: int) -> list[Phases]:
         if count > 0 and shift < count and phases.start < problem.input_size[axis]:
             joins = found and phases.continues(found[-1])
             found.append(replace(earlier := found.pop(), width=earlier.width + 1) if joins else phases)
+    return found
+
+
+def _reached(problem: Problem, axis: int) -> list[Phases]:
+    found = _runs(problem, axis)
     whole = _whole_row(problem) if found and axis == problem.rank - 1 else None
     return [whole] if whole else found
 
@@ -234,15 +240,28 @@ def phases(problem: Problem) -> list[Problem]:
 
 
 def upsampled(problem: Problem) -> Problem | None:
-    """All the phases of a strided layer with groups, as one convolution over an input with places between its values.
+    """All the phases of a strided layer, as one convolution over an input with places between its values.
 
-    None unless each output has a term, and each window begins in the input or its padding.
+    None unless the layer has groups or is wide, each output has a term, and each window begins in the input or its
+    padding.
     """
+    is_wide = max(problem.stride) == 2 and problem.terms > MOST_STORE_BOUND_TERMS * math.prod(problem.stride)
+    if problem.groups == 1 and not is_wide:
+        return None
     before = [reach - pad for reach, pad in zip(problem.reach, problem.padding_before, strict=True)]
     skips_outputs = any(taps < stride for taps, stride in zip(problem.taps, problem.stride, strict=True))
-    if problem.groups == 1 or max(problem.stride) == 1 or max(problem.dilation) > 1 or skips_outputs or min(before) < 0:
+    if max(problem.stride) == 1 or max(problem.dilation) > 1 or skips_outputs or min(before) < 0:
         return None
     each_axis = zip(problem.output_size, problem.padding_before, problem.input_size, problem.stride, strict=True)
     after = [max(outputs + pad - (inputs - 1) * stride - 1, 0) for outputs, pad, inputs, stride in each_axis]
     forward = replace(problem, stride=(1,) * problem.rank, padding=tuple(zip(before, after, strict=True)), flipped=True)
     return replace(forward, upsampling=problem.stride, structural_padding=True)
+
+
+def single_phases(whole: Problem) -> list[Problem]:
+    """An `upsampled` layer's phases with none joined, the one with the most taps first. Empty if any has no input."""
+    padding = tuple((reach - before, 0) for reach, before in zip(whole.reach, whole.padding_before, strict=True))
+    problem = replace(whole, stride=whole.upsampling, padding=padding, upsampling=())
+    each_axis = ([each for run in _runs(problem, axis) for each in run.singly()] for axis in range(problem.rank))
+    pieces = [_convolution(problem, chosen, [_FILTERS]) for chosen in itertools.product(*each_axis)]
+    return sorted(pieces, key=lambda piece: -piece.terms) if len(pieces) == math.prod(problem.stride) else []

@@ -68,7 +68,7 @@ Step = Pass | MainStep
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    """The `steps`, among which is `main`, run in order, once for each of the problem's `chunks`. Any
+    """The `steps`, one of which launches `main`, run in order, once for each of the problem's `chunks`. Any
     `last_steps` then run once.
 
     `choices` has the settings that the proposer chose, such as `splits`. They follow the kernel's own in `config`.
@@ -119,8 +119,12 @@ class Plan:
 
     @cached_property
     def workspace(self) -> list[Tensor]:
-        scratch = (step.scratch for step in (*self.steps, *self.last_steps) if isinstance(step, Pass))
-        return [Tensor(each.name, "uint8", (each.bytes,), (1,)) for each in scratch if each]
+        """Steps whose scratch has one name share it."""
+        sizes_bytes: dict[str, int] = {}
+        for each in (step.scratch for step in (*self.steps, *self.last_steps) if isinstance(step, Pass)):
+            if each:
+                sizes_bytes[each.name] = max(each.bytes, sizes_bytes.get(each.name, 0))
+        return [Tensor(name, "uint8", (size_bytes,), (1,)) for name, size_bytes in sizes_bytes.items()]
 
     @property
     def arrays(self) -> tuple[Sequence[Tensor], Sequence[Tensor]]:

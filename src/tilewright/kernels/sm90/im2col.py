@@ -18,6 +18,7 @@ from functools import partial
 
 from tilewright.kernels.core.algorithm import Unsuitable, algorithm
 from tilewright.kernels.proposers.fprop import Fprop
+from tilewright.kernels.proposers.phased import Phased
 from tilewright.kernels.proposers.wgrad import Wgrad, WgradBySample, WgradInChunks
 from tilewright.kernels.sm90 import common
 from tilewright.kernels.sm90.cost import HopperWork
@@ -31,6 +32,7 @@ from tilewright.tiles.core.pixels import LinearPixels
 from tilewright.tiles.core.schedule import Schedule, tile_count
 from tilewright.tiles.core.settings import SameBits
 from tilewright.tiles.core.spec import KernelSpec, spec_of
+from tilewright.tiles.core.tensor_maps import can_describe
 from tilewright.tiles.core.tiling import HopperTiling
 from tilewright.tiles.core.window import Window
 from tilewright.tiles.epilogue.fallback import exact_fragment
@@ -129,9 +131,10 @@ def _bias_parts(problem: Problem, config: Config) -> int:
     return sharers(problem, config) if fits and not spec.input.suits_tma else 0
 
 
-@algorithm(
-    configs, work, FPROP, Wgrad(as_gemm, bias_parts=_bias_parts), WgradBySample(FPROP), WgradInChunks(Wgrad(as_gemm))
-)
+WGRADS = Wgrad(as_gemm, bias_parts=_bias_parts), WgradBySample(FPROP), WgradInChunks(Wgrad(as_gemm))
+
+
+@algorithm(configs, work, FPROP, Phased(FPROP, can_describe), *WGRADS)
 def im2col(spec: KernelSpec, config: Config, chip: Chip) -> None:
     roles = roles_for(config, SUMMING_BUDGET if spec.sums_bias else TMA_BUDGET)
     runs, window = LinearPixels(spec.window, config.pixels), Window(spec.window)

@@ -62,7 +62,8 @@ class Device:
                 for (function, _), launch in launches:
                     values = [
                         np.array(
-                            given[each.operand] if isinstance(each, Pointer) else each, parameter.symbol.type.numpy
+                            each.at(given[each.operand]) if isinstance(each, Pointer) else each,
+                            parameter.symbol.type.numpy,
                         )
                         for parameter, each in zip(launch.kernel.parameters, launch.arguments, strict=True)
                     ]

@@ -117,18 +117,19 @@ class _BoundLaunch:
 
     def __init__(self, function: Any, launch: Launch, operands: Sequence[str], addresses: Sequence[int]) -> None:
         self.function = function
-        self.maps: list[tuple[int, Any]] = []
-        self.pointers: list[tuple[int, Any]] = []
+        # Each with its operand's index, and its offset into that.
+        self.maps: list[tuple[Any, int, int]] = []
+        self.pointers: list[tuple[Any, int, int]] = []
         self._numbers: list[Any] = []
         places = []
         for parameter, argument in zip(launch.kernel.parameters, launch.arguments, strict=True):
             if isinstance(argument, TensorMap):
                 index = operands.index(argument.operand)
-                self.maps.append((index, _encode(argument.at(addresses[index]))))
-                places.append(self.maps[-1][1].getPtr())
+                self.maps.append((_encode(argument.at(addresses[index])), index, argument.offset_bytes))
+                places.append(self.maps[-1][0].getPtr())
             elif isinstance(argument, Pointer):
                 cell = np.ctypeslib.as_ctypes_type(parameter.symbol.type.numpy)()
-                self.pointers.append((operands.index(argument.operand), cell))
+                self.pointers.append((cell, operands.index(argument.operand), argument.offset_bytes))
                 places.append(ctypes.addressof(cell))
             elif isinstance(argument, Items):
                 places.append(self._lay_out(argument, operands))
@@ -154,7 +155,8 @@ class _BoundLaunch:
         cell = np.ctypeslib.as_ctypes_type(array.dtype)
         for index, each in enumerate(items.values):
             if isinstance(each, Pointer):
-                self.pointers.append((operands.index(each.operand), cell.from_buffer(array, index * array.itemsize)))
+                place = cell.from_buffer(array, index * array.itemsize)
+                self.pointers.append((place, operands.index(each.operand), each.offset_bytes))
         self._numbers.append(array)
         return array.ctypes.data
 
@@ -187,11 +189,12 @@ def _launcher(
                 last_stream = stream
             known, last_addresses = last_addresses, unknown
             for each in bound:
-                for index, map in each.maps:
-                    if addresses[index] != known[index] and replace(map, addresses[index])[0]:
-                        gpu.call(replace, map, addresses[index])
-                for index, pointer in each.pointers:
-                    pointer.value = addresses[index]
+                for map, index, offset in each.maps:
+                    if addresses[index] != known[index] and replace(map, addresses[index] + offset)[0]:
+                        gpu.call(replace, map, addresses[index] + offset)
+                for pointer, index, offset in each.pointers:
+                    # Adding 0 would lose the sign of a number that is -0.0.
+                    pointer.value = addresses[index] + offset if offset else addresses[index]
                 if launch_kernel(each.config, each.function, each.arguments, 0)[0]:
                     gpu.call(launch_kernel, each.config, each.function, each.arguments, 0)
             last_addresses = addresses

@@ -46,6 +46,7 @@ class TensorMap:
     strides_bytes: Ints
     box: Ints
     rounds_to_tf32: bool = field(default=False, kw_only=True)
+    offset_bytes: int = field(default=0, kw_only=True)
     address: int = field(default=0, kw_only=True)
 
     def __post_init__(self) -> None:
@@ -59,7 +60,7 @@ class TensorMap:
         return self.box[0] * self.itemsize
 
     def at(self, address: int) -> Self:
-        return replace(self, address=address)
+        return replace(self, address=address + self.offset_bytes)
 
     def rows(self, start: Ints) -> Coordinates:
         """For each row of the box at `start`, its coordinates in all dimensions but the first."""
