@@ -75,7 +75,7 @@ class Operation:
         """The pieces, or the problem whole where it would be cut into phases that one of a chip's kernels can join."""
         pieces = self.pieces(problem)
         whole = upsampled(problem) if self.kind.is_transposed and len(pieces) > 1 else None
-        return [whole] if whole and runs_whole(whole, pieces[0], chip, forced) else pieces
+        return [whole] if whole and runs_whole(whole, pieces, chip, forced) else pieces
 
     def flops(self, problem: Problem) -> int:
         """Two for each product, as PyTorch counts them. The sizes may be symbols."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
@@ -12,7 +13,7 @@ from tilewright.kernels.core.algorithm import Unsuitable
 from tilewright.kernels.core.plan import Plan
 from tilewright.planning import correction, store
 from tilewright.planning.preferences import Forced
-from tilewright.problem import AnyProblem, rewrites
+from tilewright.problem import AnyProblem, Problem, rewrites
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import array_types
 
@@ -38,11 +39,12 @@ def _plans_of(algorithms: Iterable[Algorithm], problem: AnyProblem, chip: Chip) 
     return plans
 
 
-# `runs_whole` asks just before `candidates` does.
-@lru_cache(maxsize=1)
-def _every_plan(problem: AnyProblem, chip: Chip) -> list[Plan]:
+# `runs_whole` asks for a layer and its phases just before `candidates` does.
+@lru_cache(maxsize=9)
+def _every_plan(problem: AnyProblem, chip: Chip) -> tuple[Plan, ...]:
     specialists = (each for each in ALGORITHMS.values() if each.specialist)
-    return _plans_of(specialists, problem, chip) or _plans_of(ALGORITHMS.values(), problem, chip)
+    plans = _plans_of(specialists, problem, chip) or _plans_of(ALGORITHMS.values(), problem, chip)
+    return tuple(correction.with_predictions(plans, chip))
 
 
 def _forced_plans(forced: Forced, problem: AnyProblem, chip: Chip) -> list[Plan]:
@@ -80,8 +82,8 @@ def _for_chip(problem: AnyProblem, chip: Chip) -> AnyProblem:
 def candidates(problem: AnyProblem, chip: Chip, forced: Forced | None = None, uses_store: bool = True) -> list[Plan]:
     """The stored winner, if there is one, and then the rest in the cost model's order."""
     problem = rewrites.simplified(_for_chip(problem, chip))
-    plans = (_forced_plans(forced, problem, chip) if forced else []) or _every_plan(problem, chip)
-    plans = correction.with_predictions(plans, chip)
+    allowed = _forced_plans(forced, problem, chip) if forced else []
+    plans = correction.with_predictions(allowed, chip) if allowed else list(_every_plan(problem, chip))
     if uses_store and (winner := store.load(problem, chip)) and (algorithm := ALGORITHMS.get(winner.kernel)):
         for index, plan in enumerate(plans):
             if plan.main.function is algorithm.function and plan.config == winner.config:
@@ -89,19 +91,26 @@ def candidates(problem: AnyProblem, chip: Chip, forced: Forced | None = None, us
     return sorted(plans, key=lambda plan: (plan.measured_us is None, sort_key(plan)))
 
 
-def runs_whole(whole: AnyProblem, phase: AnyProblem, chip: Chip, forced: Forced | None) -> bool:
-    """Whether a transposed layer runs as one problem, and not a `phase` at a time.
+def _least_us(problem: AnyProblem, chip: Chip) -> float:
+    return min((plan.predicted_us for plan in _every_plan(problem, chip)), default=math.inf)
 
-    It does if any kernel can take it so, unless that would pass over the kernel that a user has asked for.
+
+def runs_whole(whole: Problem, phases: Sequence[AnyProblem], chip: Chip, forced: Forced | None) -> bool:
+    """Whether a transposed layer runs as one problem, and not as these, its phases.
+
+    With groups it does if any kernel can take it so, and without them if that is predicted to be quicker. Neither
+    passes over the kernel that a user has asked for.
     """
-    whole, phase = (rewrites.simplified(_for_chip(each, chip)) for each in (whole, phase))
+    as_one, *phases = (rewrites.simplified(_for_chip(each, chip)) for each in (whole, *phases))
     if forced:
         optional = replace(forced, is_required=False)
-        if _forced_plans(optional, whole, chip):
+        if _forced_plans(optional, as_one, chip):
             return True
-        if forced.is_required or _forced_plans(optional, phase, chip):
+        if forced.is_required or _forced_plans(optional, phases[0], chip):
             return False
-    return bool(_every_plan(whole, chip))
+    if not _every_plan(as_one, chip):
+        return False
+    return whole.groups > 1 or _least_us(as_one, chip) < sum(_least_us(each, chip) for each in phases)
 
 
 def why_unsuitable(algorithm: Algorithm, problem: AnyProblem, chip: Chip) -> str | None:

@@ -113,7 +113,7 @@ def log_factors(plans: Sequence[Features]) -> Any:
 
 def with_predictions(plans: Sequence[Plan], chip: Chip) -> list[Plan]:
     """Only Hopper has been timed, so other chips keep the estimates."""
-    if chip.target != "sm90":
+    if chip.target != "sm90" or not plans:
         return [replace(plan, predicted_us=plan.estimated_us()) for plan in plans]
     found = [*map(features, plans)]
     times_us = (own["estimated_us"] * math.exp(log) for own, log in zip(found, log_factors(found), strict=True))

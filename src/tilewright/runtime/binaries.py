@@ -5,12 +5,15 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from tilewright.runtime import cache
 from tilewright.targets.toolchains import toolchain
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+_background = ThreadPoolExecutor(os.cpu_count())
+_begun: dict[tuple[str, str], Future[bytes]] = {}
 
 
 def _checksum(name: str, code: bytes) -> bytes:
@@ -28,8 +31,18 @@ def binary(source: str, target: str) -> bytes:
     return code
 
 
+def begin(source: str, target: str) -> None:
+    """Starts to compile on another thread, for a later call of `binaries`."""
+    if (source, target) not in _begun:
+        _begun[source, target] = _background.submit(binary, source, target)
+
+
+def _finished(source: str, target: str) -> bytes:
+    return begun.result() if (begun := _begun.pop((source, target), None)) else binary(source, target)
+
+
 def binaries(sources: Iterable[str], target: str) -> dict[str, bytes]:
     """Compiles in parallel: the compilers run without Python's lock."""
     distinct = list(dict.fromkeys(sources))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return dict(zip(distinct, pool.map(lambda source: binary(source, target), distinct), strict=True))
+        return dict(zip(distinct, pool.map(lambda source: _finished(source, target), distinct), strict=True))

@@ -14,7 +14,7 @@ from tilewright.emulator import Buffer
 from tilewright.lang import Kernel, Launch, grid, trace
 from tilewright.problem import Tensor
 from tilewright.runtime import emulation
-from tilewright.runtime.binaries import binaries
+from tilewright.runtime.binaries import begin, binaries
 from tilewright.targets import Chip, named_chip
 from tilewright.targets.amd import driver as hip
 from tilewright.targets.toolchains import source_of
@@ -64,10 +64,17 @@ class GpuEngine:
         self.device, self.chip = device, chip
         self._functions: dict[str, Any] = {}
 
+    def _new(self, kernels: Iterable[Kernel]) -> dict[str, Kernel]:
+        sources = ((source_of(kernel, self.chip.target), kernel) for kernel in kernels)
+        return {source: kernel for source, kernel in sources if source not in self._functions}
+
+    def begin_compiling(self, kernels: Iterable[Kernel]) -> None:
+        for source in self._new(kernels):
+            begin(source, self.chip.target)
+
     def load(self, kernels: Iterable[Kernel]) -> None:
         """Compiles those that are new, in parallel."""
-        sources = ((source_of(kernel, self.chip.target), kernel) for kernel in kernels)
-        new = {source: kernel for source, kernel in sources if source not in self._functions}
+        new = self._new(kernels)
         for source, code in binaries(new, self.chip.target).items():
             self._functions[source] = self.device.load(new[source], code)
 

@@ -15,8 +15,9 @@ from torch._inductor.codegen.wrapper import pexpr
 from torch._inductor.virtualized import V
 from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from tilewright.runtime.arrays import PyTorch
 from tilewright.torch.inductor.sites import Call, LeftLayer, Operand, Site, Weights
 from tilewright.torch.inductor.weights import Use, WeightBatch, is_saved, weight_batches
 from tilewright.torch.layer import Layer
@@ -52,6 +53,10 @@ class _SiteKernel(ir.ExternKernel):
         super().__init__(None, layout, self.unwrap_storage(buffers), constant_args=symbols)
         self.name = V.graph.register_buffer(self)
         V.graph.register_operation(self)
+        if not symbols and PyTorch().gpu(self.get_device()) is not None:
+            # Inductor's own work leaves the other cores idle for a long time yet.
+            plain = tree_map_only(sympy.Expr, int, self._definition)
+            kind({}, str(self.get_device()), lambda: plain, *others).begin_compiling()
 
     def should_allocate(self) -> bool:
         return not isinstance(self.layout, ir.NoneLayout)

@@ -7,6 +7,7 @@ view is made, no dispatcher runs, and all that is left to do is to patch address
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 from abc import ABC, abstractmethod
@@ -25,7 +26,7 @@ from tilewright.problem import VECTOR_BYTES, Ints
 from tilewright.records import Record, seen
 from tilewright.runtime import emulation
 from tilewright.runtime.arrays import PyTorch, Signature
-from tilewright.runtime.engines import engine_for
+from tilewright.runtime.engines import GpuEngine, engine_for
 from tilewright.runtime.memo import remember
 from tilewright.targets import H100
 from tilewright.torch.layer import Layer, call_record
@@ -103,6 +104,13 @@ class Site(ABC):
                 needed += [] if own_key in site._bindings else site._keep_binding(own_key)[1]
         compile_all(needed)
         return binding
+
+    def begin_compiling(self) -> None:
+        """For a site with no symbols. A call that cannot be planned is left to raise its error when it is made."""
+        with contextlib.suppress(ValueError, TypeError):
+            for engine, plan in self._bind(self._definition(), ())[1]:
+                if isinstance(engine, GpuEngine):
+                    engine.begin_compiling(launch.kernel for launch in plan.launches)
 
     def _keep_binding(self, key: tuple[Any, ...]) -> tuple[Binding, list[Needed]]:
         sizes, remainders, *_ = key
