@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 
 import tilewright as tw
-from tilewright.ops.execute import call
+from tilewright.ops.execute import call, norm_call
 from tilewright.runtime.arrays import PyTorch
 
 ROOT = Path(__file__).parent.parent
@@ -76,7 +76,8 @@ def among_nans(tensor, order, margins):
 
 
 def forget_calls():
-    call._prepare.cache_clear()
+    for cached in (call._prepare, norm_call._prepare, norm_call.prepared_norm):
+        cached.cache_clear()
 
 
 @contextlib.contextmanager
@@ -207,15 +208,23 @@ def one_plan(plans, choice):
 
 
 @contextlib.contextmanager
-def enabled():
-    """With fp32 kept to IEEE, so that results can be held to its bound."""
+def ieee_convolutions():
     outer, torch.backends.cudnn.conv.fp32_precision = torch.backends.cudnn.conv.fp32_precision, "ieee"
-    tw.enable()
     try:
         yield
     finally:
-        tw.disable()
         torch.backends.cudnn.conv.fp32_precision = outer
+
+
+@contextlib.contextmanager
+def enabled():
+    """With fp32 kept to IEEE, so that results can be held to its bound."""
+    tw.enable()
+    try:
+        with ieee_convolutions():
+            yield
+    finally:
+        tw.disable()
 
 
 def ran_on_ours():

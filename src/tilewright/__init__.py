@@ -3,6 +3,7 @@
 from tilewright import grad, lang, tiles
 from tilewright.api.conv import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from tilewright.api.matmul import matmul
+from tilewright.api.norm import group_norm
 from tilewright.api.public import explain
 from tilewright.custom.jit import autotune, jit
 from tilewright.custom.launch import launch
@@ -30,6 +31,7 @@ __all__ = [
     "force",
     "from_layout",
     "grad",
+    "group_norm",
     "jit",
     "lang",
     "launch",

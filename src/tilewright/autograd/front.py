@@ -78,7 +78,7 @@ def _is_traced(tensors: Tensors) -> bool:
     return not plain or not all(map(torch._C._has_storage, tensors)) or any(map(torch._is_functional_tensor, tensors))
 
 
-def _is_transformed() -> bool:
+def is_transformed() -> bool:
     """By `torch.func`, or by forward-mode differentiation. `functionalize` takes only operators."""
     if torch._C._are_functorch_transforms_active() and not torch.compiler.is_dynamo_compiling():
         functorch = torch._C._functorch
@@ -104,7 +104,7 @@ def _check_differentiable(name: str, tensor: Any) -> None:
 
 
 def _perform(request: Request, traced: bool) -> Any:
-    (op_call, tensors, out), transformed = OpCall.of(request), _is_transformed()
+    (op_call, tensors, out), transformed = OpCall.of(request), is_transformed()
     needs_gradient = torch.is_grad_enabled() and any(array.requires_grad for array in request[2])
 
     if out is not None:

@@ -6,6 +6,7 @@ They share one schema. `size` is the shape of a gradient function's result, and 
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -45,10 +46,14 @@ def _as_text(names: tuple[str, ...], values: list[Any]) -> str:
     return json.dumps(dict(zip(names, values, strict=True)), default=_spelled)
 
 
+def as_text(names: Sequence[str], values: Iterable[Any]) -> str:
+    return _as_text(tuple(names), _constant(list(values)))
+
+
 def arguments(op_call: OpCall, tensors: Tensors) -> Tensors:
     options: dict[str, Any] = op_call.options | {"activation": op_call.activation, "precision": op_call.precision}
     size = options.pop("size", ())
-    text = _as_text(tuple(options), _constant(list(options.values())))
+    text = as_text(list(options), options.values())
     return *tensors, *_constant([op_call.alpha, op_call.beta]), list(size), text, op_call.shift
 
 
@@ -57,7 +62,7 @@ def run(op_call: OpCall, tensors: Tensors) -> Any:
 
 
 @lru_cache(maxsize=1024)
-def _from_text(text: str) -> dict[str, Any]:
+def from_text(text: str) -> dict[str, Any]:
     options = DEFAULTS | {name: hashable(value) for name, value in json.loads(text).items()}
     if isinstance(activation := options["activation"], dict):
         options["activation"] = Activation(hashable(activation["steps"]), activation["result"])
@@ -67,7 +72,7 @@ def _from_text(text: str) -> dict[str, Any]:
 def read(operation: Operation, arguments: Tensors) -> tuple[OpCall, Tensors]:
     # PyTorch leaves out a last argument that is at its default.
     tensors, (alpha, beta, size, text, *shift) = arguments[:5], arguments[5:]
-    options: dict[str, Any] = _from_text(text) | {"size": tuple(size)}
+    options: dict[str, Any] = from_text(text) | {"size": tuple(size)}
     return OpCall(operation, options, options["activation"], alpha, beta, options["precision"], *shift), tensors
 
 

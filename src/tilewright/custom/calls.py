@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from tilewright.custom.binding import Arrays, bound
-from tilewright.custom.variant import ArgumentType, Variant
+from tilewright.custom.variant import Variant
+from tilewright.kernels.core.signature import ArgumentType
 from tilewright.lang import Launch, Type, f32
 from tilewright.problem import Tensor
 from tilewright.runtime.engines import Start

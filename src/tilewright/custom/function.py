@@ -12,7 +12,8 @@ from weakref import WeakValueDictionary
 from tilewright.custom import timing
 from tilewright.custom.binding import Arrays
 from tilewright.custom.calls import Call, Values
-from tilewright.custom.variant import ArgumentType, Constant, Variant, array_type, number_type, variant
+from tilewright.custom.variant import Variant, number_type, variant
+from tilewright.kernels.core.signature import ArgumentType, Constant, array_type
 from tilewright.lang import TraceError, constexpr
 from tilewright.runtime import emulation
 from tilewright.runtime.arrays import kind_of

@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from tilewright.custom.binding import engine_at
 from tilewright.custom.function import KernelFunction, Parameter, functions
-from tilewright.custom.variant import element_type_on
+from tilewright.kernels.core.signature import element_type_on
 from tilewright.lang.arrays import ArrayType
 from tilewright.ops.describe import checks
 from tilewright.problem import VECTOR_BYTES

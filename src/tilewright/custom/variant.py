@@ -3,32 +3,18 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilewright.custom.binding import traced_for
-from tilewright.lang import Array, Kernel, TraceError, Type, boolean, element_type, f32, i32, i64, number
-from tilewright.lang.arrays import ArrayType, array_argument
+from tilewright.kernels.core.signature import ArgumentType, declared
+from tilewright.lang import Array, Kernel, TraceError, Type, boolean, f32, i32, i64
 from tilewright.lang.on_host import OnHost
-from tilewright.problem import VECTOR_BYTES, Tensor
 from tilewright.targets import Chip
-from tilewright.targets.capabilities import array_types
 
 _FLOATS, _BOOLS, _INTEGERS = (float, np.floating), (bool, np.bool_), (int, np.integer)
-
-
-class Constant(NamedTuple):
-    """An argument that is compiled in. Its type keeps 1, 1.0 and True apart."""
-
-    type: type
-    value: Any
-
-
-# How one argument is traced. A plain `Type` is that of a number.
-ArgumentType = ArrayType | Type | Constant
 
 
 def number_type(name: str, value: Any) -> Type:
@@ -45,31 +31,6 @@ def number_type(name: str, value: Any) -> Type:
     )
 
 
-def element_type_on(chip: Chip, name: str, dtype: str) -> Type:
-    if dtype not in (offered := dict.fromkeys([*array_types(chip), "int32", "int64"])):
-        raise TypeError(f"{name} is {dtype}, which {chip.target} lacks: use {', '.join(offered)}")
-    return element_type(dtype)
-
-
-def array_type(tensor: Tensor, chip: Chip) -> ArrayType:
-    dtype = element_type_on(chip, tensor.name, tensor.dtype)
-    if not tensor.size:
-        return ArrayType(dtype, len(tensor.shape), True, VECTOR_BYTES)
-    if not tensor.shape or (tensor.strides[-1] != 1 and tensor.shape[-1] > 1):
-        return ArrayType(dtype, len(tensor.shape), False, dtype.bytes)
-    steps = [tensor.shape[-1], *(stride for size, stride in tensor.axes[:-1] if size > 1)]
-    vector_bytes = math.gcd(VECTOR_BYTES, tensor.alignment_bytes, *(step * dtype.bytes for step in steps))
-    return ArrayType(dtype, len(tensor.shape), True, max(vector_bytes, dtype.bytes))
-
-
-def _declared(name: str, type: ArgumentType) -> Any:
-    if isinstance(type, Constant):
-        return type.value
-    if isinstance(type, ArrayType):
-        return array_argument(name, type)
-    return number(name, i32) != 0 if type == boolean else number(name, type)
-
-
 class Variant(NamedTuple):
     """`written` names the arrays that the kernel may store to, and `sizing` the numbers that its grid depends on."""
 
@@ -84,7 +45,7 @@ def variant(function: Callable[..., Any], chip: Chip, types: tuple[tuple[str, Ar
 
     @functools.wraps(function)
     def with_arguments(chip: Chip) -> None:
-        arguments.update({name: _declared(name, type) for name, type in types})
+        arguments.update({name: declared(name, type) for name, type in types})
         if (result := function(chip, **arguments)) is not None:
             raise TraceError(f"{function.__name__} returns {result!r}, but a kernel can only store its results")
 

@@ -21,7 +21,8 @@ _EXACT = ("add", "subtract", "multiply", "negative", "absolute", "maximum", "min
 _MATHS = ("exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "tanh", "sin", "cos", "floor", "rint")
 _ALLOWED = "+ - * / **, comparisons, & | ~, abs, and NumPy's where, clip, maximum, minimum, " + ", ".join(_MATHS)
 
-# A function's name and the steps that give its arguments, or "constant" and a number. Step 0 is the input.
+# A function's name and the steps that give its arguments, or "constant" and a number. Step 0 is the input. In a
+# derivative, the step "gradient" is that of the activation's result.
 Step = tuple[Any, ...]
 
 
@@ -30,14 +31,22 @@ class Activation:
     steps: tuple[Step, ...]
     result: int
 
-    def follow(self, value: Any, function_named: Callable[[str], Callable[..., Any]], constant: Any) -> Any:
+    def every_step(
+        self, value: Any, function_named: Callable[[str], Callable[..., Any]], constant: Any, gradient: Any = None
+    ) -> list[Any]:
         values = [value]
         for name, *arguments in self.steps:
-            if name == "constant":
+            if name == "gradient":
+                values.append(gradient)
+            elif name == "constant":
                 values.append(constant(*arguments))
             else:
                 values.append(function_named(name)(*(values[step] for step in arguments)))
-        return values[self.result]
+        return values
+
+    def follow(self, *arguments: Any) -> Any:
+        """The result alone, from the arguments of `every_step`."""
+        return self.every_step(*arguments)[self.result]
 
     @property
     def keeps_integers(self) -> bool:
@@ -64,7 +73,10 @@ class _Traced(NDArrayOperatorsMixin):
             return self._where(value, 1, 0).step if value.is_condition else value.step
         if not isinstance(value, numbers.Real):
             raise TypeError(f"it can mix its argument only with numbers, not with {type(value).__name__}")
-        return self._record("constant", float(value)).step
+        return self.constant(value).step
+
+    def constant(self, value: Any) -> _Traced:
+        return self._record("constant", float(value))
 
     def _where(self, condition: Any, chosen: Any, other: Any) -> _Traced:
         return self._record("where", _condition(condition), self.number(chosen), self.number(other))
@@ -136,6 +148,11 @@ def traced(function: Callable[..., Any], *parameters: float) -> Activation:
         where = _culprit(function, error)
         raise TypeError(f"activation cannot be traced at {where}: {error}. It may use {_ALLOWED}") from error
     return Activation(tuple(value.steps), result)
+
+
+def traced_derivative(function: Callable[[Any, Any], Any]) -> Activation:
+    """From a function of an activation's argument and of its result's gradient, which gives the argument's gradient."""
+    return traced(lambda x: function(x, x._record("gradient")))
 
 
 def _leaky_relu(x: Any, slope: float = 0.01) -> Any:

@@ -1,3 +1,3 @@
 """Importing this registers `torch.ops.tilewright`, which loading an exported program needs."""
 
-import tilewright.autograd.front  # noqa: F401
+import tilewright.autograd.norms  # noqa: F401

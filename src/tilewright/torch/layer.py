@@ -11,7 +11,7 @@ import torch
 
 from tilewright.ops.describe import OPERATIONS, checks, operation_for, window
 from tilewright.ops.execute.call import Prepared
-from tilewright.ops.execute.kernel_call import KernelCall
+from tilewright.ops.execute.kernel_call import Launcher
 from tilewright.ops.op_call import OpCall
 from tilewright.ops.operation import OpKind
 from tilewright.ops.request import DEFAULTS
@@ -20,6 +20,7 @@ from tilewright.records import Record, Settings, seen
 from tilewright.runtime import emulation
 from tilewright.runtime.arrays import PyTorch
 from tilewright.runtime.engines import gpu, why_no_kernels
+from tilewright.targets import Chip
 from tilewright.torch.nodes import depends_on_data
 
 
@@ -65,7 +66,7 @@ class Layer:
             return "its operands differ in device or type"
         if self.name not in OPERATIONS or input.dim() != self.weight.dim():
             return "it is not a batch in one to three dimensions"
-        return _why_not_these(tensors)
+        return why_not_these(tensors)
 
     def why_not_ours(self, *others: Any) -> str | None:
         return self.why_no_problem(*others) or why_not_there(self.input)
@@ -96,13 +97,13 @@ class Layer:
         return {"op": self.name + suffix} | sizes | window | types | _layouts(operands)
 
     def record(self, suffix: str, ran_on: str, why: str, problems: Sequence[Settings] = ()) -> Record:
-        operands = _operands(self.input, self.weight)
+        operands = record_operands(self.input, self.weight)
         return seen.enter(
             Record(self.name + suffix, *operands, **self.window, ran_on=ran_on, why=why, _problems=tuple(problems))
         )
 
 
-def _operands(input: Any, weight: Any) -> tuple[Ints, Ints, str, str]:
+def record_operands(input: Any, weight: Any) -> tuple[Ints, Ints, str, str]:
     """A record's shapes, type and layout."""
     last = input.dim() > 1 and input.movedim(1, -1).is_contiguous()
     layout = "channels-first" if input.is_contiguous() else "channels-last" if last else "strided"
@@ -121,7 +122,7 @@ def call_record(op_call: OpCall, prepared: Prepared, tensors: Sequence[Any], sto
     padding = [] if problem.padding_mode == "zeros" else [f"{problem.padding_mode} padding"]
     record = Record(
         operation.name,
-        *_operands(*layer),
+        *record_operands(*layer),
         stride=problem.stride,
         padding=tuple(before if before == after else (before, after) for before, after in problem.padding),
         output_padding=window.integers("output_padding", op_call.options.get("output_padding", 0), problem.rank, 0),
@@ -135,9 +136,9 @@ def call_record(op_call: OpCall, prepared: Prepared, tensors: Sequence[Any], sto
     return seen.enter(record)
 
 
-def kernel_names(pieces: Sequence[KernelCall]) -> str:
+def kernel_names(pieces: Sequence[Launcher]) -> str:
     """A record's `why`, for a call that is ours."""
-    kernels = ["the tuner's choice" if piece.will_tune else piece.plans[0].kernel for piece in pieces]
+    kernels = ["the tuner's choice" if piece.will_tune else piece.needed_plans()[0].kernel for piece in pieces]
     return "by " + ", ".join(dict.fromkeys(kernels or ["a sum"]))
 
 
@@ -153,7 +154,7 @@ def _layouts(operands: dict[str, Tensor]) -> Settings:
     return {f"{role}_layout": each.strides for role, each in operands.items()}
 
 
-def _why_not_these(tensors: Sequence[Any]) -> str | None:
+def why_not_these(tensors: Sequence[Any]) -> str | None:
     if (dtype := checks.dtype_name(tensors[0].dtype)) not in checks.FLOATS:
         return f"it is in {dtype}"
     if depends_on_data(tensors):
@@ -164,23 +165,26 @@ def _why_not_these(tensors: Sequence[Any]) -> str | None:
 def why_not_there(tensor: Any) -> str | None:
     if tensor.is_cuda:
         if reason := why_no_kernels(tensor.device.index):
-            warnings.warn(f"tilewright leaves the convolutions on {tensor.device} with PyTorch: {reason}", stacklevel=1)
+            warnings.warn(f"tilewright leaves the layers on {tensor.device} with PyTorch: {reason}", stacklevel=1)
         return reason
     return None if tensor.is_cpu and emulation.chip else f"it is on the {tensor.device.type.upper()}"
 
 
+def untimed_chip(tensor: Any) -> Chip | None:
+    """The tensor's chip, unless that is Hopper or is emulated."""
+    chip = gpu(tensor.device.index).chip if tensor.is_cuda and not emulation.chip else None
+    return chip if chip and chip.target != "sm90" else None
+
+
 def why_not_faster(tensor: Any, groups: int) -> str | None:
     """Why a layer that we can run stays with PyTorch untimed. Off Hopper only grouped ones win widely enough."""
-    if emulation.chip or not tensor.is_cuda:
-        return None
-    chip = gpu(tensor.device.index).chip
-    if chip.vendor == "amd":
+    if (chip := untimed_chip(tensor)) and chip.vendor == "amd":
         return "our kernels have never run on an AMD card"
-    return f"our dense kernels have not been timed on {chip.target}" if groups == 1 and chip.target != "sm90" else None
+    return f"our dense kernels have not been timed on {chip.target}" if chip and groups == 1 else None
 
 
 def why_not_ours(*tensors: Any) -> str | None:
-    return _why_not_these(tensors) or why_not_there(tensors[0])
+    return why_not_these(tensors) or why_not_there(tensors[0])
 
 
 def dense_result(shape: Sequence[int], last: bool) -> Tensor:

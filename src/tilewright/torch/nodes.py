@@ -11,6 +11,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.utils._pytree import tree_leaves
 
+from tilewright.autograd.norms import NORM, NORM_BACKWARD
 from tilewright.ops.describe import OPERATIONS
 from tilewright.ops.operation import OpKind
 
@@ -21,6 +22,7 @@ OURS = {getattr(torch.ops.tilewright, name).default: operation for name, operati
 # Our own convolutions, which a graph holds where padding has been folded.
 PADDED = {target: operation for target, operation in OURS.items() if operation.kind is OpKind.FPROP}
 CONVOLUTIONS = {torch.ops.aten.convolution.default, torch.ops.aten.convolution_backward.default, *PADDED}
+NORMS = {NORM, NORM_BACKWARD}
 
 
 def value(node: Node) -> Any:
@@ -58,6 +60,24 @@ def measurers(node: Node) -> list[Node]:
 
 def readers(node: Node) -> list[Node]:
     return [user for user in node.users if user not in measurers(node)]
+
+
+def erase_unread(node: Node) -> None:
+    """Erases a node that nothing reads, and so whatever only it has read."""
+    unread = [node]
+    while unread:
+        if not (node := unread.pop()).users and not node._erased and node.op == "call_function":
+            unread += node.all_input_nodes
+            node.graph.erase_node(node)
+
+
+def is_saved(node: Node) -> bool:
+    """Whether a tensor is saved for the backward graph, and is otherwise read only by our calls."""
+    others = [user for user in node.users if user.target not in OURS and user.target not in NORMS]
+    if [user.op for user in others] != ["output"]:
+        return False
+    results, visible = tree_leaves(others[0].args), others[0].meta.get("user_visible_output_idxs")
+    return visible is not None and not any(results[index] is node for index in visible)
 
 
 def strided_view(source: Node, before: Node, *layout: Any) -> Node:

@@ -47,17 +47,17 @@ def _plain(name: str, given: Any) -> Any:
     return array if kind.is_plain(array) else kind.as_plain(name, array)
 
 
-def _signatures(names: Sequence[str], arrays: Arrays) -> tuple[Arrays, tuple[Signature, ...]]:
+def plain_arrays(names: Sequence[str], arrays: Arrays) -> tuple[Arrays, tuple[Signature, ...]]:
     """The arrays whose addresses a call may use, with their signatures."""
     signatures = []
     for array in arrays:
         if (kind := kind_of(type(array))) is None or (signature := kind.signature(array))[-1] is None:
-            return _signatures(names, [*map(_plain, names, arrays)])
+            return plain_arrays(names, [*map(_plain, names, arrays)])
         signatures.append(signature)
     return arrays, tuple(signatures)
 
 
-def _tensors(names: Sequence[str], signatures: Sequence[Signature]) -> dict[str, Tensor]:
+def described_arrays(names: Sequence[str], signatures: Sequence[Signature]) -> dict[str, Tensor]:
     kind, device = signatures[0][:2]
     for name, signature in zip(names, signatures, strict=True):
         if signature[0] is not kind:
@@ -75,7 +75,7 @@ def describe_tensors(structure: Structure, tensors: dict[str, Tensor], precision
 
 
 def describe(structure: Structure, signatures: Sequence[Signature], precision: str | None) -> Described:
-    return describe_tensors(structure, _tensors(structure[1], signatures), precision)
+    return describe_tensors(structure, described_arrays(structure[1], signatures), precision)
 
 
 def _in_turn(pieces: Sequence[AnyProblem], computes: Sequence[Compute]) -> Compute:
@@ -130,7 +130,7 @@ def _prepare(
     on_host = (functools.partial(host.compute, rewrites.simplified(piece)) for piece in pieces)
     compute = _in_turn(pieces, [each.compute for each in kernel_calls] or list(on_host))
     if names[-1] == "out":
-        call = _filling_out(compute, kind, list(_tensors(names, signatures).values()))
+        call = _filling_out(compute, kind, list(described_arrays(names, signatures).values()))
     else:
         call = _returning_new(compute, kind, kind.allocator(result, device))
     return Prepared(call, compute, problem, result, kernel_calls)
@@ -154,10 +154,10 @@ def prepared_for(
 def prepared(structure: Structure, arrays: Arrays, prefs: Preferences) -> Prepared:
     """The same from arrays, in the precision that their library allows."""
     precision = _precision(structure[0], arrays[0], None)
-    return prepared_for(structure, _signatures(structure[1], arrays)[1], precision, prefs)
+    return prepared_for(structure, plain_arrays(structure[1], arrays)[1], precision, prefs)
 
 
-def _returned(result: Any, arrays: Arrays, given: Arrays) -> Any:
+def returned(result: Any, arrays: Arrays, given: Arrays) -> Any:
     """A result as its caller expects it, where the call ran on other `arrays` than those that were given."""
     adopted = not all(kind_of(type(each)) for each in given)
     if result is not arrays[-1]:
@@ -176,7 +176,7 @@ def execute(
     precision: str | None,
     prefs: Preferences | None = None,
 ) -> Any:
-    arrays, signatures = _signatures(structure[1], given)
+    arrays, signatures = plain_arrays(structure[1], given)
     (kind, _, dtype, _, _, _), prefs = signatures[0], prefs or preferences.current
     prefs = prefs.deterministic if kind.is_deterministic() else prefs
     # Only fp32 has a choice of precision, and this spares other calls the asking.
@@ -190,14 +190,14 @@ def execute(
     if (deferred := deferral.get()) is not None:
         stand_in = functools.partial(deferred.stand_in, (structure, tuple(numbers), arrays, precision or "ieee"))
         if (result := deferred.result_without(found.pieces, stand_in)) is not None:
-            return _returned(result, arrays, given)
+            return returned(result, arrays, given)
     result = found.call(numbers, arrays)
-    return result if arrays is given else _returned(result, arrays, given)
+    return result if arrays is given else returned(result, arrays, given)
 
 
 def plans(structure: Structure, arrays: Arrays, precision: str | None) -> list[Plan]:
     """Those of a call's first piece."""
-    operation, signatures = structure[0], _signatures(structure[1], arrays)[1]
+    operation, signatures = structure[0], plain_arrays(structure[1], arrays)[1]
     problem, result = describe(structure, signatures, _precision(operation, arrays[0], precision))
     if not result.size:
         return []

@@ -13,8 +13,8 @@ from tilewright.runtime.arrays import NoStorage, pytorch_for
 Perform = Callable[[Request], Any]
 
 
-def _concerns_pytorch(torch: Any, arrays: Sequence[Any]) -> bool:
-    """Whether it may trace, transform, cast or differentiate the call. Every call asks, so this is one flat test."""
+def _may_intervene(torch: Any, arrays: Sequence[Any]) -> bool:
+    """Whether PyTorch may trace, transform, cast or differentiate the call. Every call asks, so this is flat."""
     state = torch._C
     if (
         torch.compiler.is_dynamo_compiling()
@@ -33,15 +33,19 @@ def _concerns_pytorch(torch: Any, arrays: Sequence[Any]) -> bool:
     return False
 
 
-def dispatch(request: Request, through_pytorch: Perform) -> Any:
-    structure, numbers, arrays, precision = request
-    if (
+def concerns_pytorch(arrays: Sequence[Any]) -> bool:
+    return bool(
         (torch := pytorch_for(arrays))
         and isinstance(arrays[0], torch.Tensor)
-        and _concerns_pytorch(torch, arrays)
+        and _may_intervene(torch, arrays)
         # Arrays of mixed kinds go on, to be refused by name.
         and all(isinstance(array, torch.Tensor) for array in arrays)
-    ):
+    )
+
+
+def dispatch(request: Request, through_pytorch: Perform) -> Any:
+    structure, numbers, arrays, precision = request
+    if concerns_pytorch(arrays):
         return through_pytorch(request)
     try:
         return call.execute(structure, numbers, arrays, precision)

@@ -14,23 +14,29 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.lang.types import converted, element_type
-from tilewright.problem import AnyProblem, Interleaving, Ints, Problem, Tensor, WeightGradient, ceil_div
+from tilewright.problem import AnyProblem, Axis, Interleaving, Ints, Problem, Tensor, WeightGradient, ceil_div
 from tilewright.tiles.core.spec import IEEE_PROMOTION_TERMS
 
 TILE_ELEMENTS = 1 << 20
 
 
+def memory_of(tensor: Tensor, address: int, axes: Sequence[Axis] = ()) -> NDArray[Any]:
+    """The tensor's memory, along its own axes or along these."""
+    span, axes = tensor.span_bytes, axes or tensor.axes
+    shape, strides = [size for size, _ in axes], [stride * tensor.itemsize for _, stride in axes]
+    memory = np.asarray((ctypes.c_uint8 * len(span)).from_address(address + span.start)) if span else None
+    return np.ndarray(shape, tensor.dtype, memory, -span.start, strides if span else None)
+
+
 def _view(tensor: Tensor, address: int) -> NDArray[Any]:
     """The tensor's memory, with the batch axes first, and last the blocks of channels and the channels in each."""
-    span, (first, *rest) = tensor.span_bytes, tensor.axes
+    first, *rest = tensor.axes
     size, stride = tensor.block or (max(rest[0][0], 1), 0)
     channels = (ceil_div(rest[0][0], size), stride), (size, rest[0][1])
     axes = (*tensor.batch, *(tensor.rows[::-1] or [first]), *rest[1:], *channels)
-    shape, strides = [size for size, _ in axes], [stride * tensor.itemsize for _, stride in axes]
-    memory = np.asarray((ctypes.c_uint8 * len(span)).from_address(address + span.start)) if span else None
-    view = np.ndarray(shape, tensor.dtype, memory, -span.start, strides if span else None)
+    view = memory_of(tensor, address, axes)
     # Only tensors that are read have such rows, so a copy will do.
-    return view.reshape(first[0], *shape[len(tensor.rows) :]) if tensor.rows else view
+    return view.reshape(first[0], *view.shape[len(tensor.rows) :]) if tensor.rows else view
 
 
 def _channels(blocks: NDArray[Any], count: int) -> NDArray[Any]:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import operator
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright.kernels.core.plan import Plan
+from tilewright.kernels.norms.plan import NormPlan
 from tilewright.planning import autotune, reuse, store
 from tilewright.planning.candidates import candidates
 from tilewright.planning.preferences import Preferences
@@ -16,20 +18,17 @@ from tilewright.runtime.engines import CudaEngine, Engine, GpuEngine, Start
 from tilewright.runtime.rotation import Rotation
 
 
-class KernelCall:
-    """Tuning needs real operands, so the plan is settled at the first call."""
+class Launcher(ABC):
+    """Launches a plan on the caller's stream, with a workspace from its allocator. The first call compiles it."""
 
-    def __init__(self, problem: AnyProblem, kind: ArrayKind, device: Any, engine: Engine, prefs: Preferences) -> None:
-        self._kind, self._device, self.engine, self._preferences = kind, device, engine, prefs
-        self.plans = candidates(problem, engine.chip, prefs.forced_for(problem), prefs.uses_store)
-        if isinstance(engine, GpuEngine) and not prefs.tuning and prefs.forced is None:
-            self.plans = [reuse.take(self.plans)]
+    def __init__(self, kind: ArrayKind, device: Any, engine: Engine) -> None:
+        self._kind, self._device, self.engine = kind, device, engine
         self._stream = kind.stream_getter(device)
         self._start: Start | None = None
 
     @property
     def will_tune(self) -> bool:
-        return self._preferences.tuning and self.plans[0].measured_us is None and isinstance(self.engine, CudaEngine)
+        return False
 
     @property
     def can_be_deferred(self) -> bool:
@@ -37,26 +36,17 @@ class KernelCall:
         is_captured = isinstance(self.engine, CudaEngine) and self.engine.device.is_capturing(self._stream())
         return self._start is None and not is_captured
 
-    def needed_plans(self) -> list[Plan]:
-        return autotune.contenders(self.plans) if self.will_tune else self.plans[:1]
+    @abstractmethod
+    def needed_plans(self) -> Sequence[Plan | NormPlan]: ...
+
+    @abstractmethod
+    def _settle(self, inputs: Sequence[int], stream: int) -> Start: ...
 
     def compute(self, operands: Sequence[Any]) -> None:
         stream = self._stream()
         (self._start or self._settle(operands[:-1], stream))(operands, stream)
 
-    def _settle(self, inputs: Sequence[int], stream: int) -> Start:
-        plans, engine = self.plans, self.engine
-        plan = plans[0]
-        if self.will_tune and isinstance(engine, CudaEngine):
-            if engine.device.is_capturing(stream):
-                return self._starter(plan)
-            plan = autotune.fastest(plans, engine, inputs, Rotation(engine, self._kind, self._device))
-            if self._preferences.forced is None and plan.measured_us is not None:
-                store.save(plan.problem, plan.chip, store.Winner(plan.kernel, plan.config, plan.measured_us))
-        self.plans, self._start = [plan], self._starter(plan)
-        return self._start
-
-    def _starter(self, plan: Plan) -> Start:
+    def _starter(self, plan: Plan | NormPlan) -> Start:
         start = self.engine.starter(plan.launches, *plan.arrays)
         if not plan.workspace:
             return start
@@ -69,3 +59,33 @@ class KernelCall:
             start([*addresses, *map(address, workspace)], stream)
 
         return start_with_workspace
+
+
+class KernelCall(Launcher):
+    """Tuning needs real operands, so the plan is settled at the first call."""
+
+    def __init__(self, problem: AnyProblem, kind: ArrayKind, device: Any, engine: Engine, prefs: Preferences) -> None:
+        super().__init__(kind, device, engine)
+        self._preferences = prefs
+        self.plans = candidates(problem, engine.chip, prefs.forced_for(problem), prefs.uses_store)
+        if isinstance(engine, GpuEngine) and not prefs.tuning and prefs.forced is None:
+            self.plans = [reuse.take(self.plans)]
+
+    @property
+    def will_tune(self) -> bool:
+        return self._preferences.tuning and self.plans[0].measured_us is None and isinstance(self.engine, CudaEngine)
+
+    def needed_plans(self) -> list[Plan]:
+        return autotune.contenders(self.plans) if self.will_tune else self.plans[:1]
+
+    def _settle(self, inputs: Sequence[int], stream: int) -> Start:
+        plans, engine = self.plans, self.engine
+        plan = plans[0]
+        if self.will_tune and isinstance(engine, CudaEngine):
+            if engine.device.is_capturing(stream):
+                return self._starter(plan)
+            plan = autotune.fastest(plans, engine, inputs, Rotation(engine, self._kind, self._device))
+            if self._preferences.forced is None and plan.measured_us is not None:
+                store.save(plan.problem, plan.chip, store.Winner(plan.kernel, plan.config, plan.measured_us))
+        self.plans, self._start = [plan], self._starter(plan)
+        return self._start

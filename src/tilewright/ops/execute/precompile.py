@@ -16,7 +16,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from tilewright.lang import Launch
-from tilewright.ops.execute.kernel_call import KernelCall
+from tilewright.ops.execute.kernel_call import Launcher
 from tilewright.ops.request import Request
 from tilewright.runtime.engines import Engine
 
@@ -31,7 +31,7 @@ class Launching(Protocol):
 Needed = tuple[Engine, Launching]
 
 
-def needed_by(calls: Iterable[KernelCall]) -> list[Needed]:
+def needed_by(calls: Iterable[Launcher]) -> list[Needed]:
     return [(call.engine, plan) for call in calls for plan in call.needed_plans()]
 
 
@@ -67,11 +67,11 @@ class Deferral:
     """The kernel calls that have been put off. `stand_in` gives a request's result without them, or else None."""
 
     stand_in: Callable[[Request], Any]
-    calls: dict[KernelCall, None] = field(default_factory=dict)
+    calls: dict[Launcher, None] = field(default_factory=dict)
     # While a stand-in runs, its own convolutions must not be given to our kernels.
     is_standing_in: bool = False
 
-    def result_without(self, pieces: Sequence[KernelCall], compute: Callable[[], Any]) -> Any:
+    def result_without(self, pieces: Sequence[Launcher], compute: Callable[[], Any]) -> Any:
         """What `compute` gives, if a call's pieces can be put off. None means that they must run now."""
         if not any(piece.can_be_deferred for piece in pieces):
             return None

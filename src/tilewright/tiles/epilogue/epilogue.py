@@ -24,6 +24,7 @@ from tilewright.lang import (
     pointer,
     select,
 )
+from tilewright.problem.activations import Activation
 from tilewright.tiles.core.fragment import Fragment
 from tilewright.tiles.core.schedule import Tile
 from tilewright.tiles.core.spec import OutputSpec
@@ -54,6 +55,18 @@ _OPERATORS: dict[str, Callable[..., Value]] = {
     "maximum": maximum,
     "minimum": minimum,
 }
+
+
+def activated(activation: Activation | None, value: Value, gradient: Value | None = None) -> Value:
+    """A `gradient` is for an activation's derivative."""
+    if activation is None:
+        return value
+    return activation.follow(
+        value,
+        lambda name: _OPERATORS.get(name) or getattr(maths, name),
+        lambda figure: constant(int(figure) if value.type == i32 else figure, value.type),
+        gradient,
+    )
 
 
 def term_names(spec: OutputSpec) -> list[str]:
@@ -100,12 +113,7 @@ class Epilogue:
             value += terms["bias"].to(type)
         if residual is not None:
             value += self._beta * residual.to(type)
-        if activation := self._spec.activation:
-            value = activation.follow(
-                value,
-                lambda name: _OPERATORS.get(name) or getattr(maths, name),
-                lambda figure: constant(int(figure) if type == i32 else figure, type),
-            )
+        value = activated(self._spec.activation, value)
         return select(terms["exists"] != 0, value, 0) if "exists" in terms else value
 
     def outputs(self, sums: Fragment, tile: Tile) -> Outputs:

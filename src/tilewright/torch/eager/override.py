@@ -1,4 +1,4 @@
-"""Takes the place of PyTorch's kernels for `aten::convolution` and its backward, beneath autograd and autocast.
+"""Replaces PyTorch's kernels for convolutions, norms and their backward passes, beneath autograd and autocast.
 
 No module is touched, so subclasses, hooks and checkpointing see nothing of it.
 """
@@ -8,6 +8,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from tilewright.records import seen
 from tilewright.runtime import emulation
 from tilewright.runtime.arrays import LEAST_USUAL_ADDRESS, PyTorch
 from tilewright.runtime.memo import remember
+from tilewright.torch.eager.norm_routes import OVERRIDDEN, Overridden, norm_route
 from tilewright.torch.eager.routes import Route, backward_route, forward_route
 from tilewright.torch.layer import Layer
 
@@ -106,6 +108,34 @@ def _backward(original: Callable[..., Any]) -> Callable[..., Any]:
     return convolution_backward
 
 
+def _norm(overridden: Overridden, operator: Any, original: Callable[..., Any]) -> Callable[..., Any]:
+    types = [str(each.type) for each in operator._schema.arguments]
+    pick_tensors = itemgetter(*(index for index, type in enumerate(types) if "Tensor" in type))
+    options = [index for index, type in enumerate(types) if type in ("int", "bool")]
+    has_mask = "List" in types[-1]
+
+    def norm(*arguments: Any) -> Any:
+        if (deferred := _deferral()) and deferred.is_standing_in:
+            return original(*arguments)
+        outlines = [each is not None and _outline(each) for each in pick_tensors(arguments)]
+        structure = *map(arguments.__getitem__, options), has_mask and tuple(arguments[-1])
+        key = norm, *outlines, structure, emulation.chip, preferences.current, _is_cudnn_tuning(), _is_deterministic()
+        route = _routes.get(key) or _remembered(key, norm_route(overridden, arguments, _always, original))
+        if deferred:
+            return _deferred(deferred, route, arguments, partial(original, *arguments))
+        record, run, _, _ = route
+        record.count += 1
+        return run((), arguments) if run else original(*arguments)
+
+    return norm
+
+
+def _overrides() -> dict[str, Callable[[Any], Callable[..., Any]]]:
+    """By the operator's name, a function from PyTorch's kernel to ours."""
+    norms = {name: partial(_norm, each, getattr(torch.ops.aten, name).default) for name, each in OVERRIDDEN.items()}
+    return {"convolution": _forward, "convolution_backward": _backward, **norms}
+
+
 def enable(always: bool) -> None:
     global _library, _always
     if _library and always == _always:
@@ -119,10 +149,11 @@ def enable(always: bool) -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for device in ("CUDA", "CPU"):
-            for name, override in (("convolution", _forward), ("convolution_backward", _backward)):
-                keys = torch.DispatchKeySet(getattr(torch.DispatchKey, device))
-                original = partial(torch.library.get_kernel(f"aten::{name}", device).call_boxed, keys)
-                _library.impl(name, override(original), device)
+            keys = torch.DispatchKeySet(getattr(torch.DispatchKey, device))
+            for name, override in _overrides().items():
+                if torch._C._dispatch_has_computed_kernel_for_dispatch_key(f"aten::{name}", device):
+                    original = partial(torch.library.get_kernel(f"aten::{name}", device).call_boxed, keys)
+                    _library.impl(name, override(original), device)
 
 
 def disable() -> None:

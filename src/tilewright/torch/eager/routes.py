@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from tilewright.autograd.operators import cudnn_preferences
 from tilewright.ops.backward import cropped, gradient_calls
 from tilewright.ops.execute import call
-from tilewright.ops.execute.kernel_call import KernelCall
+from tilewright.ops.execute.kernel_call import Launcher
 from tilewright.ops.execute.precompile import deferral
 from tilewright.ops.op_call import OpCall
 from tilewright.planning import store
@@ -34,11 +34,11 @@ class Route(NamedTuple):
 
     record: Record
     run: call.Call | None = None
-    pieces: Sequence[KernelCall] = ()
+    pieces: Sequence[Launcher] = ()
     awaits_timing: bool = False
 
 
-def _prepared_as_described(op_call: OpCall, tensors: Sequence[Any], pieces: list[KernelCall]) -> call.Prepared:
+def _prepared_as_described(op_call: OpCall, tensors: Sequence[Any], pieces: list[Launcher]) -> call.Prepared:
     """A planned call, with the result's strides as the operation gives them. Its pieces join the list."""
     structure, _, arrays, _ = op_call.request(tensors)
     prepared = call.prepared(structure, arrays, cudnn_preferences())
@@ -46,7 +46,7 @@ def _prepared_as_described(op_call: OpCall, tensors: Sequence[Any], pieces: list
     return prepared
 
 
-def _prepared(op_call: OpCall, tensors: Sequence[Any], last: bool, pieces: list[KernelCall]) -> call.Call:
+def _prepared(op_call: OpCall, tensors: Sequence[Any], last: bool, pieces: list[Launcher]) -> call.Call:
     """Its result is dense, with the channels `last` or first."""
     prepared = _prepared_as_described(op_call, tensors, pieces)
     ours, wanted = prepared.result, dense_result(prepared.result.shape, last)
@@ -71,30 +71,39 @@ def _refusal(layer: Layer, bias: Any, gradient: Any = None) -> str | None:
     return None if gradient is None or gradient.shape == shape else "its gradient has the wrong shape"
 
 
-class _Offer(NamedTuple):
-    """A call that our kernels can take. `prepare` gives a function of its `arrays`, and adds its pieces to a list."""
+class Offer(NamedTuple):
+    """A call that our kernels can take, unless it stays `by_rule`. `record` takes where it runs, and why.
 
-    layer: Layer
-    suffix: str
+    `prepare` gives a function of the `arrays`, and adds its pieces to a list.
+    """
+
+    input: Any
+    is_backward: bool
+    by_rule: str | None
+    record: Callable[[str, str], Record]
     problems: Sequence[Settings]
     arrays: Sequence[Any]
-    prepare: Callable[[list[KernelCall]], call.Call]
+    prepare: Callable[[list[Launcher]], call.Call]
 
     def route(self, why_left: str | None = None) -> Route:
         if why_left:
-            return Route(self.layer.record(self.suffix, "PyTorch", why_left, self.problems))
-        pieces: list[KernelCall] = []
+            return Route(self.record("PyTorch", why_left))
+        pieces: list[Launcher] = []
         run = self.prepare(pieces)
-        return Route(self.layer.record(self.suffix, "tilewright", kernel_names(pieces), self.problems), run, pieces)
+        return Route(self.record("tilewright", kernel_names(pieces)), run, pieces)
 
 
-def _decided(offer: _Offer, always: bool, theirs: Callable[[], Any]) -> Route:
+def _offer(layer: Layer, suffix: str, problems: Sequence[Settings], *rest: Any) -> Offer:
+    by_rule = why_not_there(layer.input) or why_not_faster(layer.input, layer.groups)
+    return Offer(layer.input, bool(suffix), by_rule, partial(layer.record, suffix, problems=problems), problems, *rest)
+
+
+def decided(offer: Offer, always: bool, theirs: Callable[[], Any]) -> Route:
     """Routes a call by both sides' times, where tuning has them or can take them. Otherwise by the chip's rule."""
-    input = offer.layer.input
+    input, by_rule = offer.input, offer.by_rule
     if (reason := why_not_there(input)) or always:
         return offer.route(reason)
-    by_rule = why_not_faster(input, offer.layer.groups)
-    if not offer.problems or not (chip := contender.contested_on(input, is_backward=bool(offer.suffix))):
+    if not offer.problems or not (chip := contender.contested_on(input, offer.is_backward)):
         return offer.route(by_rule)
     subject = contender.subject(offer.problems)
     if times := store.load_times(subject, chip):
@@ -118,11 +127,11 @@ def forward_route(layer: Layer, bias: Any, always: bool, theirs: Callable[[], An
     problems = [layer.problem("", bias, input=described(layer.input), weight=described(layer.weight))]
     arrays = [layer.input, layer.weight] if bias is None else [layer.input, layer.weight, bias]
     prepare = partial(_prepared, layer.op_call, arrays, layer.is_channels_last(bias))
-    return _decided(_Offer(layer, "", problems, arrays, prepare), always, theirs)
+    return decided(_offer(layer, "", problems, arrays, prepare), always, theirs)
 
 
 def _prepared_gradients(
-    layer: Layer, gradient: Any, copy: Tensor | None, wanted: Sequence[bool], pieces: list[KernelCall]
+    layer: Layer, gradient: Any, copy: Tensor | None, wanted: Sequence[bool], pieces: list[Launcher]
 ) -> call.Call:
     """If there is a `copy`, each call first gives the gradient its strides."""
     calls, reached = gradient_calls(layer.op_call, layer.input.shape, layer.weight.shape, gradient.shape)
@@ -173,4 +182,4 @@ def backward_route(
     )
     problems, arrays = list(compress(each_gradient, wanted)), [gradient, layer.input, layer.weight]
     prepare = partial(_prepared_gradients, layer, gradient, copy, wanted)
-    return _decided(_Offer(layer, "_backward", problems, arrays, prepare), always, theirs)
+    return decided(_offer(layer, "_backward", problems, arrays, prepare), always, theirs)

@@ -61,9 +61,7 @@ class Chain:
 
     @property
     def stopped_by(self) -> str:
-        """What reads the chain's end, by the names of PyTorch's operators before Inductor broke them up."""
-        names = dict.fromkeys(_reader_names(self.end))
-        return ", ".join(names) if len(names) < 2 else f"several readers: {', '.join(names)}"
+        return read_by(self.end)
 
     def terms(self, like: Any, bias: Any, tensors: Mapping[Node, Any]) -> tuple[Any, Any, Any]:
         """The epilogue's shift, alpha and bias, from the layer's own bias and the operands' tensors."""
@@ -105,6 +103,12 @@ def _reader_names(node: Node) -> Iterator[str]:
         else:
             target = reader.meta.get("original_aten") or reader.target
             yield getattr(target, "overloadpacket", target).__name__.strip("_")
+
+
+def read_by(node: Node) -> str:
+    """What reads a node, by the names of PyTorch's operators before Inductor broke them up."""
+    names = dict.fromkeys(_reader_names(node))
+    return ", ".join(names) if len(names) < 2 else f"several readers: {', '.join(names)}"
 
 
 def _viewed(chain: Chain, node: Node) -> Chain | None:

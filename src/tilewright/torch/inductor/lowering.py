@@ -10,18 +10,20 @@ from typing import Any
 
 import sympy
 import torch
-from torch._inductor import ir
+from torch._inductor import ir, lowering
 from torch._inductor.codegen.wrapper import pexpr
 from torch._inductor.virtualized import V
 from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from tilewright.autograd.norms import ARGUMENT_NAMES, NORM
 from tilewright.runtime.arrays import PyTorch
-from tilewright.torch.inductor.sites import Call, LeftLayer, Operand, Site, Weights
-from tilewright.torch.inductor.weights import Use, WeightBatch, is_saved, weight_batches
+from tilewright.torch.inductor.norm_fusion import NormNode
+from tilewright.torch.inductor.sites import Call, LeftLayer, NormCall, Operand, Site, Weights
+from tilewright.torch.inductor.weights import Use, WeightBatch, weight_batches
 from tilewright.torch.layer import Layer
-from tilewright.torch.nodes import OURS, strided_view, value
+from tilewright.torch.nodes import NORMS, OURS, is_saved, strided_view, value
 
 
 def _expression(size: Any) -> Any:
@@ -62,7 +64,7 @@ class _SiteKernel(ir.ExternKernel):
         return not isinstance(self.layout, ir.NoneLayout)
 
     def has_side_effects(self) -> bool:
-        """A site with no output is there to be counted."""
+        """A site with no output of its own writes to its arguments, or is there to be counted."""
         return not self.should_allocate()
 
     def codegen(self, wrapper: Any) -> None:
@@ -126,7 +128,7 @@ def _lowering(function: Callable[..., Any], result: Any, *fixed: Any) -> Callabl
     def target(*arguments: Any) -> Any:
         if getattr(getattr(V.graph, "current_node", None), "target", None) is target:
             return function(result, *fixed, *arguments)
-        return result if result is None else result.new_empty_strided(result.shape, result.stride())
+        return tree_map_only(torch.Tensor, lambda each: each.new_empty_strided(each.shape, each.stride()), result)
 
     target.__name__ = target.__qualname__ = function.__name__
     target._inductor_lowering_function = True  # type: ignore[attr-defined]
@@ -140,10 +142,11 @@ def _lower_weights(result: Any, batch: WeightBatch, examples: Sequence[Any], *lo
     return ir.TensorBox.create(_SiteKernel(_layout(result), buffers, Weights, (batch.jobs, offsets_bytes)))
 
 
-def _lower_call(
-    result: Any, stored: _Stored, name: str, examples: Sequence[Any], stopped_by: str, *lowered: Any
-) -> Any:
-    """An example that is an `Operand` already lies in the buffer that is lowered in its place."""
+def _arguments(stored: _Stored, examples: Sequence[Any], lowered: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """A call's buffers, and its arguments as a definition has them.
+
+    An example that is an `Operand` already lies in the buffer that is lowered in its place.
+    """
     buffers, arguments = [], []
     for each, example in zip(lowered, examples, strict=True):
         if isinstance(example, torch.Tensor):
@@ -151,8 +154,59 @@ def _lower_call(
         if isinstance(example, Operand):
             buffers.append(each)
         arguments.append(example)
+    return buffers, arguments
+
+
+def _lower_call(
+    result: Any, stored: _Stored, name: str, examples: Sequence[Any], stopped_by: str, *lowered: Any
+) -> Any:
+    buffers, arguments = _arguments(stored, examples, lowered)
     definition = arguments, _operand(result), stopped_by
     return ir.TensorBox.create(_SiteKernel(_layout(result), buffers, Call, definition, name, examples[0].dtype))
+
+
+def _new_tensor(example: Any) -> Any:
+    layout = _layout(example)
+    return lowering.empty_strided(layout.size, layout.stride, dtype=example.dtype, device=example.device)
+
+
+def _lower_norm(
+    examples: Sequence[Any],
+    stored: _Stored,
+    name: str,
+    given: Sequence[Any],
+    in_place: Mapping[int, int],
+    stopped_by: str,
+    *lowered: Any,
+) -> list[Any]:
+    """A site can allocate only one result, so this one fills empty tensors, or the arguments that are `in_place`."""
+    buffers, arguments = _arguments(stored, given, lowered)
+    results = [
+        lowered[in_place[index]] if index in in_place else _new_tensor(each) for index, each in enumerate(examples)
+    ]
+    written, operands = _arguments(stored, examples, results)
+    nothing = ir.NoneLayout(device=examples[0].device)
+    site = _SiteKernel(nothing, [*buffers, *written], NormCall, (arguments, operands, stopped_by), name)
+    site.mutation_outputs = [ir.MutationOutput(nothing, each, site) for each in written]
+    return results
+
+
+def _update_in_place(norm: NormNode) -> dict[int, int]:
+    """Takes over the copies of new running statistics into the graph's inputs. Gives each result's argument."""
+    found = {}
+    for index, name in enumerate(("running_mean", "running_variance"), 3) if norm.node.target == NORM else ():
+        if (result := norm.result(index)) and len(result.users) == 1:
+            (copy,), running = result.users, norm[name]
+            is_own = running.op == "placeholder" and set(running.users) == {norm.node, copy}
+            if (
+                is_own
+                and copy.target == torch.ops.aten.copy_.default
+                and not copy.users
+                and value(running).stride() == (1,)
+            ):
+                norm.node.graph.erase_node(copy)
+                found[index] = ARGUMENT_NAMES[NORM].index(name)
+    return found
 
 
 def _lower_left_layer(result: None, layer: Layer, suffix: str, why: str) -> None:
@@ -207,6 +261,9 @@ def launch_directly(graph: Any) -> None:
     for node in calls:
         name, stopped_by = OURS[node.target].name, node.meta.get("stopped_by", "")
         node.target = _lowering(_lower_call, value(node), stored, name, examples[node], stopped_by)
+    for node in [each for each in graph.nodes if each.target in NORMS]:
+        fixed = node.target._opname, map_arg(node.args, value), _update_in_place(NormNode(node))
+        node.target = _lowering(_lower_norm, value(node), stored, *fixed, node.meta.get("stopped_by", ""))
     for node in [each for each in graph.nodes if "left_with_pytorch" in each.meta]:
         _count_left_layer(node)
     graph.eliminate_dead_code()

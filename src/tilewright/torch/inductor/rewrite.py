@@ -15,16 +15,18 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from tilewright.autograd import operators
 from tilewright.autograd.front import perform
+from tilewright.autograd.norms import NORM
 from tilewright.ops.describe import OPERATIONS
 from tilewright.ops.op_call import OpCall
 from tilewright.ops.request import DEFAULTS
 from tilewright.runtime import emulation
 from tilewright.runtime.engines import engine_for
-from tilewright.torch.inductor.chains import Chain, longest
+from tilewright.torch.inductor.chains import Chain, longest, read_by
 from tilewright.torch.inductor.gradients import Gradients
+from tilewright.torch.inductor.norm_fusion import NormNode
 from tilewright.torch.inductor.timing import is_timed, why_slower
 from tilewright.torch.layer import Layer, why_not_faster, why_not_ours
-from tilewright.torch.nodes import CONVOLUTIONS, OURS, PADDED, same, value
+from tilewright.torch.nodes import CONVOLUTIONS, NORMS, OURS, PADDED, erase_unread, is_saved, same, value
 
 _aten = torch.ops.aten
 
@@ -78,6 +80,8 @@ class _Rewriter:
                 self._replace_convolution(node)
             elif node.target in (_aten.mm.default, _aten.addmm.default):
                 self._replace_product(node)
+            elif node.target in NORMS:
+                self._lay_out_norm(NormNode(node))
         self._graph.eliminate_dead_code()
         # A residual may come from a layer that was replaced after the one that adds it.
         for node in self._graph.nodes:
@@ -118,11 +122,7 @@ class _Rewriter:
     def _put(self, new: Node, old: Node) -> None:
         old.replace_all_uses_with(new)
         self._changed.add(new)
-        unused = [old]
-        while unused:
-            if not (node := unused.pop()).users and not node._erased and node.op == "call_function":
-                unused += node.all_input_nodes
-                self._graph.erase_node(node)
+        erase_unread(old)
 
     def _fuse(self, chain: Chain, op_call: OpCall, operands: Sequence[Any], last: bool | None = None) -> None:
         """The operands are the two factors and the bias. An image's result has its channels `last` or first."""
@@ -181,6 +181,26 @@ class _Rewriter:
         suits = aligned and all(value(each).shape == value(b).shape[1:] for each in bias)
         if suits and engine and engine.chip.target == "sm90" and (chain.activation or chain.residual):
             self._fuse(chain, OpCall(OPERATIONS["matmul"], DEFAULTS), [a, b, *bias, None][:3])
+
+    def _copied(self, image: Node, last: bool, before: Node) -> Any:
+        return self._traced(lambda tensors: _laid_out(tensors[image], last), [image], before)
+
+    def _lay_out_norm(self, norm: NormNode) -> None:
+        """Its images all lie alike, and between convolutions channels-last, although PyTorch would have copied them."""
+        copy = norm["input"]
+        is_ours = is_saved(copy) or all(each.target in NORMS for each in copy.users)
+        if copy.target == _aten.clone.default and is_ours and not _is_stored(copy.args[0]):
+            self._put(copy.args[0], copy)
+        input = norm["input"]
+        pays = value(input).dim() > 3 and norm.node in self._connected and not _is_stored(input)
+        last = pays or _is_channels_last(value(input))
+        for image in dict.fromkeys(filter(None, norm.images)):
+            if not (value(image).movedim(1, -1) if last else value(image)).is_contiguous():
+                norm.node.replace_input_with(image, self._copied(image, last, before=norm.node))
+        norm.change()
+        if norm.node.target == NORM and (output := norm.result(0)):
+            norm.node.meta["stopped_by"] = read_by(output)
+        self._changed.update(norm.node.users)
 
     def _replace_gradients(self, node: Node) -> None:
         operands, (gradient, *arguments, _) = node.args[:3], map_arg(node.args, value)

@@ -12,15 +12,18 @@ import functools
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
-from tilewright.autograd import operators
+from tilewright.autograd import norms, operators
 from tilewright.autograd.operators import cudnn_preferences
 from tilewright.kernels.passes.many_jobs import Batch
 from tilewright.ops.describe import OPERATIONS
+from tilewright.ops.describe.norm import describe_norm
 from tilewright.ops.execute import call
+from tilewright.ops.execute.norm_call import numbers_named, prepared_norm
 from tilewright.ops.execute.precompile import Needed, compile_all, deferral, needed_by
 from tilewright.problem import VECTOR_BYTES, Ints
 from tilewright.records import Record, seen
@@ -30,6 +33,7 @@ from tilewright.runtime.engines import GpuEngine, engine_for
 from tilewright.runtime.memo import remember
 from tilewright.targets import H100
 from tilewright.torch.layer import Layer, call_record
+from tilewright.torch.norm import fused_norm_record
 
 # A server may see new sizes for ever.
 MOST_BINDINGS = 256
@@ -142,6 +146,28 @@ class Call(Site):
         record = call_record(op_call, prepared, [each.without_memory() for each in (*operands[:2], out)], stopped_by)
         offsets_bytes = [each.offset_bytes for each in operands]
         return Binding(prepared.compute, numbers, offsets_bytes, record), needed_by(prepared.pieces)
+
+
+class NormCall(Site):
+    """A norm, or its backward pass. Its definition gives the operator's arguments, its results, and what reads them."""
+
+    def __init__(self, graph: Mapping[str, Any], device: str, definition: Any, name: str) -> None:
+        super().__init__(graph, device, definition)
+        self.name = name
+
+    def _bind(self, definition: Any, remainders: Ints) -> tuple[Binding, list[Needed]]:
+        arguments, results, stopped_by = definition
+        options, numbers, given = norms.read(getattr(torch.ops.tilewright, self.name).default, arguments)
+        operands = [*given.values(), *results]
+        remainders = remainders or (0,) * len(operands)
+        signatures = [each.signature(self._device, rest) for each, rest in zip(operands, remainders, strict=True)]
+        inputs = call.described_arrays([*given], signatures[: len(given)])
+        problem = describe_norm(options, numbers_named(*numbers) | inputs)
+        placed = call.described_arrays([each.name for each in problem.results], signatures[len(given) :])
+        prepared = prepared_norm(replace(problem, results=tuple(placed.values())), _kind, self._device, emulation.chip)
+        record = fused_norm_record(prepared, given["input"].without_memory(), stopped_by)
+        offsets_bytes = [each.offset_bytes for each in operands]
+        return Binding(prepared.compute, [*numbers.values()], offsets_bytes, record), needed_by(prepared.pieces)
 
 
 class Weights(Site):

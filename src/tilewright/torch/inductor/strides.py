@@ -16,7 +16,7 @@ from torch._inductor import lowering
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
-from tilewright.torch.nodes import CONVOLUTIONS, OURS, base, depends_on_data, hint, same, strided_view, value
+from tilewright.torch.nodes import CONVOLUTIONS, NORMS, OURS, base, depends_on_data, hint, same, strided_view, value
 
 _aten = torch.ops.aten
 
@@ -79,7 +79,7 @@ def _restore_where_seen(graph: Any, moved: set[Node], is_backward: bool) -> None
     for node in graph.nodes:
         inputs = moved.intersection(node.all_input_nodes)
         seen |= dict.fromkeys(base(each) for each in _seen_by(node, is_backward) if each in inputs)
-        if inputs or node.target in CONVOLUTIONS:
+        if inputs or node.target in CONVOLUTIONS or node.target in NORMS:
             moved.add(node)
     for node in seen:
         if node in moved and isinstance(tensor := node.meta.get("val"), torch.Tensor) and tensor.dim() > 1:

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch.fx import Node, map_arg
-from torch.utils._pytree import tree_leaves
 
 from tilewright.autograd import operators
 from tilewright.kernels.passes.many_jobs import capacity
@@ -28,7 +27,7 @@ from tilewright.runtime.engines import engine_for
 from tilewright.targets import Chip
 from tilewright.torch.inductor.formulas import Source, as_job
 from tilewright.torch.layer import why_not_there
-from tilewright.torch.nodes import OURS, base, hint, value
+from tilewright.torch.nodes import OURS, base, hint, is_saved, value
 
 # The most that one launch writes. Its results are held until the last is used, and larger ones hide a launch anyway.
 MOST_BYTES = 32 << 20
@@ -105,15 +104,6 @@ class _Layouts:
         precision = given.precision or PyTorch().default_precision(examples[0].dtype, operation.precision_flag)
         bare = OpCall(operation, given.options, precision=precision).with_options(size=out.shape)
         return self._reads_in_place(bare, first, last, out, chip)
-
-
-def is_saved(node: Node) -> bool:
-    """Whether a tensor is saved for the backward graph, and is otherwise read only by our calls."""
-    others = [user for user in node.users if user.target not in OURS]
-    if [user.op for user in others] != ["output"]:
-        return False
-    results, visible = tree_leaves(others[0].args), others[0].meta.get("user_visible_output_idxs")
-    return visible is not None and not any(results[index] is node for index in visible)
 
 
 def _has_one_reader(node: Node) -> bool:

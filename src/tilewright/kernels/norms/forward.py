@@ -1,0 +1,131 @@
+"""A norm's forward pass: the moments of each part of the input, their merge for each group, and the output.
+
+A part's moments are its count, its mean, and M2: the sum of its squared distances from that mean. Plain sums of squares
+would cancel where the mean is far above the spread.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tilewright import lang
+from tilewright.kernels.norms.terms import Operands, Terms
+from tilewright.kernels.norms.walks import Walk, block_threads
+from tilewright.lang import Array, Value, Variable, f32
+from tilewright.problem.activations import Activation
+from tilewright.targets import Chip
+from tilewright.tiles import follow_previous_kernel
+from tilewright.tiles.epilogue.epilogue import activated
+
+# A count, a mean and M2, padded to one vector.
+MOMENTS = 4
+
+PARTS_IN_FLIGHT = 4
+
+_LARGEST = 3e38
+
+
+def _median(a: Value, b: Value, c: Value) -> Value:
+    return lang.maximum(lang.minimum(a, b), lang.minimum(lang.maximum(a, b), c))
+
+
+def _about_mean(count: Value, pivot: Value, distances: Value, squares: Value) -> tuple[Value, Value]:
+    """The mean and M2, from the sums of distances to a pivot and of their squares."""
+    offset = distances / lang.maximum(count, 1.0)
+    # If the squares have overflowed, M2 is Inf, and Inf less Inf would be NaN.
+    return pivot + offset, lang.maximum(squares - lang.minimum(distances * offset, _LARGEST), 0.0)
+
+
+def norm_moments(chip: Chip, kind: type[Walk], splits: Value, width: Value, input: Array, parts: Array) -> None:
+    """Distances are summed from the median of three values, which one outlier does not move.
+
+    The walk starts at the end, which the kernel before has left in L2, and leaves the start there for `normalise`.
+    """
+    walk = kind(chip, input, splits, width, from_end=True)
+    pivots = [*map(_median, *walk.probes(input))]
+    seen = Variable("seen", 0.0)
+    distances, squares = ([Variable(name, 0.0) for _ in pivots] for name in ("distances", "squares"))
+    for _, (values,) in walk.vectors(input):
+        seen += 1.0
+        for index, value in enumerate(values):
+            distance = value - pivots[index]
+            distances[index] += distance
+            squares[index] += distance * distance
+    count = walk.total([seen] * walk.vector)
+    mean, m2 = _about_mean(count, walk.common(pivots), walk.total(distances), walk.total(squares))
+    parts.store_vector((*walk.part, 0), [count, mean, m2, 0.0], walk.holds_part)
+
+
+def _merged(parts: Array, threads: int) -> tuple[Value, Value, Value]:
+    """The moments of this block's group: each thread's parts by Chan's formula, and then all the threads'."""
+    count, mean, m2 = (Variable(name, 0.0) for name in ("count", "mean", "m2"))
+    for first in lang.loop(0, parts.shape[1], threads * PARTS_IN_FLIGHT):
+        indices = [first + lang.thread_index() + each * threads for each in range(PARTS_IN_FLIGHT)]
+        loaded = [parts.load_vector((lang.block_index(), each, 0), MOMENTS, each < parts.shape[1]) for each in indices]
+        for own_count, own_mean, own_m2, _ in loaded:
+            distance = own_mean - mean
+            step = distance * (own_count / lang.maximum(count + own_count, 1.0))
+            m2 += own_m2 + step * count * distance
+            mean += step
+            count += own_count
+    total = lang.block_sum(count)
+    pivot = lang.block_sum(mean * (count / total))
+    distances = count * (mean - pivot)
+    return total, *_about_mean(total, pivot, lang.block_sum(distances), lang.block_sum(m2 + distances * (mean - pivot)))
+
+
+def merge_moments(
+    chip: Chip, is_long: bool, parts: Array, eps: Value, momentum: Value | None = None, **arrays: Array
+) -> None:
+    """A block for each group of `parts`, which is (groups, parts, moments). Unless that `is_long`, it is one warp.
+
+    The `arrays` have a value for each group: mean and rstd; copies of those in another type, as saved_mean and
+    saved_rstd; and running_mean and running_variance, with where their new values go.
+    """
+    threads = block_threads(chip) if is_long else chip.lanes
+    lang.grid(parts.shape[0], threads)
+    follow_previous_kernel(chip)
+    group, leads = lang.block_index(), lang.thread_index() == 0
+    running = {name: each.load(group, leads).to(f32) for name, each in arrays.items() if name.startswith("running")}
+    count, mean, m2 = _merged(parts, threads)
+    rstd = lang.rsqrt(m2 / count + eps)
+    results = {"mean": mean, "rstd": rstd, "saved_mean": mean, "saved_rstd": rstd}
+    if momentum is not None:
+        for name, latest in (("running_mean", mean), ("running_variance", m2 / (count - 1))):
+            results[f"new_{name}"] = (1 - momentum) * running[name] + momentum * latest
+    for name in (each for each in results if each in arrays):
+        arrays[name].store(group, results[name].to(arrays[name].dtype), leads)
+
+
+def _save_running(chip: Chip, operands: Operands, saved_mean: Array, saved_rstd: Array) -> None:
+    """PyTorch's frozen batch norm also returns the statistics that it used."""
+    assert operands.variance
+    assert operands.eps is not None
+    threads, channels = block_threads(chip), saved_mean.shape[0]
+    for first in lang.loop(lang.block_index() * threads, channels, lang.block_count() * threads):
+        with lang.when((channel := first + lang.thread_index()) < channels):
+            rstd = lang.rsqrt(operands.variance.load((0, channel)).to(f32) + operands.eps)
+            saved_mean.store(channel, operands.mean.load((0, channel)).to(saved_mean.dtype))
+            saved_rstd.store(channel, rstd.to(saved_rstd.dtype))
+
+
+def normalise(
+    chip: Chip,
+    kind: type[Walk],
+    splits: Value,
+    width: Value,
+    activation: Activation | None,
+    input: Array,
+    output: Array,
+    residual: Array | None = None,
+    saved_mean: Array | None = None,
+    saved_rstd: Array | None = None,
+    **operands: Any,
+) -> None:
+    """One pass of `activation(scale * input + shift + residual)`."""
+    walk = kind(chip, input, splits, width, from_end=False)
+    terms = Terms(walk, Operands(**operands))
+    for place, (values, residuals) in walk.vectors(input, residual):
+        walk.store(output, place, [activated(activation, each) for each in terms.applied(values, residuals)])
+    if saved_mean and saved_rstd:
+        _save_running(chip, Operands(**operands), saved_mean, saved_rstd)
