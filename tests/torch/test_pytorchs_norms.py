@@ -131,11 +131,19 @@ def test_the_backend_fuses_what_surrounds_a_norm_in_both_passes(place):
         *["group_norm channels-last activation"] * 3,
         *["group_norm_backward channels-last activation"] * 2,
     ]
+    assert [each.fused for each in tw.report() if each.operation == "conv2d_input"].count(("residual",)) == 1
     assert "native_batch_norm" not in "".join(line for line in forward.splitlines() if "fused" in line)
 
 
+class GroupNormAsOnGpu(nn.GroupNorm):
+    """Autocast widens its input there, and PyTorch then copies that to channels-first."""
+
+    def forward(self, x):
+        return super().forward(x if x.is_cuda else x.to(self.weight.dtype).contiguous())
+
+
 def test_the_backend_under_autocast_with_dynamic_shapes(place):
-    layers = nn.Conv2d(4, 8, 1), nn.GroupNorm(4, 8), nn.GELU(), nn.Conv2d(8, 4, 1)
+    layers = nn.Conv2d(4, 8, 1), GroupNormAsOnGpu(4, 8), nn.GELU(), nn.Conv2d(8, 4, 1)
     ours = randomised(nn.Sequential(*layers), place).to(memory_format=torch.channels_last)
     wide, autocast = copy.deepcopy(ours).double(), torch.autocast(place.device, torch.bfloat16)
     compiled = autocast(torch.compile(ours, backend="tilewright", dynamic=True))

@@ -35,6 +35,12 @@ def same(first: Any, second: Any) -> bool:
     return bool(statically_known_true(sym_eq(first, second)))
 
 
+def lies_as(node: Any, other: Node) -> bool:
+    """Whether an argument is a tensor with the other's shape and strides."""
+    first, second = isinstance(node, Node) and node.meta.get("val"), value(other)
+    return isinstance(first, torch.Tensor) and same((*first.shape, *first.stride()), (*second.shape, *second.stride()))
+
+
 def hint(size: Any) -> float:
     """What a size is in the call that is being compiled. One that depends on data counts as larger than any other."""
     known = size if isinstance(size, int) else size.node.hint

@@ -52,8 +52,8 @@ def norm_sums(
         for index, each in enumerate(gradients):
             plain[index] += each
             weighted[index] += each * (values[index] - terms.mean[index])
-    sums = [walk.total(plain), walk.total(weighted) * walk.common(terms.rstd)]
-    parts.store_vector((*walk.part, 0), sums, walk.holds_part)
+    rstd, plain_total, weighted_total = walk.totals(terms.rstd, plain, weighted)
+    parts.store_vector((*walk.part, 0), [plain_total, weighted_total * rstd], walk.holds_part)
 
 
 def _block_sums(count: Int, threads: int, sums_of: Callable[[Value, Value], Sequence[Value]]) -> list[Value]:

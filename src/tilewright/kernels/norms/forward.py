@@ -51,8 +51,8 @@ def norm_moments(chip: Chip, kind: type[Walk], splits: Value, width: Value, inpu
             distance = value - pivots[index]
             distances[index] += distance
             squares[index] += distance * distance
-    count = walk.total([seen] * walk.vector)
-    mean, m2 = _about_mean(count, walk.common(pivots), walk.total(distances), walk.total(squares))
+    pivot, count, *sums = walk.totals(pivots, [seen] * walk.vector, distances, squares)
+    mean, m2 = _about_mean(count, pivot, *sums)
     parts.store_vector((*walk.part, 0), [count, mean, m2, 0.0], walk.holds_part)
 
 

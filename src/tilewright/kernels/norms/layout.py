@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 from tilewright.kernels.core.signature import array_type
 from tilewright.kernels.norms.walks import Columns, Planes, Walk, block_threads, vectors_in_flight
@@ -17,10 +17,12 @@ MOST_EXTENT = 2**31 - 2**16
 # Shorter planes leave a warp's lanes idle. With so many samples, a part for each pixel of one costs less than that.
 SHORT_PLANE_PIXELS, LEAST_SAMPLES, MOST_PLANE_COLUMNS = 1024, 16, 1 << 21
 
-# A warp's run of a plane is at most so many turns. A block of `Columns` is at most so many vectors wide.
-MOST_TURNS, MOST_WIDTH = 4, 32
+# On an H100, a pass that only streams is quickest in short runs: so many turns for each warp of `Planes`, and for each
+# block of `Columns`. One that sums pays for every part, so it has longer runs, or one wave of blocks.
+STREAMING_PLANE_TURNS, SUMMING_PLANE_TURNS, STREAMING_COLUMN_TURNS, SUMMING_BLOCKS_PER_SM = 1, 2, 2, 2
 
-BLOCKS_PER_SM = 4
+# The most columns that a block takes. Fewer make fewer parts, but break the rows into shorter pieces.
+STREAMING_COLUMNS, SUMMING_COLUMNS = 256, 128
 
 View = Callable[[Tensor], Tensor | None]
 
@@ -44,23 +46,26 @@ def _sample_rows(image: Tensor) -> Tensor | None:
     return image.with_axes((1, 0), image.axes[0], columns) if columns and columns[0] <= MOST_PLANE_COLUMNS else None
 
 
-@dataclass(frozen=True)
-class Layout:
-    """A walk, how it sees an image, and the size of its launch."""
+class Grid(NamedTuple):
+    """The size of a walk's launch."""
 
-    kind: type[Walk]
-    view: View
     splits: int
     width: int
 
-    @property
-    def arguments(self) -> dict[str, Any]:
-        return {"kind": self.kind, "splits": self.splits, "width": self.width}
+
+@dataclass(frozen=True)
+class Layout:
+    """A walk, how it sees an image, and its grids for the kernels that sum and for those that only stream."""
+
+    kind: type[Walk]
+    view: View
+    summing: Grid
+    streaming: Grid
 
     def parts(self, name: str, input: Tensor, across_samples: bool, fields: int) -> Tensor:
         """(samples, columns or channels, splits, fields), in an order that keeps each group's parts together."""
         samples, channels, columns = (self.view(input) or input).shape
-        shape = samples, channels if self.kind is Planes else columns, self.splits, fields
+        shape = samples, channels if self.kind is Planes else columns, self.summing.splits, fields
         return Tensor.dense(name, "float32", shape, (3, 2, 0, 1) if across_samples else (3, 2, 1, 0))
 
 
@@ -68,22 +73,25 @@ def _vector(image: Tensor, chip: Chip) -> int:
     return array_type(image, chip).vector_bytes // image.itemsize
 
 
-def _planes(image: Tensor, chip: Chip) -> tuple[int, int]:
-    vector = _vector(image, chip)
-    turn = chip.lanes * vector * vectors_in_flight(vector)
-    turns = min(max(image.size // (turn * chip.sms * chip.threads // chip.lanes), 1), MOST_TURNS * 8 // vector)
+def _runs(image: Tensor, turns: int, chip: Chip) -> Grid:
+    """A small image gets shorter runs, to fill the chip."""
+    step = chip.lanes * (vector := _vector(image, chip))
+    turn = step * vectors_in_flight(vector)
+    turns = min(max(image.size // (turn * chip.sms * chip.threads // chip.lanes), 1), turns * 8 // vector)
     splits = ceil_div(image.shape[2], turn * turns)
-    return splits, round_up(ceil_div(image.shape[2], splits), chip.lanes * vector)
+    return Grid(splits, round_up(ceil_div(image.shape[2], splits), step))
 
 
-def _columns(image: Tensor, chip: Chip) -> tuple[int, int]:
+def _column_grids(image: Tensor, chip: Chip) -> Iterator[Grid]:
     (samples, rows, columns), vector, threads = image.shape, _vector(image, chip), block_threads(chip)
-    tiles = ceil_div(columns, min(MOST_WIDTH * 8, threads))
-    # Tiles start at whole sectors.
-    width = round_up(ceil_div(columns, tiles), 16) // vector if tiles > 1 else columns // vector
-    batches = ceil_div(rows, threads // width * vectors_in_flight(vector))
-    most = max(chip.sms * BLOCKS_PER_SM // (samples * ceil_div(columns, width * vector)), 1)
-    return ceil_div(batches, ceil_div(batches, most)), width
+    for most_columns, most_turns in ((SUMMING_COLUMNS, None), (STREAMING_COLUMNS, STREAMING_COLUMN_TURNS)):
+        tiles = 1 if columns <= threads and columns % most_columns else ceil_div(columns, min(most_columns, threads))
+        # Tiles start at whole sectors.
+        width = round_up(ceil_div(columns, tiles), 16) // vector if tiles > 1 else columns // vector
+        batches = ceil_div(rows, threads // width * vectors_in_flight(vector))
+        resident = max(chip.sms * SUMMING_BLOCKS_PER_SM // (samples * ceil_div(columns, width * vector)), 1)
+        turns = min(ceil_div(batches, resident), most_turns or batches)
+        yield Grid(ceil_div(batches, turns), width)
 
 
 def layout_for(images: Sequence[Tensor], across_samples: bool, chip: Chip) -> Layout:
@@ -96,5 +104,7 @@ def layout_for(images: Sequence[Tensor], across_samples: bool, chip: Chip) -> La
         views = [_sample_rows]
     for view in views:
         if all(map(view, images)):
-            return Layout(Columns, view, *_columns(view(input) or input, chip))
-    return Layout(Planes, as_planes, *_planes(planes, chip))
+            return Layout(Columns, view, *_column_grids(view(input) or input, chip))
+    return Layout(
+        Planes, as_planes, *(_runs(planes, each, chip) for each in (SUMMING_PLANE_TURNS, STREAMING_PLANE_TURNS))
+    )

@@ -9,7 +9,7 @@ from typing import Any
 
 from tilewright.kernels.core.signature import launch_of
 from tilewright.kernels.norms import backward, forward
-from tilewright.kernels.norms.layout import Layout, layout_for
+from tilewright.kernels.norms.layout import Grid, Layout, layout_for
 from tilewright.lang import Launch
 from tilewright.problem import Ints, Tensor, round_up, row_major
 from tilewright.problem.norm import Norm
@@ -89,9 +89,9 @@ class NormPlan:
         mean, rstd = (_by_element(_dense(each, *self._statistics_shape)) for each in statistics)
         return terms | {"mean": mean, "rstd": rstd}
 
-    def _walk(self, kernel: Any, images: dict[str, Tensor], **others: Any) -> Launch:
+    def _walk(self, kernel: Any, grid: Grid, images: dict[str, Tensor], **others: Any) -> Launch:
         views = {name: self.layout.view(each) for name, each in images.items()}
-        return launch_of(kernel, self.chip, **self.layout.arguments, **views, **others)
+        return launch_of(kernel, self.chip, kind=self.layout.kind, **grid._asdict(), **views, **others)
 
     def _forward(self) -> Iterator[Launch]:
         problem, count = self.problem, self.problem.sets * self.problem.groups
@@ -102,13 +102,15 @@ class NormPlan:
                 results = dict(zip(("mean", "rstd"), map(_by_element, self._scratch_pair()), strict=True)) | saved
             parts, saved = _dense(self._parts, count, self._parts.size // count // forward.MOMENTS, forward.MOMENTS), {}
             running = {name: _by_element(each) for name, each in self._named(*_RUNNING).items()}
-            yield self._walk(forward.norm_moments, self._named("input"), parts=self._parts)
+            yield self._walk(forward.norm_moments, self.layout.summing, self._named("input"), parts=self._parts)
             merging = self._named("eps") | results | running
             yield launch_of(
                 forward.merge_moments, self.chip, is_long=parts.shape[1] > MOST_WARP_PARTS, parts=parts, **merging
             )
         images, terms = self._named("input", "output", "residual"), self._terms([*results.values()][:2])
-        yield self._walk(forward.normalise, images, activation=problem.activation, **terms, **saved)
+        yield self._walk(
+            forward.normalise, self.layout.streaming, images, activation=problem.activation, **terms, **saved
+        )
 
     def _merging_sums(self) -> Launch:
         (sets, groups), channels = self._statistics_shape, self.problem.input.shape[1]
@@ -128,7 +130,9 @@ class NormPlan:
         derivative, terms = self.problem.activation, self._terms([*self._named("mean", "rstd").values()])
         if self._has_sums:
             images = self._named("input", "gradient", "residual", "residual_gradient")
-            yield self._walk(backward.norm_sums, images, derivative=derivative, parts=self._parts, **terms)
+            yield self._walk(
+                backward.norm_sums, self.layout.summing, images, derivative=derivative, parts=self._parts, **terms
+            )
             yield self._merging_sums()
         images = self._named("input", "gradient", "input_gradient")
         if stored := self.problem.tensors.get("residual_gradient"):
@@ -137,7 +141,9 @@ class NormPlan:
             sums = (_by_element(_dense(each, *self._statistics_shape)) for each in self._scratch_pair())
             terms |= zip(("plain_sums", "weighted_sums"), sums, strict=True)
         if "input_gradient" in images:
-            yield self._walk(backward.norm_input_gradient, images, derivative=derivative, **terms)
+            yield self._walk(
+                backward.norm_input_gradient, self.layout.streaming, images, derivative=derivative, **terms
+            )
 
     @cached_property
     def launches(self) -> list[Launch]:

@@ -22,6 +22,8 @@ Place = tuple[tuple[Value, Value, Value], Value]
 # Unevenly spaced, so that they do not all fall on an image's edge.
 _PROBES = 0.21, 0.47, 0.79
 
+_ROWS_IN_FLIGHT = 4
+
 
 def block_threads(chip: Chip) -> int:
     return min(256, chip.threads)
@@ -85,12 +87,11 @@ class Walk(ABC):
         """Three vectors of values from each element's channel, the same in all threads that share a part."""
 
     @abstractmethod
-    def total(self, values: Sequence[Value]) -> Value:
-        """A part's sum, from a value for each element of every thread's vector."""
+    def totals(self, common: Sequence[Value], *summed: Sequence[Value]) -> list[Value]:
+        """From values for each element of every thread's vector, those of the part.
 
-    @abstractmethod
-    def common(self, values: Sequence[Value]) -> Value:
-        """The same for values on which a part's threads all agree: it gives that value."""
+        A part's threads all agree on the `common` values. The others are added up.
+        """
 
 
 class Planes(Walk):
@@ -123,11 +124,8 @@ class Planes(Walk):
         pixels = (_fraction_of(self._shape[2], each) for each in _PROBES)
         return [[image.load((*self.part[:2], pixel)).to(f32)] * self.vector for pixel in pixels]
 
-    def total(self, values: Sequence[Value]) -> Value:
-        return lang.warp_sum(reduce(add, values))
-
-    def common(self, values: Sequence[Value]) -> Value:
-        return values[0]
+    def totals(self, common: Sequence[Value], *summed: Sequence[Value]) -> list[Value]:
+        return [common[0], *(lang.warp_sum(reduce(add, values)) for values in summed)]
 
 
 class Columns(Walk):
@@ -175,17 +173,16 @@ class Columns(Walk):
         rows = (_fraction_of(self._shape[1], each) for each in _PROBES)
         return [self.load(image, ((self.part[0], row, self._column), self._exists)) for row in rows]
 
-    def _shared(self, values: Sequence[Value]) -> Array:
-        slots = lang.SharedArray("slots", f32, self._threads * self.vector)
-        slots.store_vector(lang.thread_index() * self.vector, values)
+    def totals(self, common: Sequence[Value], *summed: Sequence[Value]) -> list[Value]:
+        thread, fields = lang.thread_index(), [common, *summed]
+        slots = lang.SharedArray("slots", f32, (len(fields), self._threads * self.vector))
+        for field, values in enumerate(fields):
+            slots.store_vector((field, thread * self.vector), values)
         lang.sync_block()
-        return slots
-
-    def total(self, values: Sequence[Value]) -> Value:
-        slots, total = self._shared(values), lang.Variable("total", 0.0)
-        for row in lang.loop(0, self._rows_at_once):
-            total += slots.load(row * self._tile_columns + lang.thread_index(), self.holds_part)
-        return total
-
-    def common(self, values: Sequence[Value]) -> Value:
-        return self._shared(values).load(lang.thread_index())
+        totals = [lang.Variable("total", 0.0) for _ in summed]
+        for first in lang.loop(0, self._rows_at_once, _ROWS_IN_FLIGHT):
+            rows = [first + each for each in range(_ROWS_IN_FLIGHT)]
+            places = [(row * self._tile_columns + thread, self.holds_part & (row < self._rows_at_once)) for row in rows]
+            for field, total in enumerate(totals, 1):
+                total += reduce(add, [slots.load((field, slot), mask) for slot, mask in places])
+        return [slots.load((0, thread)), *totals]

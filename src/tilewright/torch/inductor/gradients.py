@@ -8,15 +8,20 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from tilewright.autograd import operators
 from tilewright.autograd.front import perform
 from tilewright.autograd.products import operand_gradients
 from tilewright.ops.op_call import OpCall
+from tilewright.ops.operation import OpKind
 from tilewright.ops.request import Request
 from tilewright.torch.layer import Layer, dense_result, weight_and_bias
-from tilewright.torch.nodes import CONVERT, value
+from tilewright.torch.nodes import CONVERT, NORMS, OURS, lies_as, value
 
 # Among its results, after the input's gradient.
 _OF_WEIGHT, _OF_BIAS = 1, 2
+
+# Among the arguments of our operators.
+_RESIDUAL = 4
 
 
 def _is_widened(node: Node) -> bool:
@@ -71,3 +76,27 @@ class Gradients:
             of_weight, of_bias = weight_and_bias(flat, dense_result(weight.shape, self._last))
             each[_OF_WEIGHT:] = lambda: of_weight, lambda: of_bias
         return [each[index]() for index in self.replaced]
+
+
+def _takes_a_residual(node: Any) -> bool:
+    """Whether it is an input's gradient that nothing else reads, and whose sums reach every output."""
+    if not isinstance(node, Node) or node.target not in OURS or OURS[node.target].kind is not OpKind.DGRAD:
+        return False
+    op_call, tensors = operators.read(OURS[node.target], node.args)
+    return len(node.users) == 1 and tensors[_RESIDUAL] is None and set(op_call.options["stride"]) == {1}
+
+
+def fold_gradient_sums(graph: Any) -> None:
+    """Where a tensor has two readers, its gradient is a sum. An input gradient's epilogue adds the other term, if
+    Inductor would otherwise need a pass for that alone."""
+    for add in graph.find_nodes(op="call_function", target=torch.ops.aten.add.Tensor)[::-1]:
+        if add.kwargs or not all(each.target in NORMS or each.target in OURS for each in add.users):
+            continue
+        for ours, other in (add.args, add.args[::-1]):
+            if _takes_a_residual(ours) and other is not ours and all(lies_as(each, add) for each in add.args):
+                if value(ours).dtype == value(other).dtype:
+                    add.prepend(ours)
+                    ours.update_arg(_RESIDUAL, other)
+                    add.replace_all_uses_with(ours)
+                    graph.erase_node(add)
+                break

@@ -16,8 +16,11 @@ from tilewright.autograd.norms import ARGUMENT_NAMES, NORM, NORM_BACKWARD, as_te
 from tilewright.kernels.norms.plan import IMAGES
 from tilewright.ops.describe import checks
 from tilewright.torch.inductor.pointwise import activations_from, derivative_at
-from tilewright.torch.nodes import CONVERT, CONVOLUTIONS, erase_unread, measurers, readers, same, value
+from tilewright.torch.nodes import CONVERT, CONVOLUTIONS, erase_unread, lies_as, measurers, readers, value
 
+_CLONE = torch.ops.aten.clone.default
+
+# Among the results.
 _OUTPUT, _MEAN, _RSTD, _OF_RESIDUAL = 0, 1, 2, 3
 
 
@@ -67,18 +70,32 @@ def _through_casts(node: Node) -> list[Node]:
 
 
 def _backward_of(forward: NormNode) -> NormNode | None:
-    """It is given the statistics in fp32, where PyTorch would have rounded them."""
+    """It is given the statistics before PyTorch would round them, and the gradient before PyTorch would copy it."""
     mean, rstd = forward.result(_MEAN), forward.result(_RSTD)
     found = [each for each in _through_casts(mean) if each.target == NORM_BACKWARD] if mean and rstd else []
     if len(found) != 1 or found[0] not in _through_casts(rstd) or NormNode(found[0])["weight"] is not forward["weight"]:
         return None
-    (backward := NormNode(found[0])).change(mean=mean, rstd=rstd)
+    gradient = (backward := NormNode(found[0]))["gradient"]
+    backward.change(mean=mean, rstd=rstd, gradient=gradient.args[0] if gradient.target == _CLONE else gradient)
+    erase_unread(gradient)
     return backward
+
+
+def _narrowed(input: Node) -> Node:
+    """The 16-bit tensor that a norm's input was widened from, if any. A copy that came between is made of that."""
+    if input.target != _CLONE:
+        return _before_widening(input)
+    if (narrow := _before_widening(input.args[0])) is input.args[0]:
+        return input
+    with input.graph.inserting_after(input), value(narrow).fake_mode:
+        copy = input.graph.call_function(input.target, (narrow,), input.kwargs)
+        copy.meta = input.meta | {"val": input.target(value(narrow), **input.kwargs)}
+    return copy
 
 
 def _narrow_input(forward: NormNode, backward: NormNode | None) -> None:
     """Autocast runs a group norm in fp32, which the kernels do by themselves."""
-    if (narrow := _before_widening(forward["input"])) is forward["input"]:
+    if (narrow := _narrowed(forward["input"])) is forward["input"]:
         return
     forward.change_options(out_dtype="float32")
     forward.change(input=narrow)
@@ -89,18 +106,13 @@ def _narrow_input(forward: NormNode, backward: NormNode | None) -> None:
             cast.replace_all_uses_with(result)
 
 
-def _lies_as(node: Node, other: Node) -> bool:
-    first, second = node.meta.get("val"), value(other)
-    return isinstance(first, torch.Tensor) and same((*first.shape, *first.stride()), (*second.shape, *second.stride()))
-
-
 def _added(forward: NormNode, output: Node) -> tuple[Node, Node] | None:
     """The node that adds a residual to the output, and that residual. The norm must be able to wait for it."""
     add, *others = output.users
-    if others or add.target != torch.ops.aten.add.Tensor or add.kwargs or not _lies_as(add, output):
+    if others or add.target != torch.ops.aten.add.Tensor or add.kwargs or not lies_as(add, output):
         return None
     residual = add.args[1] if add.args[0] is output else add.args[0]
-    if not isinstance(residual, Node) or residual is output or not _lies_as(residual, output):
+    if residual is output or not lies_as(residual, output):
         return None
     can_wait = all(reader >= add for result in forward.node.users for reader in result.users)
     return (add, residual) if can_wait and value(residual).dtype == value(output).dtype else None
@@ -113,7 +125,7 @@ def _fuse_derivative(forward: NormNode, backward: NormNode, start: Node, residua
         return
     if bias and value(bias).dtype != value(backward.node)[2].dtype:
         return
-    if not (found := derivative_at(before, start, dtype)) or (residual and not _lies_as(before, start)):
+    if not (found := derivative_at(before, start, dtype)) or (residual and not lies_as(before, start)):
         return
     backward.change(gradient=_before_widening(found[0]), bias=bias, residual=residual)
     backward.change_options(activation=found[1])
@@ -139,7 +151,7 @@ def _fuse(forward: NormNode) -> None:
         forward.change(residual=residual)
     dtypes, activation = (value(forward["input"]).dtype, value(output).dtype), None
     for node, found in [*activations_from(end, dtypes[0])] if readers(end) and not measurers(end) else []:
-        if value(node).dtype in dtypes and _lies_as(node, output):
+        if value(node).dtype in dtypes and lies_as(node, output):
             end, activation = node, found if found.steps else None
     if end is not output:
         forward.change_options(activation=activation, out_dtype=checks.dtype_name(value(end).dtype))

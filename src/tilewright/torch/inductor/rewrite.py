@@ -22,11 +22,11 @@ from tilewright.ops.request import DEFAULTS
 from tilewright.runtime import emulation
 from tilewright.runtime.engines import engine_for
 from tilewright.torch.inductor.chains import Chain, longest, read_by
-from tilewright.torch.inductor.gradients import Gradients
+from tilewright.torch.inductor.gradients import Gradients, fold_gradient_sums
 from tilewright.torch.inductor.norm_fusion import NormNode
 from tilewright.torch.inductor.timing import is_timed, why_slower
 from tilewright.torch.layer import Layer, why_not_faster, why_not_ours
-from tilewright.torch.nodes import CONVOLUTIONS, NORMS, OURS, PADDED, erase_unread, is_saved, same, value
+from tilewright.torch.nodes import CONVOLUTIONS, NORMS, OURS, PADDED, base, erase_unread, hint, is_saved, same, value
 
 _aten = torch.ops.aten
 
@@ -57,6 +57,11 @@ def _laid_out(tensor: Any, last: bool) -> Any:
 def _is_stored(node: Node) -> bool:
     """Otherwise Inductor computes it, and writes it in any layout at little cost."""
     return node.op != "call_function"
+
+
+def _serves_only_norms(copy: Node) -> bool:
+    """One that is saved for the backward graph counts, unless it keeps the values of an input that may then change."""
+    return all(each.target in NORMS for each in copy.users) or (is_saved(copy) and not _is_stored(base(copy.args[0])))
 
 
 class _Rewriter:
@@ -188,8 +193,7 @@ class _Rewriter:
     def _lay_out_norm(self, norm: NormNode) -> None:
         """Its images all lie alike, and between convolutions channels-last, although PyTorch would have copied them."""
         copy = norm["input"]
-        is_ours = is_saved(copy) or all(each.target in NORMS for each in copy.users)
-        if copy.target == _aten.clone.default and is_ours and not _is_stored(copy.args[0]):
+        if copy.target == _aten.clone.default and _serves_only_norms(copy):
             self._put(copy.args[0], copy)
         input = norm["input"]
         pays = value(input).dim() > 3 and norm.node in self._connected and not _is_stored(input)
@@ -208,11 +212,21 @@ class _Rewriter:
         if not self._takes(node, layer, gradient):
             return
         last = any(map(_is_channels_last, arguments[:2]))
-        gradients = Gradients(node, layer, last)
+        # After a stem, a norm's gradient would be far more to copy than the input is.
+        is_normed = operands[0].target is operator.getitem and operands[0].args[0].target in NORMS
+        copies_input = (
+            not last
+            and is_normed
+            and _is_channels_last(gradient)
+            and hint(gradient.numel()) > hint(layer.input.numel())
+        )
+        gradients = Gradients(node, layer, last := last or copies_input)
 
         def computed(tensors: dict[Node, Any]) -> list[Any]:
             gradient, input, weight = map(tensors.__getitem__, operands)
-            return gradients.compute(_laid_out(gradient, last), input, weight)
+            return gradients.compute(
+                _laid_out(gradient, last), _laid_out(input, last) if copies_input else input, weight
+            )
 
         for new, old in zip(self._traced(computed, operands, before=node), gradients.replaced.values(), strict=True):
             self._put(new, old)
@@ -220,3 +234,4 @@ class _Rewriter:
 
 def rewrite(graph: Any, always: bool) -> None:
     _Rewriter(graph, always).run()
+    fold_gradient_sums(graph)
