@@ -18,11 +18,11 @@ BATCH, SIDE, WIDTH, NOISE = 16, 48, 32, 0.1
 SHAPES = (WIDTH, 3, 3, 3), (WIDTH, 1, 5, 5), (WIDTH, WIDTH, 1, 1), (WIDTH, 3, 4, 4)
 
 
-def denoise(library, x, weights, bias):
+def denoise(library, x, weights, bias, norm):
     """`library` is `tilewright` or `torch.nn.functional`: their functions take the same arguments."""
     dense, depthwise, pointwise, transposed = weights
     y = F.silu(library.conv2d(x, dense, bias, stride=2, padding=1))
-    y = y + F.silu(library.conv2d(library.conv2d(y, depthwise, padding=2, groups=WIDTH), pointwise))
+    y = y + F.silu(library.conv2d(norm(library.conv2d(y, depthwise, padding=2, groups=WIDTH)), pointwise))
     return library.conv_transpose2d(y, transposed, stride=2, padding=1)
 
 
@@ -35,18 +35,19 @@ def train(library, photo, steps):
     """Gives each step's loss, and the weights at the end."""
     torch.manual_seed(0)
     weights = [(0.1 * torch.randn(shape)).to(DEVICE, memory_format=torch.channels_last) for shape in SHAPES]
-    bias = torch.zeros(WIDTH, device=DEVICE)
-    optimizer, losses = torch.optim.Adam([each.requires_grad_() for each in (*weights, bias)], lr=2e-3), []
+    bias, norm = torch.zeros(WIDTH, device=DEVICE), torch.nn.BatchNorm2d(WIDTH, device=DEVICE)
+    learnt = [*weights, bias, *norm.parameters()]
+    optimizer, losses = torch.optim.Adam([each.requires_grad_() for each in learnt], lr=2e-3), []
     for _ in range(steps):
         clean = crops(photo)
         with torch.autocast(DEVICE, torch.bfloat16):
-            result = denoise(library, clean + NOISE * torch.randn_like(clean), weights, bias)
+            result = denoise(library, clean + NOISE * torch.randn_like(clean), weights, bias, norm)
         loss = F.mse_loss(result.float(), clean)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
         losses.append(loss.item())
-    return torch.tensor(losses), [*weights, bias]
+    return torch.tensor(losses), [*learnt, *norm.buffers()]
 
 
 def main():
@@ -55,7 +56,9 @@ def main():
     steps = parser.parse_args().steps
     photo = torch.tensor(image.imread(cbook.get_sample_data("grace_hopper.jpg")), device=DEVICE) / 255 - 0.5
 
-    (ours, first), (_, second), (theirs, _) = (train(library, photo, steps) for library in (tw, tw, F))
+    theirs, _ = train(F, photo, steps)
+    tw.enable()  # On a GPU, PyTorch's batch norm now runs on our kernels too.
+    (ours, first), (_, second) = (train(tw, photo, steps) for _ in range(2))
     print(f"{'step':>5} {'tilewright':>11} {'PyTorch':>9}")
     for step in range(steps - 1, -1, -max(steps // 8, 1))[::-1]:
         print(f"{step + 1:5} {ours[step]:11.5f} {theirs[step]:9.5f}")

@@ -51,6 +51,16 @@ def nothing_written_around(out):
     out.copy_(result)
 
 
+def assert_statistics_of(y, statistics, mean, variance):
+    """They are those of the values as they were stored. The variance may be off by what the mean's last bit makes."""
+    values = y.double().flatten(2)
+    exact_variance, exact_mean = torch.var_mean(values, (0, 2) if statistics == "channel" else 2, correction=0)
+    assert (mean.shape, variance.shape, mean.dtype) == (exact_mean.shape, exact_mean.shape, torch.float32)
+    slack = 2e-5 * exact_variance.sqrt() + 3e-7 * exact_mean.abs()
+    assert ((mean - exact_mean).abs() <= slack).all()
+    assert ((variance - exact_variance).abs() <= 2 * slack * exact_variance.sqrt() + slack**2).all()
+
+
 def check_fused(
     place,
     x,
@@ -66,6 +76,7 @@ def check_fused(
     out_dtype=None,
     in_layout=None,
     out_layout=None,
+    statistics=None,
     arrange=lambda tensor: tensor,
     force=lambda plans: contextlib.nullcontext(),
     precision="ieee",
@@ -116,15 +127,18 @@ def check_fused(
     exact = ACTIVATIONS[activation](exact) if activation else exact
 
     function, operands = tw.matmul if product else convolution(w, transposed), (stored(x, in_layout), w)
-    keywords |= {"precision": precision, **window}
+    keywords |= {"precision": precision, **window} | ({"statistics": statistics} if statistics else {})
     guard = nothing_written_around(keywords["out"]) if "out" in keywords else contextlib.nullcontext()
     with force(tw.explain(function, *operands, **keywords)), guarded_allocations(), guard:
         y = function(*operands, **keywords)
+    y, *moments = y if statistics else [y]
     assert y is keywords.get("out", y)
     assert y.dtype == dtype
     if out_layout:
         y, padding = tw.from_layout(y, out_layout).tensor_split([filters], along)
         assert not padding.double().any()
+    if statistics:
+        assert_statistics_of(y, statistics, *moments)
     # Hopper's fp8 sums are no closer than TF32's products.
     rough = (x.dtype == torch.float32 and precision == "tf32") or (x.itemsize == 1 and x.is_floating_point())
     assert_rounded_once(y, exact, "tf32" if rough else None)

@@ -192,13 +192,13 @@ def as_binaries(monkeypatch, **size):
         ):
             type = parameter.symbol.type
             if isinstance(value, Pointer):
-                name, value = value.operand, buffers[value.operand].address
+                pointer, name, value = value, value.operand, buffers[value.operand].address
                 if type.name == "i64" and name not in addresses:
                     span = buffers[name].span_bytes
                     addresses[name] = (
                         core.place(ctypes.string_at(value + span.start, len(span)), value + span.start) - span.start
                     )
-                value = addresses.get(name, value)
+                value = pointer.at(addresses.get(name, value))
             values[offset] = np.array(value, type.numpy).tobytes()
         if core.launch(binary(source_of(kernel, target), target), values):
             raise RuntimeError("refused")

@@ -82,6 +82,10 @@ FORMS = {
     "TF32 channels-first": lambda: layer(1, 32, 40, 128, 3, dtype=torch.float32, first=True),
     "long sums": lambda: [plan for plan in layer(1, 2048, 9, 9, 128, 3, 3) if plan.config["splits"] == 1],
     "fused": lambda: layer(1, 128, 9, 9, 256, 3, 3, residual=(1, 256, 7, 7), activation="gelu", alpha=2.0),
+    "statistics": lambda: (
+        layer(8, 128, 34, 34, 256, 3, 3, statistics="sample")[:40]
+        + layer(8, 32, 34, 34, 32, 3, 3, statistics="channel")[:20]
+    ),
     "int8": lambda: layer(1, 128, 9, 9, 160, 3, 3, dtype=torch.int8, out_dtype=torch.int8, activation="relu"),
     "fp8": lambda: layer(1, 128, 9, 9, 128, 3, 3, dtype=torch.float8_e4m3fn, out_dtype=torch.float16),
     "depthwise": lambda: layer(1, 64, 28, 28, 64, 7, 7, groups=64, padding=3),

@@ -15,7 +15,9 @@ import numpy as np
 import pytest
 import reference
 import torch
+from fusion import assert_statistics_of
 from nonfinite import assert_same_values, plant
+from norms import norm_operands
 from support import Place, assert_close, check_conv, check_matmul, command, enabled, exact_conv, guarded_allocations
 
 import tilewright as tw
@@ -95,6 +97,25 @@ def test_each_family(kernels, layer, sample):
     """This is what runs under compute-sanitizer, so no guard hides an array's end."""
     (case,) = problems.read([layer])
     check_plans(case, sample(of_each_family(plans_of(case, kernels)), 1), kernels)
+
+
+@pytest.mark.parametrize("last", [False, True])
+def test_each_family_of_norms(kernels, last):
+    """This runs under compute-sanitizer too."""
+    x, w, bias = kernels.layer(2, 16, 9, 11, 72 if last else 24, 3, 3)
+    for plan in of_each_family(tw.explain(tw.conv2d, x, w, statistics="channel")) if kernels.name == "gpu" else ():
+        with tw.force(plan.kernel, **plan.config):
+            y, *moments = tw.conv2d(x, w, bias, statistics="channel")
+        assert_statistics_of(y, "channel", *moments)
+    x, weight, bias, residual, gradient = norm_operands(kernels, (2, 8, 5, 8), last, torch.float16, has_residual=True)
+    ours, wide = (
+        [each.to(dtype).detach().requires_grad_() for each in (x, weight, bias, residual)]
+        for dtype in (x.dtype, torch.float64)
+    )
+    tw.group_norm(ours[0], 2, *ours[1:3], residual=ours[3], activation="tanh").backward(gradient)
+    (torch.group_norm(wide[0].contiguous(), 2, *wide[1:3]) + wide[3]).tanh().backward(gradient.double())
+    for actual, exact in zip(ours, wide, strict=True):
+        assert_close(actual.grad, exact.grad)
 
 
 @pytest.mark.gpu

@@ -11,6 +11,7 @@ import pytest
 import torch
 from fusion import ACTIVATIONS, check_fused
 from nonfinite import check_forward, check_input_gradient, check_weight_gradient, plant
+from norms import check_norm, norm_operands
 from support import Place, among_nans, check_gradients, exact_conv, one_plan
 
 import tilewright as tw
@@ -23,6 +24,7 @@ HARD_DRAWS, HARD_SIZES = 64, 8
 # How many draws of each kind a place gets otherwise.
 DRAWS = {"host": 24, "gpu": 24, "emulator": 6, "sm75": 2, "sm80": 2}
 DRAWS |= dict.fromkeys(("gfx908", "gfx90a", "gfx942", "vortex8", "vortex32", "vortex8 binary", "vortex32 binary"), 1)
+NORM_DRAWS = {"host": 12, "gpu": 24, "emulator": 2}
 LAYOUTS = ["NHWC", *(f"NC{block}HW{block}" for block in (4, 8, 16, 32, 64))]
 
 # The input's type, the weight's, and the precision.
@@ -141,6 +143,25 @@ def convolution(draw):
     check_fused(draw.place, x, w, groups=groups, precision=precision, **window, **draw.epilogue(dtype, LAYOUTS))
 
 
+def statistics(draw):
+    (size, taps, window), (groups, c, k), (dtype, _, precision) = draw.window(), draw.channels(), draw.types(FLOATS)
+    x = draw.image(draw.sizes.randint(1, 3), groups * c, *size, dtype=dtype)
+    w = draw.image(groups * k, c, *taps, dtype=dtype, scale=(c * len(taps)) ** -0.5)
+    dense = {"out_dtype": None, "out": False, "arrange": lambda tensor: tensor}
+    keywords = draw.epilogue(dtype, ["NHWC"]) | dense | {"statistics": draw.choice(["channel", "sample"])}
+    check_fused(draw.place, x, w, groups=groups, precision=precision, **window, **keywords)
+
+
+def norm(draw):
+    """Its activations are smooth: a last bit could put an argument on the other side of a kink."""
+    groups, (dtype, _, _), last = draw.choice([1, 2, 3, 8]), draw.types(FLOATS), draw.random() < 0.5
+    size = [draw.sizes.randint(2, 5 * draw.growth) * (8 if draw.aligned and not axis else 1) for axis in range(2)]
+    shape = draw.sizes.choice([1, 2, 17 if draw.growth > 1 else 3]), groups * min(draw.count(), 16), *size
+    x, *others = norm_operands(draw.place, shape, last, dtype, draw.random() < 0.7, draw.random() < 0.3)
+    activation = draw.choice([None, "silu", "tanh", "sigmoid"])
+    check_norm(draw.choice([groups, None]), draw.scattered(x), *others, activation=activation)
+
+
 def gradients(draw):
     (size, taps, window), (groups, c, k), (dtype, _, precision) = draw.window(), draw.channels(), draw.types(FLOATS)
     x = draw.image(draw.sizes.randint(1, 3), groups * c, *size, dtype=dtype)
@@ -201,7 +222,8 @@ def nonfinite_values(draw):
 
 
 def pytest_generate_tests(metafunc):
-    counts = {"gpu": HARD_DRAWS, "emulator": HARD_DRAWS} if metafunc.config.getoption("hard") else DRAWS
+    counts = NORM_DRAWS if metafunc.function is test_a_draw_of_norms else DRAWS
+    counts = {"gpu": HARD_DRAWS, "emulator": HARD_DRAWS} if metafunc.config.getoption("hard") else counts
     cases = [
         pytest.param(where, number, marks=[pytest.mark.gpu] * (where == "gpu"))
         for where, count in counts.items()
@@ -221,3 +243,8 @@ def test_a_draw(check, where, number, monkeypatch, hard):
     for turn in range(HARD_SIZES if hard else 2 if where == "gpu" else 1):
         with Place(name) as place:
             check(Draw(place, f"{check.__name__} {where} {number}", turn, forced))
+
+
+@pytest.mark.parametrize("check", [statistics, norm])
+def test_a_draw_of_norms(check, where, number, monkeypatch, hard):
+    test_a_draw(check, where, number, monkeypatch, hard)

@@ -14,9 +14,9 @@ import torch
 import torch.nn.functional as F
 from nonfinite import assert_same_values, plant
 from operators import in_memory_order
-from support import TOLERANCES, Place
+from support import TOLERANCES, Place, ieee_convolutions
 
-from tilewright.ops.execute import call
+from tilewright.ops.execute import call, norm_call
 
 CHANNELS = 8
 
@@ -130,6 +130,41 @@ class Draw(random.Random):
 
         return graph, self.inputs
 
+    def norm(self):
+        weight, bias = (self.choice([None, self.input(CHANNELS)]) for _ in range(2))
+        running = [self.input(CHANNELS, most=0) for _ in range(2)]
+        for index in running:
+            self.inputs[index].requires_grad_(False)
+        function = self.choice(
+            [
+                lambda y, terms, _: F.group_norm(y, 2, *terms),
+                lambda y, terms, _: torch.group_norm(y.flatten(2), 4, *terms).view(y.shape),
+                lambda y, terms, _: F.instance_norm(y, None, None, *terms),
+                lambda y, terms, running: F.instance_norm(y, *running, *terms),
+                lambda y, terms, _: F.batch_norm(y, None, None, *terms, training=True),
+                lambda y, terms, running: F.batch_norm(y, *running, *terms, training=True),
+            ]
+        )
+
+        def step(y, inputs):
+            terms = [None if each is None else inputs[each] + 0.3 for each in (weight, bias)]
+            return function(y, terms, [inputs[each] for each in running])
+
+        return step
+
+    def graph_with_a_norm(self):
+        """Its values are not exact after the norm, so only smooth steps follow that."""
+        x, gain = self.input(2, CHANNELS, 4, 6, special=True), self.input(2, CHANNELS, 4, 6)
+        residual, activation = self.choice([None, x, gain]), self.choice([F.silu, F.gelu, torch.tanh, torch.clone])
+        steps = [self.convolution(), *self.choice([[], [self.broadcast()], [self.view()]]), self.norm()]
+        last = self.choice([self.convolution(), lambda y, inputs: y])
+
+        def graph(inputs):
+            y = functools.reduce(lambda y, step: step(y, inputs), steps, inputs[x])
+            return [last(activation(y if residual is None else y + inputs[residual]), inputs) * inputs[gain]]
+
+        return graph, self.inputs
+
 
 STEPS = [Draw.broadcast] * 5 + [Draw.number, Draw.activation] * 2
 STEPS += [Draw.rounding, Draw.converted_residual, Draw.masks, Draw.view, Draw.custom_operator]
@@ -192,3 +227,49 @@ def test_drawn_graphs(where, training, number, monkeypatch):
             assert_same_values(actual.detach(), expected.detach().double(), 4 * TOLERANCES[actual.dtype], note)
             # PyTorch's tracing itself mistakes a few strides, such as those of a reflection's gradient.
             assert strides == visible_strides(expected) or strides == visible_strides(plain()[index][position]), note
+
+
+@pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])
+@pytest.mark.parametrize("where", ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_drawn_norms(where, training, number, monkeypatch):
+    """The error against float64 is at most twice eager PyTorch's, in results, gradients and running statistics."""
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    for module in (call, norm_call) if where == "emulator" else ():
+        monkeypatch.setattr(module, "engine_for", lambda *_: None)
+    torch.compiler.reset()
+    with Place(where) as place, ieee_convolutions():
+        draws = [
+            Draw(f"norms {training} {number} {index}", place, training) for index in range(GRAPHS[training] // 4 + 1)
+        ]
+        graphs, inputs = zip(*(draw.graph_with_a_norm() for draw in draws), strict=True)
+
+        def function(inputs):
+            return [graph(own) for graph, own in zip(graphs, inputs, strict=True)]
+
+        def on_copies(function, dtype=None):
+            def copy(each):
+                return (
+                    each.detach()
+                    .to(dtype if each.is_floating_point() else None, copy=True)
+                    .requires_grad_(each.requires_grad)
+                )
+
+            copies = [[*map(copy, own)] for own in inputs]
+            return [each.detach() for own in (*outcome(function, copies, training), *copies) for each in own]
+
+        compiled = on_copies(torch.compile(function, backend="tilewright", fullgraph=True))
+        assert norm_call.prepared_norm.cache_info().currsize
+        plain = functools.cache(lambda: on_copies(torch.compile(function)))
+        for index, (ours, eager, exact) in enumerate(
+            zip(compiled, on_copies(function), on_copies(function, torch.float64), strict=True)
+        ):
+            assert ours.dtype == eager.dtype, index
+            finite = exact.isfinite()
+            assert torch.equal(ours.isfinite(), finite), index
+            own, theirs = (
+                (each.double() - exact.double())[finite].nan_to_num(0, 0, 0).norm() for each in (ours, eager)
+            )
+            # A norm's own gradients may cancel to nothing.
+            floor = TOLERANCES.get(ours.dtype, 0) * (exact[finite].double().norm() + 20)
+            assert own <= 2 * theirs + floor, index
+            assert visible_strides(ours) == visible_strides(eager) or ours.stride() == plain()[index].stride(), index

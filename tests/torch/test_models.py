@@ -84,7 +84,30 @@ def train_in_two_ways(rank, folder):
     dist.destroy_process_group()
 
 
-def test_ddp_and_fsdp_give_one_process_s_gradients(tmp_path, monkeypatch):
+def train_with_synchronised_norms(rank, folder):
+    """Both processes share the one GPU. PyTorch has no such norm on the CPU."""
+    dist.init_process_group("gloo", init_method=f"file://{folder}/meeting", rank=rank, world_size=2)
+    place, layers = (
+        Place("gpu"),
+        [nn.Conv2d(2, 8, 2), nn.BatchNorm2d(8), nn.Tanh(), nn.Conv2d(8, 8, 2), nn.GroupNorm(2, 8)],
+    )
+    whole, x = nn.Sequential(*layers).cuda(), place.randn(4, 2, 5, 6, dtype=torch.float32)
+    shared = nn.parallel.DistributedDataParallel(nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(whole)))
+    with enabled():
+        whole(x).sin().mean().backward()
+        for run in (shared, torch.compile(shared, backend="tilewright")):
+            shared.zero_grad()
+            run(x.chunk(2)[rank]).sin().mean().backward()
+            for ours, expected in zip(shared.parameters(), whole.parameters(), strict=True):
+                torch.testing.assert_close(ours.grad, expected.grad)
+    assert ran_on_ours()
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    "train", [train_in_two_ways, pytest.param(train_with_synchronised_norms, marks=pytest.mark.gpu)]
+)
+def test_distributed_training_gives_one_process_s_gradients(train, tmp_path, monkeypatch):
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", loopback)
-    torch.multiprocessing.spawn(train_in_two_ways, (tmp_path,), nprocs=2)
+    torch.multiprocessing.spawn(train, (tmp_path,), nprocs=2)

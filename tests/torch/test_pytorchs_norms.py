@@ -131,6 +131,7 @@ def test_the_backend_fuses_what_surrounds_a_norm_in_both_passes(place):
         *["group_norm channels-last activation"] * 3,
         *["group_norm_backward channels-last activation"] * 2,
     ]
+    assert sum(each.count for each in tw.report() if "statistics" in each.fused) >= 4
     assert [each.fused for each in tw.report() if each.operation == "conv2d_input"].count(("residual",)) == 1
     assert "native_batch_norm" not in "".join(line for line in forward.splitlines() if "fused" in line)
 

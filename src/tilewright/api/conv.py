@@ -34,16 +34,19 @@ def conv2d(
     out_layout: str | None = None,
     precision: str | None = None,
     accumulate: str = "fp32",
+    statistics: str | None = None,
 ) -> Request:
     """As PyTorch's function of this name: `input` is (N, C, ...) or (C, ...), and `weight` (K, C / groups, ...).
 
     `padding` may also be "same", with any stride, or a (before, after) pair for each dimension. The result is
     `activation(alpha * sum + bias + beta * residual)`, worked out in fp32 and rounded once. Layouts are read from
     the strides unless they are named, and a new result gets the memory format that PyTorch would give it.
+
+    With `statistics`, it returns the result with its mean and variance, for each "channel" or each "sample"'s channel.
     """
     if type(stride) is list or type(padding) is list or type(dilation) is list:
         stride, padding, dilation = hashable([stride, padding, dilation])
-    options = stride, padding, dilation, groups, padding_mode, out_dtype, in_layout, out_layout, accumulate
+    options = stride, padding, dilation, groups, padding_mode, out_dtype, in_layout, out_layout, accumulate, statistics
     return request(operation, [input, weight], bias, alpha, residual, beta, activation, out, options, precision)
 
 

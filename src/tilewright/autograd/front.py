@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from tilewright.autograd import derivatives, flops, operators
-from tilewright.ops.describe import OPERATIONS
+from tilewright.autograd import derivatives, flops, operators, statistics
+from tilewright.ops.describe import OPERATIONS, checks
 from tilewright.ops.execute import call
 from tilewright.ops.execute.dispatch import dispatch
 from tilewright.ops.execute.padded_dgrad import dispatch_dgrad
@@ -30,6 +30,18 @@ class _Differentiated(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Any) -> tuple[Any, ...]:
         return None, *derivatives.Derivatives(context, perform).backward(gradient, context.needs_input_grad[1:])
+
+
+class _Computed(torch.autograd.Function):
+    """The same for a call that has been made already. Its output comes with the call, where autograd does not look."""
+
+    @staticmethod
+    def forward(context: Any, known: tuple[OpCall, Any], *tensors: Any) -> Any:
+        op_call, output = known
+        context.save_for_backward(*derivatives.save(context, op_call, tensors, output))
+        return output
+
+    backward = _Differentiated.backward
 
 
 class _Transformed(torch.autograd.Function):
@@ -103,8 +115,23 @@ def _check_differentiable(name: str, tensor: Any) -> None:
         raise NotImplementedError(f"a gradient is needed, but there is none where {name} is {tensor.dtype}")
 
 
+def _with_statistics(op_call: OpCall, tensors: Tensors, out: Any, traced: bool) -> tuple[Any, ...]:
+    """The operators have only one result, so where PyTorch must see them it works out the statistics itself."""
+    bare = op_call.with_options(statistics=None)
+    if traced or is_transformed() or out is not None:
+        checks.one_of("statistics", op_call.options["statistics"], ("channel", "sample"))
+        return (output := _perform(bare.request(tensors, out), traced)), *statistics.computed(op_call, output)
+    output, *found = call.execute(*op_call.request(tensors := _autocast(tensors)))
+    if not (output := _Computed.apply((bare, output), *tensors)).requires_grad:
+        return output, *found
+    _check_differentiable(op_call.operation.names[0], tensors[0])
+    return output, *statistics.attached(op_call, output, found)
+
+
 def _perform(request: Request, traced: bool) -> Any:
     (op_call, tensors, out), transformed = OpCall.of(request), is_transformed()
+    if op_call.options.get("statistics") is not None:
+        return _with_statistics(op_call, tensors, out, traced)
     needs_gradient = torch.is_grad_enabled() and any(array.requires_grad for array in request[2])
 
     if out is not None:

@@ -52,7 +52,7 @@ def as_text(names: Sequence[str], values: Iterable[Any]) -> str:
 
 def arguments(op_call: OpCall, tensors: Tensors) -> Tensors:
     options: dict[str, Any] = op_call.options | {"activation": op_call.activation, "precision": op_call.precision}
-    size = options.pop("size", ())
+    size, _ = options.pop("size", ()), options.pop("statistics", None)
     text = as_text(list(options), options.values())
     return *tensors, *_constant([op_call.alpha, op_call.beta]), list(size), text, op_call.shift
 

@@ -53,12 +53,12 @@ def _exchanger(type: Type) -> Callable[[Value, int], Value]:
     return exchange
 
 
-def _over_warp(combine: Combine, value: Value) -> Value:
+def _over_warp(combine: Combine, value: Value, lanes: int | None = None) -> Value:
     """A butterfly: in each step, two lanes combine the same two values, and so get the same bits."""
     if not isinstance(value, Value) or value.type not in (f32, i32):
         raise TraceError(f"a reduction takes one f32 or i32 from each thread, not {value!r}")
     exchange = _exchanger(value.type)
-    for bit in reversed(range(tracer().chip.lanes.bit_length() - 1)):
+    for bit in reversed(range((lanes or tracer().chip.lanes).bit_length() - 1)):
         value = combine(value, exchange(value, 1 << bit))
     return value
 
@@ -80,6 +80,11 @@ def _over_block(combine: Combine, value: Value) -> Value:
 
 def warp_sum(value: Value) -> Value:
     return _over_warp(operator.add, value)
+
+
+def lanes_sum(value: Value, lanes: int) -> Value:
+    """Over each run of so many lanes, a power of two."""
+    return _over_warp(operator.add, value, lanes)
 
 
 def warp_max(value: Value) -> Value:

@@ -16,7 +16,14 @@ from tilewright.problem import activations
 _NUMBER: Any = (float, Real)
 
 # The defaults of the options that PyTorch's own convolutions do not have.
-DEFAULTS = {"padding_mode": "zeros", "out_dtype": None, "in_layout": None, "out_layout": None, "accumulate": "fp32"}
+DEFAULTS = {
+    "padding_mode": "zeros",
+    "out_dtype": None,
+    "in_layout": None,
+    "out_layout": None,
+    "accumulate": "fp32",
+    "statistics": None,
+}
 
 # The operation; the names of the arrays; the names and types of the numbers; and the activation with all other options.
 Structure = tuple[Any, ...]

@@ -13,7 +13,8 @@ class EpilogueSpec(NamedTuple):
     """`activation(alpha * (sum + shift) + bias + beta * residual)`. With no field set, the sums are stored as they are.
 
     A tensor with no dimension stands for a number that is passed by value, and one with a single dimension has a value
-    for each filter. The residual has the output's shape. The fields are in the order in which a call passes them.
+    for each filter. The residual has the output's shape. `moments` is a second result: the stored outputs' (sets,
+    filters, MOMENTS), with one set for each sample or one for all. A call passes the fields in this order.
     """
 
     bias: Tensor | None = None
@@ -21,6 +22,7 @@ class EpilogueSpec(NamedTuple):
     beta: Tensor | None = None
     residual: Tensor | None = None
     shift: Tensor | None = None
+    moments: Tensor | None = None
     activation: Activation | None = None
 
     @property
@@ -46,10 +48,11 @@ class EpilogueSpec(NamedTuple):
     def tuning_key(self) -> dict[str, Any]:
         """What a stored winner depends on. Stored files are named by it, so a new entry is left out where unused."""
         # Every field is unpacked, so that a new one cannot be overlooked. The winner depends on no beta or shift.
-        bias, alpha, _beta, residual, _shift, activation = self
+        bias, alpha, _beta, residual, _shift, moments, activation = self
         optional = {
             "residual": residual and [residual.dtype, residual.strides, residual.alignment_bytes, residual.batch],
             "alpha": alpha is not None,
+            "moments": moments and moments.shape[0],
             "activation": activation and [name for name, *_ in activation.steps],
         }
         return {name: value for name, value in optional.items() if value} | {"bias": bias is not None}

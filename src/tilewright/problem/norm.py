@@ -9,6 +9,12 @@ from functools import cached_property
 from tilewright.problem.activations import Activation
 from tilewright.problem.tensor import Tensor
 
+# The fp32 values in a record of moments: a count, a mean, M2, and in a finished one the variance.
+MOMENTS = 4
+
+IMAGES = "input", "output", "residual", "gradient", "input_gradient", "residual_gradient"
+RUNNING = "running_mean", "running_variance"
+
 
 @dataclass(frozen=True)
 class Norm:
@@ -17,13 +23,12 @@ class Norm:
     The channels fall into `groups`, each with statistics for every sample, or with one set `across_samples`. Tensors go
     by their names, and any that a call lacks is left out. Those with no dimension are numbers.
 
-    | pass | `inputs` | `results` |
-    |---|---|---|
-    | forward | eps, momentum, input, weight, bias, residual, running_mean, running_variance | output, mean, rstd, and
-      new_running_mean and new_running_variance |
-    | backward | gradient, input, weight, bias, residual, mean, rstd | input_gradient, weight_gradient, bias_gradient,
-      residual_gradient |
+    forward:  eps, momentum, input, weight, bias, residual, running_mean, running_variance, moments
+              -> output, mean, rstd, new_running_mean, new_running_variance
+    backward: input, weight, bias, residual, mean, rstd, gradient
+              -> input_gradient, weight_gradient, bias_gradient, residual_gradient
 
+    `moments` are the input's for each set and channel, as a convolution's epilogue has given them.
     A norm that `is_frozen` takes the running statistics in place of the input's own, in both passes. In the backward
     pass the `activation` is the derivative of the forward one.
     """

@@ -154,6 +154,11 @@ def split_wgrad(problem: WeightGradient, splits: int) -> WeightGradient:
     return problem if splits == 1 else replace(problem, output=_parts(problem.output, "float32", splits), splits=splits)
 
 
+@lru_cache(maxsize=64)
+def without_moments(problem: Problem) -> Problem:
+    return replace(problem, epilogue=problem.epilogue._replace(moments=None)) if problem.epilogue.moments else problem
+
+
 def at_full_precision(problem: AnyProblem) -> AnyProblem:
     """The problem without its allowances for TF32 and for fp16 sums."""
     if isinstance(problem, WeightGradient):

@@ -119,6 +119,7 @@ def call_record(op_call: OpCall, prepared: Prepared, tensors: Sequence[Any], sto
     else:
         layer = out if operation.kind is OpKind.DGRAD else first, second
     terms = "shift", "alpha", "bias", "residual", "activation"
+    statistics = ["statistics"] if problem.epilogue.moments else []
     padding = [] if problem.padding_mode == "zeros" else [f"{problem.padding_mode} padding"]
     record = Record(
         operation.name,
@@ -130,7 +131,7 @@ def call_record(op_call: OpCall, prepared: Prepared, tensors: Sequence[Any], sto
         groups=problem.groups,
         ran_on="tilewright",
         why=kernel_names(prepared.pieces),
-        fused=(*padding, *(name for name in terms if getattr(problem.epilogue, name))),
+        fused=(*padding, *(name for name in terms if getattr(problem.epilogue, name)), *statistics),
         stopped_by=stopped_by,
     )
     return seen.enter(record)

@@ -77,6 +77,8 @@ def stand_in(request: Request) -> Any:
     if not isinstance(arrays[0], torch.Tensor) or operation.kind is OpKind.WGRAD_AND_BIAS:
         return None
     op_call, tensors, out = OpCall.of(request)
+    if op_call.options.get("statistics"):
+        return None
     problem, result = (op_call if out is None else op_call.with_options(out_dtype=out.dtype)).describe(tensors)
     theirs = PyTorch().default_precision(arrays[0].dtype, op_call.operation.precision_flag)
     if min(problem.input.itemsize, result.itemsize) == 1 or (theirs == "tf32" and not problem.allows_tf32):

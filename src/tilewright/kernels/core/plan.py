@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from tilewright.kernels.core.cost import Work
 from tilewright.lang import Launch, trace
-from tilewright.problem import AnyProblem, Fallback, Tensor
+from tilewright.problem import AnyProblem, Fallback, Tensor, as_gemm
 from tilewright.targets import Chip
 from tilewright.targets.toolchains import source_of
 from tilewright.tiles.core.settings import VARIANT, marked
@@ -128,9 +128,9 @@ class Plan:
 
     @property
     def arrays(self) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-        """The operands that the launches only read, and the output and workspace that they write."""
-        *inputs, output = self.problem.operands
-        return inputs, [output, *self.workspace]
+        """The operands that the launches only read, and the results and workspace that they write."""
+        operands, results = self.problem.operands, 2 if as_gemm(self.problem).epilogue.moments else 1
+        return operands[:-results], [*operands[-results:], *self.workspace]
 
     @cached_property
     def launches(self) -> list[Launch]:

@@ -17,7 +17,7 @@ from tilewright.kernels.norms.walks import Walk, block_threads
 from tilewright.lang import Array, Int, Value, Variable, f32
 from tilewright.problem.activations import Activation
 from tilewright.targets import Chip
-from tilewright.tiles import follow_previous_kernel
+from tilewright.targets.capabilities import follow_previous_kernel
 from tilewright.tiles.epilogue.epilogue import activated
 
 SUMS = 2

@@ -1,11 +1,8 @@
-"""A norm's forward pass: the moments of each part of the input, their merge for each group, and the output.
-
-A part's moments are its count, its mean, and M2: the sum of its squared distances from that mean. Plain sums of squares
-would cancel where the mean is far above the spread.
-"""
+"""A norm's forward pass: the moments of each part of the input, their merge for each group, and the output."""
 
 from __future__ import annotations
 
+from functools import reduce
 from typing import Any
 
 from tilewright import lang
@@ -13,27 +10,17 @@ from tilewright.kernels.norms.terms import Operands, Terms
 from tilewright.kernels.norms.walks import Walk, block_threads
 from tilewright.lang import Array, Value, Variable, f32
 from tilewright.problem.activations import Activation
+from tilewright.problem.norm import MOMENTS
 from tilewright.targets import Chip
-from tilewright.tiles import follow_previous_kernel
+from tilewright.targets.capabilities import follow_previous_kernel
 from tilewright.tiles.epilogue.epilogue import activated
-
-# A count, a mean and M2, padded to one vector.
-MOMENTS = 4
+from tilewright.tiles.epilogue.moments import Distances, Moments
 
 PARTS_IN_FLIGHT = 4
-
-_LARGEST = 3e38
 
 
 def _median(a: Value, b: Value, c: Value) -> Value:
     return lang.maximum(lang.minimum(a, b), lang.minimum(lang.maximum(a, b), c))
-
-
-def _about_mean(count: Value, pivot: Value, distances: Value, squares: Value) -> tuple[Value, Value]:
-    """The mean and M2, from the sums of distances to a pivot and of their squares."""
-    offset = distances / lang.maximum(count, 1.0)
-    # If the squares have overflowed, M2 is Inf, and Inf less Inf would be NaN.
-    return pivot + offset, lang.maximum(squares - lang.minimum(distances * offset, _LARGEST), 0.0)
 
 
 def norm_moments(chip: Chip, kind: type[Walk], splits: Value, width: Value, input: Array, parts: Array) -> None:
@@ -42,49 +29,49 @@ def norm_moments(chip: Chip, kind: type[Walk], splits: Value, width: Value, inpu
     The walk starts at the end, which the kernel before has left in L2, and leaves the start there for `normalise`.
     """
     walk = kind(chip, input, splits, width, from_end=True)
-    pivots = [*map(_median, *walk.probes(input))]
-    seen = Variable("seen", 0.0)
-    distances, squares = ([Variable(name, 0.0) for _ in pivots] for name in ("distances", "squares"))
+    sums, seen = [Distances(_median(*each)) for each in zip(*walk.probes(input), strict=True)], Variable("seen", 0.0)
     for _, (values,) in walk.vectors(input):
         seen += 1.0
-        for index, value in enumerate(values):
-            distance = value - pivots[index]
-            distances[index] += distance
-            squares[index] += distance * distance
-    pivot, count, *sums = walk.totals(pivots, [seen] * walk.vector, distances, squares)
-    mean, m2 = _about_mean(count, pivot, *sums)
-    parts.store_vector((*walk.part, 0), [count, mean, m2, 0.0], walk.holds_part)
+        for own, value in zip(sums, values, strict=True):
+            own.add(value - own.pivot)
+    totals = walk.totals(*zip(*((each.pivot, seen, each.plain, each.squares) for each in sums), strict=True))
+    parts.store_vector((*walk.part, 0), [*Moments.about(*totals), 0.0], walk.holds_part)
 
 
-def _merged(parts: Array, threads: int) -> tuple[Value, Value, Value]:
+def _merged(parts: Array, threads: int) -> Moments:
     """The moments of this block's group: each thread's parts by Chan's formula, and then all the threads'."""
-    count, mean, m2 = (Variable(name, 0.0) for name in ("count", "mean", "m2"))
+    count, mean, m2 = kept = [Variable(name, 0.0) for name in Moments._fields]
     for first in lang.loop(0, parts.shape[1], threads * PARTS_IN_FLIGHT):
         indices = [first + lang.thread_index() + each * threads for each in range(PARTS_IN_FLIGHT)]
         loaded = [parts.load_vector((lang.block_index(), each, 0), MOMENTS, each < parts.shape[1]) for each in indices]
-        for own_count, own_mean, own_m2, _ in loaded:
-            distance = own_mean - mean
-            step = distance * (own_count / lang.maximum(count + own_count, 1.0))
-            m2 += own_m2 + step * count * distance
-            mean += step
-            count += own_count
+        merged = reduce(Moments.merged, [Moments(*each[:3]) for each in loaded], Moments(*kept))
+        for variable, value in zip(kept, merged, strict=True):
+            variable.set(value)
     total = lang.block_sum(count)
     pivot = lang.block_sum(mean * (count / total))
     distances = count * (mean - pivot)
-    return total, *_about_mean(total, pivot, lang.block_sum(distances), lang.block_sum(m2 + distances * (mean - pivot)))
+    return Moments.about(pivot, total, lang.block_sum(distances), lang.block_sum(m2 + distances * (mean - pivot)))
 
 
-def merge_moments(
-    chip: Chip, is_long: bool, parts: Array, eps: Value, momentum: Value | None = None, **arrays: Array
-) -> None:
-    """A block for each group of `parts`, which is (groups, parts, moments). Unless that `is_long`, it is one warp.
-
-    The `arrays` have a value for each group: mean and rstd; copies of those in another type, as saved_mean and
-    saved_rstd; and running_mean and running_variance, with where their new values go.
-    """
+def _start_merging(chip: Chip, is_long: bool, parts: Array) -> int:
+    """A block for each group of `parts`, which is (groups, parts, moments). Unless that `is_long`, it is one warp."""
     threads = block_threads(chip) if is_long else chip.lanes
     lang.grid(parts.shape[0], threads)
     follow_previous_kernel(chip)
+    return threads
+
+
+def merge_moments(chip: Chip, is_long: bool, parts: Array, moments: Array) -> None:
+    count, mean, m2 = _merged(parts, _start_merging(chip, is_long, parts))
+    moments.store_vector((lang.block_index(), 0), [count, mean, m2, m2 / count], lang.thread_index() == 0)
+
+
+def norm_statistics(
+    chip: Chip, is_long: bool, parts: Array, eps: Value, momentum: Value | None = None, **arrays: Array
+) -> None:
+    """The `arrays` have a value for each group: mean and rstd; copies of those in another type, as saved_mean and
+    saved_rstd; and running_mean and running_variance, with where their new values go."""
+    threads = _start_merging(chip, is_long, parts)
     group, leads = lang.block_index(), lang.thread_index() == 0
     running = {name: each.load(group, leads).to(f32) for name, each in arrays.items() if name.startswith("running")}
     count, mean, m2 = _merged(parts, threads)

@@ -11,14 +11,11 @@ from tilewright.kernels.core.signature import launch_of
 from tilewright.kernels.norms import backward, forward
 from tilewright.kernels.norms.layout import Grid, Layout, layout_for
 from tilewright.lang import Launch
-from tilewright.problem import Ints, Tensor, round_up, row_major
-from tilewright.problem.norm import Norm
+from tilewright.problem import VECTOR_BYTES, Tensor, round_up, row_major
+from tilewright.problem.norm import IMAGES, MOMENTS, RUNNING, Norm
 from tilewright.targets import Chip
 
 SCRATCH = "norm_scratch"
-
-IMAGES = "input", "output", "residual", "gradient", "input_gradient", "residual_gradient"
-_RUNNING = "momentum", "running_mean", "running_variance", "new_running_mean", "new_running_variance"
 
 # More parts than this are merged by a whole block.
 MOST_WARP_PARTS = 256
@@ -38,9 +35,27 @@ def _as_row(vector: Tensor) -> Tensor:
     return _by_element(vector.with_axes((1, 0), *vector.axes))
 
 
+def _walking(kernel: Any, layout: Layout, grid: Grid, images: dict[str, Tensor], chip: Chip, **others: Any) -> Launch:
+    views = {name: layout.view(each) for name, each in images.items()}
+    return launch_of(kernel, chip, kind=layout.kind, **grid._asdict(), **views, **others)
+
+
+def by_group(parts: Tensor, groups: int) -> Tensor:
+    """Dense parts, in which each group's lie together, as (groups, parts, moments)."""
+    return _dense(parts, groups, parts.size // (groups * MOMENTS), MOMENTS)
+
+
+def summing_moments(layout: Layout, input: Tensor, parts: Tensor, chip: Chip) -> Launch:
+    return _walking(forward.norm_moments, layout, layout.summing, {"input": input}, chip, parts=parts)
+
+
+def merging(kernel: Any, parts: Tensor, chip: Chip, **others: Tensor) -> Launch:
+    return launch_of(kernel, chip, is_long=parts.shape[1] > MOST_WARP_PARTS, parts=parts, **others)
+
+
 @dataclass(frozen=True)
 class NormPlan:
-    """The scratch has the parts, and then two fp32 values for each group of each set."""
+    """The scratch has the parts, and then a pair of fp32 values for each group of each set."""
 
     problem: Norm
     chip: Chip
@@ -51,99 +66,101 @@ class NormPlan:
         return {name: tensor for name in names if (tensor := self.problem.tensors.get(name))}
 
     @cached_property
-    def layout(self) -> Layout:
+    def _layout(self) -> Layout:
         return layout_for([*self._named(*IMAGES).values()], self.problem.across_samples, self.chip)
 
     @cached_property
     def _parts(self) -> Tensor:
-        fields = backward.SUMS if self.problem.is_backward else forward.MOMENTS
-        return self.layout.parts(SCRATCH, self.problem.input, self.problem.across_samples, fields)
+        fields = backward.SUMS if self.problem.is_backward else MOMENTS
+        parts = self._layout.parts(SCRATCH, self.problem.input, self.problem.across_samples, fields)
+        return _dense(parts, 0) if self._named("moments") else parts
 
     @property
-    def _statistics_shape(self) -> Ints:
-        return self.problem.sets, self.problem.groups
-
-    def _scratch_pair(self) -> list[Tensor]:
-        count = self.problem.sets * self.problem.groups
-        return [_dense(self._parts, count, offset=self._parts.size + each * count) for each in range(2)]
+    def _groups(self) -> int:
+        """Of all the sets."""
+        return self.problem.sets * self.problem.groups
 
     @property
-    def _has_sums(self) -> bool:
-        return not self.problem.is_frozen or bool(self._named("weight_gradient", "bias_gradient"))
+    def _pair(self) -> list[Tensor]:
+        offsets = self._parts.size, self._parts.size + self._groups
+        return [_by_element(_dense(self._parts, self._groups, offset=each)) for each in offsets]
+
+    @property
+    def _saves_rounded(self) -> bool:
+        """Whether the statistics that it returns are not in fp32, which it needs itself."""
+        return "mean" not in self.problem.tensors or self.problem.tensors["mean"].dtype != "float32"
+
+    @property
+    def _needs_scratch(self) -> bool:
+        if self.problem.is_frozen:
+            return bool(self._named("weight_gradient", "bias_gradient"))
+        return self._parts.size > 0 or self._saves_rounded
 
     @cached_property
     def workspace(self) -> list[Tensor]:
-        size_bytes = round_up(self._parts.bytes + sum(each.bytes for each in self._scratch_pair()), 16)
-        return [Tensor(SCRATCH, "uint8", (size_bytes,), (1,))] if self._has_sums else []
+        size_bytes = round_up(self._parts.bytes + sum(each.bytes for each in self._pair), VECTOR_BYTES)
+        return [Tensor(SCRATCH, "uint8", (size_bytes,), (1,))] if self._needs_scratch else []
 
     @property
     def arrays(self) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         return self.problem.inputs, [*self.problem.results, *self.workspace]
 
-    def _terms(self, statistics: Sequence[Tensor]) -> dict[str, Tensor]:
-        """The `Operands` of `terms.py`, with this mean and rstd unless the norm is frozen."""
-        terms = {name: _as_row(each) for name, each in self._named("weight", "bias").items()}
-        if self.problem.is_frozen:
-            mean, variance = map(_as_row, self._named("running_mean", "running_variance").values())
-            return terms | self._named("eps") | {"mean": mean, "variance": variance}
-        mean, rstd = (_by_element(_dense(each, *self._statistics_shape)) for each in statistics)
-        return terms | {"mean": mean, "rstd": rstd}
+    def _by_set(self, values: Tensor) -> Tensor:
+        return _by_element(_dense(values, self.problem.sets, self.problem.groups))
 
-    def _walk(self, kernel: Any, grid: Grid, images: dict[str, Tensor], **others: Any) -> Launch:
-        views = {name: self.layout.view(each) for name, each in images.items()}
-        return launch_of(kernel, self.chip, kind=self.layout.kind, **grid._asdict(), **views, **others)
+    def _terms(self, statistics: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The `Operands` of terms.py, with this mean and rstd unless the norm is frozen."""
+        terms = {name: _as_row(each) for name, each in self._named("weight", "bias").items()}
+        if not self.problem.is_frozen:
+            return terms | {name: self._by_set(statistics[name]) for name in ("mean", "rstd")}
+        mean, variance = map(_as_row, self._named(*RUNNING).values())
+        return terms | self._named("eps") | {"mean": mean, "variance": variance}
 
     def _forward(self) -> Iterator[Launch]:
-        problem, count = self.problem, self.problem.sets * self.problem.groups
-        results = {name: _by_element(_dense(each, count)) for name, each in self._named("mean", "rstd").items()}
+        problem, layout, chip = self.problem, self._layout, self.chip
+        results = {name: _by_element(_dense(each, self._groups)) for name, each in self._named("mean", "rstd").items()}
         saved = {f"saved_{name}": each for name, each in results.items()}
         if not problem.is_frozen:
-            if not results or results["mean"].dtype != "float32":
-                results = dict(zip(("mean", "rstd"), map(_by_element, self._scratch_pair()), strict=True)) | saved
-            parts, saved = _dense(self._parts, count, self._parts.size // count // forward.MOMENTS, forward.MOMENTS), {}
-            running = {name: _by_element(each) for name, each in self._named(*_RUNNING).items()}
-            yield self._walk(forward.norm_moments, self.layout.summing, self._named("input"), parts=self._parts)
-            merging = self._named("eps") | results | running
-            yield launch_of(
-                forward.merge_moments, self.chip, is_long=parts.shape[1] > MOST_WARP_PARTS, parts=parts, **merging
-            )
-        images, terms = self._named("input", "output", "residual"), self._terms([*results.values()][:2])
-        yield self._walk(
-            forward.normalise, self.layout.streaming, images, activation=problem.activation, **terms, **saved
+            if self._saves_rounded:
+                results = dict(zip(("mean", "rstd"), self._pair, strict=True)) | saved
+            if not (parts := problem.tensors.get("moments")):
+                yield summing_moments(layout, problem.input, parts := self._parts, chip)
+            running = self._named("eps", "momentum", *RUNNING, *(f"new_{name}" for name in RUNNING))
+            others = {name: _by_element(each) for name, each in running.items()} | results
+            yield merging(forward.norm_statistics, by_group(parts, self._groups), chip, **others)
+        others = self._terms(results) | (saved if problem.is_frozen else {})
+        images = self._named("input", "output", "residual")
+        yield _walking(
+            forward.normalise, layout, layout.streaming, images, chip, activation=problem.activation, **others
         )
 
     def _merging_sums(self) -> Launch:
-        (sets, groups), channels = self._statistics_shape, self.problem.input.shape[1]
+        sets, groups, channels = self.problem.sets, self.problem.groups, self.problem.input.shape[1]
         each_parts = self._parts.size // (sets * channels * backward.SUMS)
-        results = self._named("weight_gradient", "bias_gradient")
         return launch_of(
             backward.merge_sums,
             self.chip,
             is_long=each_parts * max(sets, channels // groups) > MOST_WARP_PARTS,
             parts=_dense(self._parts, sets, channels, each_parts, backward.SUMS),
-            group_sums=_by_element(_dense(self._scratch_pair()[0], backward.SUMS, sets, groups)),
+            group_sums=_by_element(_dense(self._pair[0], backward.SUMS, sets, groups)),
             **{name: _as_row(each) for name, each in self._named("weight").items()},
-            **{name: _by_element(each) for name, each in results.items()},
+            **{name: _by_element(each) for name, each in self._named("weight_gradient", "bias_gradient").items()},
         )
 
     def _backward(self) -> Iterator[Launch]:
-        derivative, terms = self.problem.activation, self._terms([*self._named("mean", "rstd").values()])
-        if self._has_sums:
+        problem, layout, chip = self.problem, self._layout, self.chip
+        others = self._terms(problem.tensors) | {"derivative": problem.activation}
+        if self._needs_scratch:
             images = self._named("input", "gradient", "residual", "residual_gradient")
-            yield self._walk(
-                backward.norm_sums, self.layout.summing, images, derivative=derivative, parts=self._parts, **terms
-            )
+            yield _walking(backward.norm_sums, layout, layout.summing, images, chip, parts=self._parts, **others)
             yield self._merging_sums()
         images = self._named("input", "gradient", "input_gradient")
-        if stored := self.problem.tensors.get("residual_gradient"):
-            images["gradient"], derivative = stored, None
-        if not self.problem.is_frozen:
-            sums = (_by_element(_dense(each, *self._statistics_shape)) for each in self._scratch_pair())
-            terms |= zip(("plain_sums", "weighted_sums"), sums, strict=True)
+        if stored := problem.tensors.get("residual_gradient"):
+            images["gradient"], others["derivative"] = stored, None
+        if not problem.is_frozen:
+            others |= zip(("plain_sums", "weighted_sums"), map(self._by_set, self._pair), strict=True)
         if "input_gradient" in images:
-            yield self._walk(
-                backward.norm_input_gradient, self.layout.streaming, images, derivative=derivative, **terms
-            )
+            yield _walking(backward.norm_input_gradient, layout, layout.streaming, images, chip, **others)
 
     @cached_property
     def launches(self) -> list[Launch]:

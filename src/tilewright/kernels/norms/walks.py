@@ -14,7 +14,7 @@ from operator import add
 from tilewright import lang
 from tilewright.lang import Array, Int, Value, f32, i32
 from tilewright.targets import Chip
-from tilewright.tiles import follow_previous_kernel
+from tilewright.targets.capabilities import follow_previous_kernel
 
 # An index into the walk's images, and whether it lies inside them.
 Place = tuple[tuple[Value, Value, Value], Value]

@@ -35,11 +35,19 @@ from tilewright.tiles.core.schedule import Schedule
 from tilewright.tiles.core.smem_layouts import chunk_address
 from tilewright.tiles.core.spec import KernelSpec
 from tilewright.tiles.epilogue.fallback import exact_fragment
+from tilewright.tiles.epilogue.moments import MomentParts, Slots, linear_set_tiles, slots_for
 from tilewright.tiles.epilogue.warp_writer import WarpBuffer, WarpWriter
 from tilewright.tiles.warp.operands import Filters, Image
 from tilewright.tiles.warp.pixel_loaders import GradientLoader, WgradIm2colLoader
 from tilewright.tiles.warp.staged_loader import ChunkLoader, CpAsyncLoader, loader_for
 from tilewright.tiles.warp.warp_gemm import Chunks, PrefetchingWarpGemm, WarpGemm
+
+
+def _moment_slots(problem: Problem, config: Config, chip: Chip) -> Slots | None:
+    """A block takes only one tile, so none share a part."""
+    return slots_for(
+        problem, linear_set_tiles(problem, config.pixels), problem.pixels, config.pixels // config.warp_pixels
+    )
 
 
 class Block:
@@ -86,10 +94,15 @@ class Block:
         origin = warp // across * config.warp_pixels, warp % across * config.warp_filters
         gemm = kind(self._instruction, size, origin, self._lane, self._row_bytes, terms and terms // config.depth)
         staging = WarpBuffer(self._spec.output, *size)
-        return gemm, WarpWriter(staging, self.runs, self._buffers + warp * staging.bytes, self._lane, self._chip.lanes)
+        slots, buffer = partial(_moment_slots, config=config, chip=self._chip), self._buffers + warp * staging.bytes
+        parts = MomentParts(slots, warp // across) if self._spec.output.gives_moments else None
+        return gemm, WarpWriter(staging, self.runs, buffer, self._lane, self._chip.lanes, parts)
 
 
-@algorithm(configs, work, Fprop(packing), Wgrad(as_gemm))
+FPROP = Fprop(packing, moment_slots=_moment_slots)
+
+
+@algorithm(configs, work, FPROP, Wgrad(as_gemm))
 def portable(spec: KernelSpec, config: Config, chip: Chip) -> None:
     block = Block(spec, config, chip, config.warps)
     filters, pixels = block.loaders()
@@ -123,7 +136,7 @@ def _specialised_configs(problem: Problem, chip: Chip) -> Iterator[Config]:
     return configs(problem, chip)
 
 
-@algorithm(_specialised_configs, work, Fprop(packing), Wgrad(as_gemm))
+@algorithm(_specialised_configs, work, FPROP, Wgrad(as_gemm))
 def specialised(spec: KernelSpec, config: Config, chip: Chip) -> None:
     block = Block(spec, config, chip, 2 * config.warps)
     with when(block.warp < config.warps):

@@ -12,9 +12,11 @@ from tilewright.kernels.core.algorithm import Algorithm, Unsuitable, in_any_way
 from tilewright.kernels.core.plan import Plan, Step
 from tilewright.kernels.passes import repack, skipped_rows, sum_parts
 from tilewright.kernels.passes.repack import MAX_GROWTH_BYTES, Packing, first_packing, packed
+from tilewright.kernels.proposers import statistics
 from tilewright.problem import Fallback, Problem
-from tilewright.problem.rewrites import split_k
+from tilewright.problem.rewrites import split_k, without_moments
 from tilewright.targets import Chip
+from tilewright.tiles.epilogue.moments import Slots
 
 SPLITS = (2, 4, 8, 16, 64)
 MAX_PARTS_BYTES = 32 << 20
@@ -54,13 +56,15 @@ class Fprop:
     `packing` says how a config needs the filters repacked, if at all, and `view` how the kernel sees the problem.
     The other two say what an Inf or NaN needs. A config `adds_zero_terms` if it multiplies real values by zeros that
     are no terms of the sum (tiles/epilogue/fallback.py); that is asked of the problem before repacking. It
-    `skips_terms` if it leaves out terms that are zeros (kernels/passes/skipped_rows.py).
+    `skips_terms` if it leaves out terms that are zeros (kernels/passes/skipped_rows.py). If its epilogue can give
+    statistics, `moment_slots` says in which parts.
     """
 
     packing: Callable[[Problem, Any, Chip], Packing | None] = lambda problem, config, chip: None
     view: Callable[[Problem], Problem] = lambda problem: problem
     adds_zero_terms: Callable[[Problem, Any], bool] = never
     skips_terms: Callable[[Problem, Any], bool] = never
+    moment_slots: Callable[[Problem, Any, Chip], Slots | None] = lambda problem, config, chip: None
     takes_upsampled: bool = False
 
     takes = Problem
@@ -112,10 +116,13 @@ class Fprop:
     ) -> Plan:
         splits, fallback = choices["splits"], self._fallback(problem, config, packing)
         seen = _main_problem(self.view, problem, splits, packing)
-        main = algorithm.step(config, seen, chip, fallback if splits == 1 else None)
+        # The NaNs of skipped rows are stored only after the epilogue.
+        skips = self.skips_terms(seen, config)
+        slots = self.moment_slots(seen, config, chip) if seen.epilogue.moments and not skips else None
+        main = algorithm.step(config, seen if slots else without_moments(seen), chip, fallback if splits == 1 else None)
         steps: list[Step] = [repack.step(problem, packing, chip), main] if packing else [main]
         if splits > 1:
             steps.append(sum_parts.step(problem, splits, fallback, chip))
-        if self.skips_terms(seen, config):
+        if skips:
             steps.append(skipped_rows.step(problem, chip))
-        return Plan(problem, main, steps, choices)
+        return Plan(problem, main, steps, choices, last_steps=statistics.steps(problem, slots, chip))

@@ -18,11 +18,12 @@ from tilewright.targets.nvidia.dialect import SHARED_ALIGNMENT_BYTES
 from tilewright.targets.nvidia.swizzle import SPANS_BYTES
 from tilewright.targets.nvidia.threads import LANES, WARPGROUP_WARPS
 from tilewright.tiles.core.pixels import LinearPixels, Pixels, Strips
-from tilewright.tiles.core.schedule import steady_filter_tiles
+from tilewright.tiles.core.schedule import pixel_period, steady_filter_tiles
 from tilewright.tiles.core.spec import KernelSpec, spec_of
 from tilewright.tiles.core.tensor_maps import can_describe
 from tilewright.tiles.core.tiling import HopperTiling
 from tilewright.tiles.epilogue import stmatrix_store
+from tilewright.tiles.epilogue.moments import MomentParts, Slots, slots_for
 from tilewright.tiles.epilogue.warp_writer import FilterRowWriter, WarpBuffer, WarpWriter
 from tilewright.tiles.sm90 import tma_writer
 from tilewright.tiles.sm90.roles import CONSUMER_GROUPS, TMA_BUDGET, CooperativeRoles
@@ -129,6 +130,7 @@ def consumer_registers(spec: KernelSpec, tiling: HopperTiling) -> int:
     """The sums, and what addresses, cursors and the epilogue take. Threads that store need more than TMA does."""
     by_threads = 8 if tiling.on_rows == "filters" else 8 * spec.output.type.bytes
     by_threads += 8 if spec.output.residual else 0
+    by_threads += 8 if spec.output.gives_moments else 0
     return round_up(sum_registers(spec.product, tiling), 8) + 40 + (0 if tiling.store_passes else by_threads)
 
 
@@ -204,13 +206,29 @@ def resident_steps(problem: Problem, tiling: HopperTiling, taps: int, chip: Chip
     return steps if steady_filter_tiles(problem, tiling, chip.sms) and steps <= 64 else None
 
 
+def _pixel_shares(tiling: HopperTiling) -> int:
+    """Between how many warps a tile's pixels are split."""
+    return 1 if tiling.on_rows == "filters" else WARPGROUP_WARPS * (1 if tiling.pingpong else CONSUMER_GROUPS)
+
+
+def moment_slots(problem: Problem, tiling: HopperTiling, chip: Chip, tiles: int, set_tiles: int | None) -> Slots | None:
+    """For a kernel with so many `tiles` of pixels."""
+    period = pixel_period(problem, tiling, tiles, chip.sms, CONSUMER_GROUPS if tiling.pingpong else 1)
+    return None if spec_of(problem).output.has_planes else slots_for(problem, set_tiles, period, _pixel_shares(tiling))
+
+
 def writer_for(
-    spec: KernelSpec, tiling: HopperTiling, pixels: Pixels, roles: CooperativeRoles
+    spec: KernelSpec,
+    tiling: HopperTiling,
+    pixels: Pixels,
+    roles: CooperativeRoles,
+    slots: Callable[[Problem], Slots | None] = lambda problem: None,
 ) -> TmaWriter | WarpWriter:
+    parts = MomentParts(slots, roles.warp % _pixel_shares(tiling)) if spec.output.gives_moments else None
     if tiling.store_passes:
         assert isinstance(pixels, LinearPixels | Strips)
-        return (PlaneTmaWriter if spec.output.has_planes else TmaWriter)(spec.output, tiling, pixels, roles)
+        return (PlaneTmaWriter if spec.output.has_planes else TmaWriter)(spec.output, tiling, pixels, roles, parts)
     layout = _warp_buffer(spec, tiling)
     buffer = shared("staging", CONSUMER_GROUPS * WARPGROUP_WARPS * layout.bytes) + roles.warp * layout.bytes
     writer = FilterRowWriter if tiling.on_rows == "filters" else WarpWriter
-    return writer(layout, pixels, buffer, roles.lane, LANES)
+    return writer(layout, pixels, buffer, roles.lane, LANES, parts)

@@ -13,6 +13,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from tilewright.kernels.core.algorithm import Unsuitable, algorithm
 from tilewright.kernels.proposers.fprop import Fprop
@@ -28,6 +29,7 @@ from tilewright.tiles.core.settings import SameBits
 from tilewright.tiles.core.spec import PROMOTION_TERMS, KernelSpec, spec_of
 from tilewright.tiles.core.tiling import HopperTiling
 from tilewright.tiles.epilogue.fallback import exact_fragment
+from tilewright.tiles.epilogue.moments import Slots, set_count
 from tilewright.tiles.sm90.pipeline import Pipeline, ResidentPipeline
 from tilewright.tiles.sm90.roles import TMA_BUDGET, roles_for
 from tilewright.tiles.sm90.taps import TapRanges
@@ -90,7 +92,12 @@ def work(problem: Problem, config: Config, chip: Chip) -> HopperWork:
     )
 
 
-@algorithm(configs, work, Fprop(common.packing, adds_zero_terms=common.reads_next_group))
+def _moment_slots(problem: Problem, config: Config, chip: Chip) -> Slots | None:
+    tiles = strip_count(problem, config.pixels)
+    return common.moment_slots(problem, config, chip, tiles, tiles // set_count(problem))
+
+
+@algorithm(configs, work, Fprop(common.packing, adds_zero_terms=common.reads_next_group, moment_slots=_moment_slots))
 def halo(spec: KernelSpec, config: Config, chip: Chip) -> None:
     roles = roles_for(config, TMA_BUDGET)
     strips = Strips(spec.window, config.pixels)
@@ -104,7 +111,7 @@ def halo(spec: KernelSpec, config: Config, chip: Chip) -> None:
     filter_pipeline = (ResidentPipeline if config.resident else Pipeline)(
         "filters", config.stages, [filters], roles.readers
     )
-    writer = common.writer_for(spec, config, strips, roles)
+    writer = common.writer_for(spec, config, strips, roles, partial(_moment_slots, config=config, chip=chip))
     roles.start()
 
     with roles.producers():

@@ -36,6 +36,7 @@ from tilewright.tiles.core.tensor_maps import can_describe
 from tilewright.tiles.core.tiling import HopperTiling
 from tilewright.tiles.core.window import Window
 from tilewright.tiles.epilogue.fallback import exact_fragment
+from tilewright.tiles.epilogue.moments import Slots, linear_set_tiles
 from tilewright.tiles.sm90.bias_summer import SUMMING_BUDGET, SUMMING_WARPS, BiasSummer, sharers
 from tilewright.tiles.sm90.pipeline import Pipeline
 from tilewright.tiles.sm90.roles import TMA_BUDGET, roles_for
@@ -121,7 +122,18 @@ def work(problem: Problem, config: Config, chip: Chip) -> HopperWork:
     )
 
 
-FPROP = Fprop(common.packing, rewrites.pointwise_as_batch, common.reads_next_group, lambda main, _: skips_terms(main))
+def _moment_slots(problem: Problem, config: Config, chip: Chip) -> Slots | None:
+    tiles = ceil_div(problem.pixels, config.pixels)
+    return common.moment_slots(problem, config, chip, tiles, linear_set_tiles(problem, config.pixels))
+
+
+FPROP = Fprop(
+    common.packing,
+    rewrites.pointwise_as_batch,
+    common.reads_next_group,
+    lambda main, _: skips_terms(main),
+    _moment_slots,
+)
 
 
 def _bias_parts(problem: Problem, config: Config) -> int:
@@ -145,7 +157,7 @@ def im2col(spec: KernelSpec, config: Config, chip: Chip) -> None:
     filters, pixels = filter_loader(spec, config), run_loader(spec, config, window, runs)
     summing_warps = SUMMING_WARPS if spec.sums_bias else 0
     pipeline = Pipeline("operands", config.stages, [filters, pixels], roles.readers + summing_warps)
-    writer = common.writer_for(spec, config, runs, roles)
+    writer = common.writer_for(spec, config, runs, roles, partial(_moment_slots, config=config, chip=chip))
     roles.start()
 
     with roles.producers():

@@ -97,4 +97,4 @@ def complete(
                 f"residual must be in out_layout {layout}, as {result.shape} is, not of shape {residual.shape}"
             )
         residual = bare(_broadcast(residual, result)).output
-    return replace(problem, epilogue=EpilogueSpec(bias, alpha, tensors.get("beta"), residual, shift, activation))
+    return replace(problem, epilogue=EpilogueSpec(bias, alpha, tensors.get("beta"), residual, shift, None, activation))

@@ -11,7 +11,7 @@ from tilewright.ops.describe import checks
 from tilewright.ops.describe.images import suggests_channels_last
 from tilewright.problem import Tensor, activations, channels_last, row_major
 from tilewright.problem.activations import Activation
-from tilewright.problem.norm import Norm
+from tilewright.problem.norm import RUNNING, Norm
 
 
 class NormOptions(NamedTuple):
@@ -35,7 +35,7 @@ def _check(groups: int, tensors: Mapping[str, Tensor]) -> None:
         raise ValueError(f"input must have fewer than {MOST_EXTENT} samples, channels and pixels, but is {shape}")
     if shape[1] % checks.integer("num_groups", groups, least=1):
         raise ValueError(f"num_groups={groups} does not divide the {shape[1]} channels of input {shape}")
-    vectors = dict.fromkeys(("weight", "bias", "running_mean", "running_variance"), shape[1:2])
+    vectors = dict.fromkeys(("weight", "bias", *RUNNING), shape[1:2])
     shapes = vectors | {"residual": shape, "gradient": shape}
     for name, tensor in tensors.items():
         checks.dtype(name, tensor.dtype, checks.FLOATS)
@@ -51,7 +51,7 @@ def _forward_results(options: NormOptions, tensors: Mapping[str, Tensor]) -> lis
     input = tensors["input"]
     shape = (options.groups,) if options.across_samples else (input.shape[0], options.groups)
     statistics = [Tensor.dense(name, "float32", shape, row_major(len(shape))) for name in ("mean", "rstd")]
-    running = [tensors[name] for name in ("running_mean", "running_variance") if "momentum" in tensors]
+    running = [tensors[name] for name in RUNNING if "momentum" in tensors]
     updated = [_vector(f"new_{each.name}", each.dtype, *each.shape) for each in running]
     return [image_like("output", input, options.out_dtype or input.dtype), *statistics, *updated]
 

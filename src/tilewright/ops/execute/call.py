@@ -115,6 +115,19 @@ def _filling_out(compute: Compute, kind: ArrayKind, tensors: Sequence[Tensor]) -
     return call
 
 
+def _with_statistics(
+    returning: Callable[[Compute], Call], compute: Compute, kind: ArrayKind, new_moments: Callable[[], Any], sets: Any
+) -> Call:
+    def call(numbers: Sequence[float], arrays: Arrays) -> Any:
+        moments = new_moments()
+        output = returning(lambda operands: compute([*operands[:-1], kind.address(moments), operands[-1]]))(
+            numbers, arrays
+        )
+        return output, moments[sets, :, 1], moments[sets, :, 3]
+
+    return call
+
+
 @functools.lru_cache(maxsize=4096, typed=True)
 def _prepare(
     signatures: Sequence[Signature], emulated: Chip | None, prefs: Preferences, precision: str | None, *structure: Any
@@ -130,9 +143,16 @@ def _prepare(
     on_host = (functools.partial(host.compute, rewrites.simplified(piece)) for piece in pieces)
     compute = _in_turn(pieces, [each.compute for each in kernel_calls] or list(on_host))
     if names[-1] == "out":
-        call = _filling_out(compute, kind, list(described_arrays(names, signatures).values()))
+        returning: Callable[[Compute], Call] = functools.partial(
+            _filling_out, kind=kind, tensors=[*described_arrays(names, signatures).values()]
+        )
     else:
-        call = _returning_new(compute, kind, kind.allocator(result, device))
+        returning = functools.partial(_returning_new, kind=kind, new_output=kind.allocator(result, device))
+    if moments := problem.epilogue.moments:
+        sets = slice(None) if structure[-1] == "sample" else 0
+        call = _with_statistics(returning, compute, kind, kind.allocator(moments, device), sets)
+    else:
+        call = returning(compute)
     return Prepared(call, compute, problem, result, kernel_calls)
 
 
@@ -159,6 +179,8 @@ def prepared(structure: Structure, arrays: Arrays, prefs: Preferences) -> Prepar
 
 def returned(result: Any, arrays: Arrays, given: Arrays) -> Any:
     """A result as its caller expects it, where the call ran on other `arrays` than those that were given."""
+    if isinstance(result, tuple):
+        return tuple(returned(each, arrays, given) for each in result)
     adopted = not all(kind_of(type(each)) for each in given)
     if result is not arrays[-1]:
         return dlpack.hand_back(result, given[0]) if adopted else result

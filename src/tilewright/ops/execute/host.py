@@ -111,7 +111,7 @@ def _epilogue(problem: Problem, sums: NDArray[Any], terms: Mapping[str, Any], ti
     type: Any = np.int32 if problem.output.dtype == "int32" else np.float32
     # int8 sums wrap at 32 bits, as the tensor cores' do.
     value = (sums.astype(np.int64).astype(np.int32) if problem.input.dtype == "int8" else sums).astype(type, copy=False)
-    bias, alpha, beta, residual, shift, activation = problem.epilogue
+    bias, alpha, beta, residual, shift, _, activation = problem.epilogue
     if shift:
         value = value + terms["shift"].astype(type)
     if alpha:
@@ -162,6 +162,10 @@ def _convolve(problem: Problem, operands: Sequence[Any]) -> None:
             padded = np.zeros((*pixels, problem.output.shape[1]), output.dtype)
             padded[..., : problem.filters] = _epilogue(problem, sums, terms, tile)
             output[tile] = padded.reshape(shape)
+        if moments := problem.epilogue.moments:
+            values = output.reshape(moments.shape[0], -1, problem.filters).astype(np.float64)
+            found = values.shape[1], values.mean(1), values.var(1) * values.shape[1], values.var(1)
+            memory_of(moments, operands[-2])[...] = np.stack(np.broadcast_arrays(*found), axis=-1)
 
 
 def _weight_gradient(layer: Problem, addresses: Sequence[int]) -> None:

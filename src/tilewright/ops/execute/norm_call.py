@@ -8,12 +8,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tilewright.kernels.norms.layout import as_planes
-from tilewright.kernels.norms.plan import IMAGES, NormPlan
+from tilewright.kernels.norms.plan import NormPlan
 from tilewright.ops.describe.norm import NormOptions, describe_norm, image_like
 from tilewright.ops.execute import call, host_norm
 from tilewright.ops.execute.kernel_call import Launcher
 from tilewright.problem import Tensor
-from tilewright.problem.norm import Norm
+from tilewright.problem.norm import IMAGES, Norm
 from tilewright.runtime import emulation
 from tilewright.runtime.arrays import ArrayKind, Signature
 from tilewright.runtime.engines import Engine, Start, engine_for

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from tilewright.lang import Int, Value, parameter
+from tilewright.lang import Int, Value, maximum, minimum, parameter, select
 from tilewright.problem import Ints, Problem, Tensor, ceil_div
 from tilewright.targets.nvidia import wgmma
 from tilewright.targets.nvidia.tensor_map import TensorMap
@@ -61,6 +61,11 @@ class LinearPixels:
         """Where each of a tile's pixels is in that map."""
         return lambda index: [tile * self.pixels + index]
 
+    def column_length(self, tile: Value, column: Value) -> Value:
+        """How many of a tile's pixels `column`, `column` + 8 and so on exist."""
+        left = math.prod((each.value for each in self.output_size), start=self._samples) - tile * self.pixels
+        return (maximum(minimum(left, self.pixels) - column, 0) + (STRIP_WIDTH - 1)) // STRIP_WIDTH
+
 
 STRIP_WIDTH = wgmma.GROUP_ROWS
 
@@ -105,3 +110,7 @@ class Strips:
     def map_coordinates(self, tile: Value) -> Callable[[int], list[Value]]:
         column, row, *rest = self.origin(tile)
         return lambda index: [column, row + index // STRIP_WIDTH, *rest]
+
+    def column_length(self, tile: Value, column: Value) -> Value:
+        top = self.pixel(tile, column)
+        return select(top.exists, minimum(self._size[1] - top.position[1], self.height), 0)

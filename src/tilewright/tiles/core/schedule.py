@@ -69,11 +69,25 @@ def tile_count(problem: Problem, tiling: Tiling, pixel_tiles: int) -> int:
     return math.prod(_cluster_tiles(problem, tiling, pixel_tiles)) * tiling.cluster * problem.batches
 
 
+def persistent_blocks(problem: Problem, tiling: Tiling, pixel_tiles: int, sms: int) -> int:
+    multiple = steady_filter_tiles(problem, tiling, sms) or tiling.cluster
+    return min(tile_count(problem, tiling, pixel_tiles), sms // multiple * multiple)
+
+
+def pixel_period(problem: Problem, tiling: Tiling, pixel_tiles: int, sms: int, turns: int) -> int:
+    """After so many tiles of pixels, the same filters come to the same consumer, of those that take so many `turns`."""
+    along_filters, _ = _cluster_tiles(problem, tiling, pixel_tiles)
+    if along_filters * tiling.filters * tiling.blocks_sharing_pixels > BAND_FILTERS:
+        return pixel_tiles
+    consumers = persistent_blocks(problem, tiling, pixel_tiles, sms) // tiling.cluster * turns
+    return consumers // math.gcd(consumers, along_filters) * tiling.blocks_sharing_filters
+
+
 class Schedule:
     """`steps` counts the steps of a whole sum, in whatever unit the kernel lets it be split."""
 
     def __init__(self, spec: KernelSpec, tiling: Tiling, pixels: Pixels, steps: Callable[[Problem], int]) -> None:
-        self._tiling, self._split, self._group = tiling, spec.split, spec.group
+        self._tiling, self._pixels, self._split, self._group = tiling, pixels, spec.split, spec.group
         band = BAND_FILTERS // (tiling.filters * tiling.blocks_sharing_pixels)
 
         def counts(problem: Problem) -> tuple[int, int]:
@@ -106,12 +120,12 @@ class Schedule:
 
     def launch_persistent(self, threads: int, sms: int) -> None:
         """At most one block for each SM. Iterating over the schedule then gives a block's tiles."""
-
-        def blocks(problem: Problem) -> int:
-            multiple = steady_filter_tiles(problem, self._tiling, sms) or self._tiling.cluster
-            return min(self._count(problem), sms // multiple * multiple)
-
-        grid(blocks, threads, self._tiling.cluster)
+        tiling = self._tiling
+        grid(
+            lambda problem: persistent_blocks(problem, tiling, self._pixels.count(problem), sms),
+            threads,
+            tiling.cluster,
+        )
 
     def launch_each(self, threads: int) -> None:
         """One block for each tile, which is `first`."""

@@ -91,6 +91,7 @@ class OutputSpec(Access):
     padded_filters: bool
     # Whether the output and any residual are matrices with each filter's pixels adjacent, in whole aligned vectors.
     has_planes: bool
+    gives_moments: bool
 
     @property
     def tensors(self) -> list[Access]:
@@ -199,6 +200,7 @@ def _output_spec(problem: Problem, group_filters: int) -> OutputSpec:
         activation=epilogue.activation,
         padded_filters=problem.output.shape[1] > problem.filters,
         has_planes=all(_has_planes(tensor) for tensor in (problem.output, problem.residual) if tensor),
+        gives_moments=epilogue.moments is not None,
     )
 
 

@@ -103,6 +103,9 @@ class OutputIterator:
         """The shared address of an element of the current piece."""
         return self._buffer + self.offset_bytes(row, filter)
 
+    def exists(self, pixel: Int) -> Value:
+        return load(i64, self._table + pixel * i64.bytes) != 0
+
     def load(self, piece: range, first_filter: Value) -> None:
         remaining = self._filter_stop - first_filter
         if not self._lanes_take_pixels:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-from tilewright.lang import Value, f32, load, pack, store, sync_warp
+from tilewright.lang import Int, Value, Variable, f32, load, loop, pack, select, store, sync_warp
 from tilewright.tiles.core.fragment import Fragment
 from tilewright.tiles.core.pixels import Pixels
 from tilewright.tiles.core.schedule import Tile
@@ -17,6 +17,7 @@ from tilewright.tiles.core.spec import OutputSpec
 from tilewright.tiles.core.strided import Strided
 from tilewright.tiles.epilogue import stmatrix_store
 from tilewright.tiles.epilogue.epilogue import Epilogue, Outputs, term_names
+from tilewright.tiles.epilogue.moments import Distances, MomentParts, Moments
 from tilewright.tiles.epilogue.output_iterator import OutputIterator, Rectangle, shared_out
 
 
@@ -38,10 +39,53 @@ class WarpBuffer:
             self.bytes += size
 
 
+class WarpMoments:
+    """A warp's moments of the pieces that it stages, from the one that is there now. A lane has its `own` filters."""
+
+    def __init__(
+        self,
+        staged: OutputIterator,
+        parts: MomentParts,
+        tile: Tile,
+        first_filter: Value,
+        own: Sequence[tuple[Value, Value | bool]],
+    ) -> None:
+        self._staged, self._own, self._count = staged, own, Variable("count", 0.0)
+        self._parts = [parts.of(tile, first_filter + filter, wanted) for filter, wanted in own]
+        # A first pixel that does not exist may hold anything.
+        self._sums = [Distances(select(staged.exists(0), each, 0.0)) for each in self._values(0)]
+
+    def _values(self, row: Int) -> list[Value]:
+        return [load(self._staged.type, self._staged.slot(row, filter), wanted).to(f32) for filter, wanted in self._own]
+
+    def add(self, piece: range) -> None:
+        for row in loop(0, len(piece), name="row"):
+            exists = self._staged.exists(row + piece.start)
+            self._count += exists.to(f32)
+            for sums, value in zip(self._sums, self._values(row), strict=True):
+                sums.add(select(exists, value - sums.pivot, 0.0))
+
+    def finish(self) -> None:
+        for part, sums in zip(self._parts, self._sums, strict=True):
+            part.merge(Moments.about(sums.pivot, self._count, sums.plain, sums.squares))
+
+
 class WarpWriter:
     """Applies the epilogue to a warp's fragments, and stores them through that warp's own buffer in shared memory."""
 
-    def __init__(self, layout: WarpBuffer, pixels: Pixels, buffer: Value, lane: Value, lanes: int) -> None:
+    # Whether a warp's fragments all have the same filters.
+    _shares_filters = True
+
+    def __init__(
+        self,
+        layout: WarpBuffer,
+        pixels: Pixels,
+        buffer: Value,
+        lane: Value,
+        lanes: int,
+        moment_parts: MomentParts | None,
+    ) -> None:
+        self._moment_parts = moment_parts
         self._spec = spec = layout.spec
         self._rectangle, self._pixels, self._epilogue = layout.rectangle, pixels, Epilogue(spec)
         self._parts = {name: buffer + offset for name, offset in layout.offsets.items()}
@@ -59,7 +103,7 @@ class WarpWriter:
     def storing(self, fragments: Sequence[Fragment], tile: Tile) -> Iterator[None]:
         """Encloses the mainloop that fills the fragments."""
         yield
-        located = None
+        located, moments = None, None
         for fragment, outputs in zip(fragments, self._outputs(fragments, tile), strict=True):
             if fragment.origin[0] is not located:
                 located = fragment.origin[0]
@@ -74,7 +118,14 @@ class WarpWriter:
                 self._stage(fragment, outputs, piece)
                 sync_warp()
                 self._output.store(piece, first_filter)
+                if self._moment_parts:
+                    own = shared_out(self._rectangle.filters, self._lane, self._lanes)
+                    moments = moments or WarpMoments(self._output, self._moment_parts, tile, first_filter, [*own])
+                    moments.add(piece)
                 sync_warp()
+            if moments and (fragment is fragments[-1] or not self._shares_filters):
+                moments.finish()
+                moments = None
 
     def finish(self) -> None:
         """Nothing is left in flight."""
@@ -112,6 +163,8 @@ class WarpWriter:
 
 class FilterRowWriter(WarpWriter):
     """For a wgmma with the filters on its rows, where a thread has two filters of many pixels."""
+
+    _shares_filters = False
 
     def _outputs(self, fragments: Sequence[Fragment], tile: Tile) -> list[Outputs]:
         return [self._epilogue.outputs(fragment, tile) for fragment in fragments]

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-from tilewright.lang import Int, Value, Variable, select, shared, thread_index, when
+from tilewright.lang import Int, Value, Variable, select, shared, sync_warp, thread_index, when
 from tilewright.problem import Tensor
 from tilewright.targets.nvidia import mbarrier, tma, wgmma
 from tilewright.targets.nvidia.swizzle import swizzled
@@ -25,7 +25,9 @@ from tilewright.tiles.core.tensor_maps import box_map, declare_map
 from tilewright.tiles.core.tiling import HopperTiling
 from tilewright.tiles.epilogue import stmatrix_store
 from tilewright.tiles.epilogue.epilogue import Epilogue, Outputs
+from tilewright.tiles.epilogue.moments import MomentParts
 from tilewright.tiles.sm90.roles import CONSUMER_GROUPS, CooperativeRoles
+from tilewright.tiles.sm90.staged_moments import StagedMoments
 from tilewright.tiles.sm90.staging import Staging
 
 # A copy that starts at this coordinate lies outside every tensor, so it reads nothing and brings zeros.
@@ -63,8 +65,14 @@ class TmaWriter:
     """Transposes a warpgroup's outputs into shared memory, from where TMA stores those that are inside the output."""
 
     def __init__(
-        self, spec: OutputSpec, tiling: HopperTiling, pixels: LinearPixels | Strips, roles: CooperativeRoles
+        self,
+        spec: OutputSpec,
+        tiling: HopperTiling,
+        pixels: LinearPixels | Strips,
+        roles: CooperativeRoles,
+        parts: MomentParts | None,
     ) -> None:
+        self._parts = parts
         self._spec, self._pixels, self._roles, self._epilogue = spec, pixels, roles, Epilogue(spec)
         self._piece_pixels, self._group_bytes = piece_pixels(spec, tiling), _group_bytes(spec, tiling)
         self._piece_bytes = self._piece_pixels * wgmma.ROWS * spec.type.bytes
@@ -93,7 +101,19 @@ class TmaWriter:
             for slot, (block, pixel) in enumerate(pieces):
                 for step in range(0, self._piece_pixels, stmatrix_store.SIDE):
                     stage(slot * self._piece_bytes, step, outputs[block], pixel + step)
+                if self._parts:
+                    self._add_moments(self._parts, tile, block, pixel, self._staging.address + slot * self._piece_bytes)
             self._staging.send(self._map, self._copies(self._spec, tile, pieces))
+
+    def _add_moments(self, parts: MomentParts, tile: Tile, block: int, pixel: int, buffer: Value) -> None:
+        """A warp reads only the filters that it has staged itself."""
+        sync_warp()
+        if pixel == 0:
+            first_filter = tile.first_filter + self._roles.first_row(self._group_rows) + block * wgmma.ROWS
+            self._moments = StagedMoments(self._spec.type, self._roles, parts, self._pixels, tile, first_filter, buffer)
+        self._moments.add(buffer, pixel, self._piece_pixels)
+        if pixel + self._piece_pixels == self._pixels.pixels:
+            self._moments.finish()
 
     def _tensor_map(self, tensor: Tensor) -> TensorMap:
         return self._pixels.output_map(tensor, wgmma.ROWS, self._piece_pixels)

@@ -13,13 +13,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from tilewright.kernels.norms.layout import as_planes
-from tilewright.kernels.norms.plan import IMAGES
 from tilewright.ops.describe.norm import NormOptions, describe_norm
 from tilewright.ops.execute.call import Call
 from tilewright.ops.execute.kernel_call import Launcher
 from tilewright.ops.execute.norm_call import copier, numbers_named, prepared_norm
 from tilewright.problem import Tensor
-from tilewright.problem.norm import Norm
+from tilewright.problem.norm import IMAGES, RUNNING, Norm
 from tilewright.runtime import emulation
 from tilewright.runtime.arrays import PyTorch
 from tilewright.torch.eager.routes import Offer, Route, decided
@@ -27,7 +26,6 @@ from tilewright.torch.layer import why_not_there
 from tilewright.torch.norm import norm_record, why_no_norm, why_norm_not_faster
 
 _kind = PyTorch()
-_RUNNING = "running_mean", "running_variance"
 _STATISTICS, _GRADIENTS = ("output", "mean", "rstd", "reserve"), ("input_gradient", "weight_gradient", "bias_gradient")
 
 
@@ -62,7 +60,7 @@ def _used(given: Mapping[str, Any]) -> tuple[list[str], list[str]]:
     is_frozen, is_backward = not given.get("training", True), "gradient" in given
     updates = not is_frozen and not is_backward and given.get("running_mean") is not None
     numbers = ["eps", "momentum"] if updates else ["eps"] if is_frozen or not is_backward else []
-    statistics = _RUNNING if updates or is_frozen else ("mean", "rstd")
+    statistics = RUNNING if updates or is_frozen else ("mean", "rstd")
     return numbers, [
         name for name in ("input", "gradient", "weight", "bias", *statistics) if given.get(name) is not None
     ]
@@ -72,7 +70,7 @@ def _refusal(given: Mapping[str, Any], tensors: Mapping[str, Any]) -> str | None
     input = tensors["input"]
     if not all(map(_kind.is_plain, tensors.values())):
         return "its operands are not plain memory"
-    if len({given.get(name) is None for name in _RUNNING}) > 1:
+    if len({given.get(name) is None for name in RUNNING}) > 1:
         return "it has only one of the running statistics"
     if "groups" in given and (given["samples"], given["channels"]) != input.shape[:2]:
         return "its sizes are not its input's"
@@ -96,7 +94,7 @@ def _problem(given: Mapping[str, Any], patterns: Sequence[Tensor | None]) -> Nor
         tensors[name] = Tensor(name, tensors[name].dtype, layout.shape, layout.strides)
     options = NormOptions(given.get("groups") or layout.shape[1], across_samples="groups" not in given)
     results = [each for each in patterns if each and each.size]
-    results += [replace(tensors[name], name=f"new_{name}") for name in _RUNNING if "momentum" in numbers]
+    results += [replace(tensors[name], name=f"new_{name}") for name in RUNNING if "momentum" in numbers]
     return replace(describe_norm(options, numbers_named(*numbers) | tensors), results=tuple(results))
 
 
@@ -136,7 +134,7 @@ def norm_route(overridden: Overridden, arguments: Sequence[Any], always: bool, o
     record = partial(norm_record, overridden.operation, given["input"], given.get("groups"))
     if reason := _refusal(given, tensors):
         return Route(record("PyTorch", reason))
-    trial = [each.clone() if name in _RUNNING and each is not None else each for name, each in given.items()]
+    trial = [each.clone() if name in RUNNING and each is not None else each for name, each in given.items()]
     names = _GRADIENTS if "gradient" in given else _STATISTICS
     patterns = [
         each if each is None else _described(name, each) for name, each in zip(names, original(*trial), strict=False)

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from tilewright.autograd.norms import ARGUMENT_NAMES, NORM
 from tilewright.runtime.arrays import PyTorch
+from tilewright.torch.inductor.handovers import Handover, handovers
 from tilewright.torch.inductor.norm_fusion import NormNode
 from tilewright.torch.inductor.sites import Call, LeftLayer, NormCall, Operand, Site, Weights
 from tilewright.torch.inductor.weights import Use, WeightBatch, weight_batches
@@ -157,12 +158,28 @@ def _arguments(stored: _Stored, examples: Sequence[Any], lowered: Sequence[Any])
     return buffers, arguments
 
 
+def _writes_to(site: _SiteKernel, buffers: Sequence[Any]) -> None:
+    site.mutation_outputs = [ir.MutationOutput(ir.NoneLayout(device=site.get_device()), each, site) for each in buffers]
+
+
 def _lower_call(
-    result: Any, stored: _Stored, name: str, examples: Sequence[Any], stopped_by: str, *lowered: Any
+    result: Any,
+    stored: _Stored,
+    name: str,
+    examples: Sequence[Any],
+    moments: Handover | None,
+    stopped_by: str,
+    *lowered: Any,
 ) -> Any:
     buffers, arguments = _arguments(stored, examples, lowered)
-    definition = arguments, _operand(result), stopped_by
-    return ir.TensorBox.create(_SiteKernel(_layout(result), buffers, Call, definition, name, examples[0].dtype))
+    written = []
+    if moments:
+        moments.lowered = _new_tensor(moments.example)
+        written.append(stored.laid_out(moments.lowered, moments.example)[0])
+    others = name, examples[0].dtype, moments and moments.statistics
+    site = _SiteKernel(_layout(result), [*buffers, *written], Call, (arguments, _operand(result), stopped_by), *others)
+    _writes_to(site, written)
+    return ir.TensorBox.create(site)
 
 
 def _new_tensor(example: Any) -> Any:
@@ -176,6 +193,7 @@ def _lower_norm(
     name: str,
     given: Sequence[Any],
     in_place: Mapping[int, int],
+    moments: Handover | None,
     stopped_by: str,
     *lowered: Any,
 ) -> list[Any]:
@@ -185,9 +203,9 @@ def _lower_norm(
         lowered[in_place[index]] if index in in_place else _new_tensor(each) for index, each in enumerate(examples)
     ]
     written, operands = _arguments(stored, examples, results)
-    nothing = ir.NoneLayout(device=examples[0].device)
-    site = _SiteKernel(nothing, [*buffers, *written], NormCall, (arguments, operands, stopped_by), name)
-    site.mutation_outputs = [ir.MutationOutput(nothing, each, site) for each in written]
+    read, (known,) = _arguments(stored, [moments and moments.example], [moments and moments.lowered])
+    nothing, definition = ir.NoneLayout(device=examples[0].device), (arguments, known, operands, stopped_by)
+    _writes_to(_SiteKernel(nothing, [*buffers, *read, *written], NormCall, definition, name), written)
     return results
 
 
@@ -257,12 +275,12 @@ def launch_directly(graph: Any) -> None:
     examples = {node: [*map_arg(node.args, value)] for node in calls}
     for batch in weight_batches(graph):
         _prepare_weights(batch, examples)
-    stored = _Stored()
+    stored, moments = _Stored(), handovers(graph)
     for node in calls:
         name, stopped_by = OURS[node.target].name, node.meta.get("stopped_by", "")
-        node.target = _lowering(_lower_call, value(node), stored, name, examples[node], stopped_by)
+        node.target = _lowering(_lower_call, value(node), stored, name, examples[node], moments.get(node), stopped_by)
     for node in [each for each in graph.nodes if each.target in NORMS]:
-        fixed = node.target._opname, map_arg(node.args, value), _update_in_place(NormNode(node))
+        fixed = node.target._opname, map_arg(node.args, value), _update_in_place(NormNode(node)), moments.get(node)
         node.target = _lowering(_lower_norm, value(node), stored, *fixed, node.meta.get("stopped_by", ""))
     for node in [each for each in graph.nodes if "left_with_pytorch" in each.meta]:
         _count_left_layer(node)

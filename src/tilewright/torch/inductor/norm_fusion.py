@@ -13,8 +13,8 @@ import torch
 from torch.fx import Node, map_arg
 
 from tilewright.autograd.norms import ARGUMENT_NAMES, NORM, NORM_BACKWARD, as_text, read
-from tilewright.kernels.norms.plan import IMAGES
 from tilewright.ops.describe import checks
+from tilewright.problem.norm import IMAGES
 from tilewright.torch.inductor.pointwise import activations_from, derivative_at
 from tilewright.torch.nodes import CONVERT, CONVOLUTIONS, erase_unread, lies_as, measurers, readers, value
 
