@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilewright.kernels.core.signature import array_type
-from tilewright.kernels.norms.walks import Columns, Planes, Walk, block_threads, vectors_in_flight
+from tilewright.kernels.norms.walks import COLUMN_BLOCKS_PER_SM, Columns, Planes, Walk, block_threads, vectors_in_flight
 from tilewright.problem import Tensor, ceil_div, merged, round_up
 from tilewright.targets import Chip
 
@@ -19,7 +19,7 @@ SHORT_PLANE_PIXELS, LEAST_SAMPLES, MOST_PLANE_COLUMNS = 1024, 16, 1 << 21
 
 # On an H100, a pass that only streams is quickest in short runs: so many turns for each warp of `Planes`, and for each
 # block of `Columns`. One that sums pays for every part, so it has longer runs, or one wave of blocks.
-STREAMING_PLANE_TURNS, SUMMING_PLANE_TURNS, STREAMING_COLUMN_TURNS, SUMMING_BLOCKS_PER_SM = 1, 2, 2, 2
+STREAMING_PLANE_TURNS, SUMMING_PLANE_TURNS, STREAMING_COLUMN_TURNS = 1, 2, 2
 
 # The most columns that a block takes. Fewer make fewer parts, but break the rows into shorter pieces.
 STREAMING_COLUMNS, SUMMING_COLUMNS = 256, 128
@@ -89,7 +89,7 @@ def _column_grids(image: Tensor, chip: Chip) -> Iterator[Grid]:
         # Tiles start at whole sectors.
         width = round_up(ceil_div(columns, tiles), 16) // vector if tiles > 1 else columns // vector
         batches = ceil_div(rows, threads // width * vectors_in_flight(vector))
-        resident = max(chip.sms * SUMMING_BLOCKS_PER_SM // (samples * ceil_div(columns, width * vector)), 1)
+        resident = max(chip.sms * COLUMN_BLOCKS_PER_SM // (samples * ceil_div(columns, width * vector)), 1)
         turns = min(ceil_div(batches, resident), most_turns or batches)
         yield Grid(ceil_div(batches, turns), width)
 

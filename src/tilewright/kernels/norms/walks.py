@@ -24,6 +24,9 @@ _PROBES = 0.21, 0.47, 0.79
 
 _ROWS_IN_FLIGHT = 4
 
+# A thread of `Columns` holds many terms. With fewer blocks than this, too few loads would be in flight.
+COLUMN_BLOCKS_PER_SM = 2
+
 
 def block_threads(chip: Chip) -> int:
     return min(256, chip.threads)
@@ -142,7 +145,7 @@ class Columns(Walk):
         (samples, _, columns), self._threads = self._shape, block_threads(chip)
         self._tile_columns = self._width * self.vector
         tiles = lang.cdiv(columns, self._tile_columns)
-        lang.grid(samples * self._splits * tiles, self._threads)
+        lang.grid(samples * self._splits * tiles, self._threads, blocks_per_sm=COLUMN_BLOCKS_PER_SM)
         block, thread = lang.block_index(), lang.thread_index()
         first, split = block % tiles * self._tile_columns, block // tiles % self._splits
         sample = self._in_order(block // tiles // self._splits, samples)

@@ -130,8 +130,8 @@ def consumer_registers(spec: KernelSpec, tiling: HopperTiling) -> int:
     """The sums, and what addresses, cursors and the epilogue take. Threads that store need more than TMA does."""
     by_threads = 8 if tiling.on_rows == "filters" else 8 * spec.output.type.bytes
     by_threads += 8 if spec.output.residual else 0
-    by_threads += 8 if spec.output.gives_moments else 0
-    return round_up(sum_registers(spec.product, tiling), 8) + 40 + (0 if tiling.store_passes else by_threads)
+    fixed = 48 if spec.output.gives_moments else 40
+    return round_up(sum_registers(spec.product, tiling), 8) + fixed + (0 if tiling.store_passes else by_threads)
 
 
 def tilings(

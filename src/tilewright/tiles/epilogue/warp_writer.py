@@ -5,6 +5,7 @@ Each warp works alone, a piece at a time: it loads the residual, stages the epil
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -17,7 +18,7 @@ from tilewright.tiles.core.spec import OutputSpec
 from tilewright.tiles.core.strided import Strided
 from tilewright.tiles.epilogue import stmatrix_store
 from tilewright.tiles.epilogue.epilogue import Epilogue, Outputs, term_names
-from tilewright.tiles.epilogue.moments import Distances, MomentParts, Moments
+from tilewright.tiles.epilogue.moments import ROWS_IN_FLIGHT, Distances, MomentParts, Moments
 from tilewright.tiles.epilogue.output_iterator import OutputIterator, Rectangle, shared_out
 
 
@@ -59,11 +60,13 @@ class WarpMoments:
         return [load(self._staged.type, self._staged.slot(row, filter), wanted).to(f32) for filter, wanted in self._own]
 
     def add(self, piece: range) -> None:
-        for row in loop(0, len(piece), name="row"):
-            exists = self._staged.exists(row + piece.start)
-            self._count += exists.to(f32)
-            for sums, value in zip(self._sums, self._values(row), strict=True):
-                sums.add(select(exists, value - sums.pivot, 0.0))
+        together = math.gcd(len(piece), ROWS_IN_FLIGHT)
+        for first in loop(0, len(piece), together, "row"):
+            rows = [first + each for each in range(together)]
+            for exists, values in [(self._staged.exists(row + piece.start), self._values(row)) for row in rows]:
+                self._count += exists.to(f32)
+                for sums, value in zip(self._sums, values, strict=True):
+                    sums.add(select(exists, value - sums.pivot, 0.0))
 
     def finish(self) -> None:
         for part, sums in zip(self._parts, self._sums, strict=True):

@@ -1,6 +1,6 @@
 """A warp's moments of its 16 filters, from the swizzled buffer that TMA will store.
 
-A lane takes four filters of every eighth pixel. Those of its pixels that exist come first, so it needs no mask.
+A lane takes four filters of every eighth pixel. Those of its pixels that exist come first.
 
     lanes 0..7    filters 0..3    pixels 0, 8, 16 ..  to  7, 15, 23 ..
     lanes 8..15   filters 4..7    the same
@@ -8,13 +8,14 @@ A lane takes four filters of every eighth pixel. Those of its pixels that exist 
 
 from __future__ import annotations
 
-from tilewright.lang import VECTORS, Type, Value, f32, load, loop, minimum, select, unpack
+from tilewright.lang import VECTORS, Type, Value, f32, load, loop, minimum, select, unpack, when
 from tilewright.lang.reductions import lanes_sum
+from tilewright.problem import ceil_div
 from tilewright.targets.nvidia import wgmma
 from tilewright.targets.nvidia.swizzle import swizzled
 from tilewright.tiles.core.pixels import STRIP_WIDTH, LinearPixels, Strips
 from tilewright.tiles.core.schedule import Tile
-from tilewright.tiles.epilogue.moments import Distances, MomentParts, Moments
+from tilewright.tiles.epilogue.moments import ROWS_IN_FLIGHT, Distances, MomentParts, Moments
 from tilewright.tiles.sm90.roles import CooperativeRoles
 
 LANE_FILTERS = 4
@@ -40,16 +41,24 @@ class StagedMoments:
         self._part = parts.of(tile, first_filter + filter + self._column, self._column < LANE_FILTERS)
         self._sums = [*map(Distances, self._values(buffer + filter * type.bytes))]
 
-    def _values(self, address: Value) -> list[Value]:
-        vector = load(VECTORS[LANE_FILTERS * self._type.bytes], address)
+    def _values(self, address: Value, mask: Value | bool = True) -> list[Value]:
+        vector = load(VECTORS[LANE_FILTERS * self._type.bytes], address, mask)
         return [each.to(f32) for each in unpack(vector, self._type)]
 
     def add(self, buffer: Value, first_pixel: int, pixels: int) -> None:
         """A piece with so many of the tile's pixels."""
-        for row in loop(0, minimum(self._length - first_pixel // STRIP_WIDTH, pixels // STRIP_WIDTH), name="row"):
-            values = self._values(buffer + self._offset + row * (STRIP_WIDTH * self._row_bytes))
-            for sums, value in zip(self._sums, values, strict=True):
-                sums.add(value - sums.pivot)
+        rows = pixels // STRIP_WIDTH
+        length, together = (
+            minimum(self._length - first_pixel // STRIP_WIDTH, rows),
+            ceil_div(rows, ceil_div(rows, ROWS_IN_FLIGHT)),
+        )
+        for first in loop(0, rows, together, "row"):
+            start = buffer + self._offset + first * (STRIP_WIDTH * self._row_bytes)
+            places = ((first + row < length, start + row * STRIP_WIDTH * self._row_bytes) for row in range(together))
+            for exists, values in [(exists, self._values(address, exists)) for exists, address in places]:
+                with when(exists):
+                    for sums, value in zip(self._sums, values, strict=True):
+                        sums.add(value - sums.pivot)
 
     def finish(self) -> None:
         """The eight lanes that share some filters add up their sums, and the first four each take one filter."""
