@@ -128,7 +128,7 @@ def forgetful():
 def test_a_gpu_that_nothing_compiles_for_is_left_with_pytorch(nvrtc_12_8, forgetful, monkeypatch):
     monkeypatch.setattr(engines, "gpu", lambda index: engines.GpuEngine(None, replace(H100, target="sm110")))
     tensor = SimpleNamespace(is_cuda=True, device=torch.device("cuda", 0))
-    with pytest.warns(UserWarning, match="leaves the convolutions on cuda:0 with PyTorch: NVRTC 12.8 cannot compile"):
+    with pytest.warns(UserWarning, match="leaves the layers on cuda:0 with PyTorch: NVRTC 12.8 cannot compile"):
         assert "sm110" in layer.why_not_there(tensor)
 
 

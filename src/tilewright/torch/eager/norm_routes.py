@@ -21,6 +21,7 @@ from tilewright.problem import Tensor
 from tilewright.problem.norm import IMAGES, RUNNING, Norm
 from tilewright.runtime import emulation
 from tilewright.runtime.arrays import PyTorch
+from tilewright.torch.eager import contender
 from tilewright.torch.eager.routes import Offer, Route, decided
 from tilewright.torch.layer import why_not_there
 from tilewright.torch.norm import norm_record, why_no_norm, why_norm_not_faster
@@ -74,7 +75,7 @@ def _refusal(given: Mapping[str, Any], tensors: Mapping[str, Any]) -> str | None
         return "it has only one of the running statistics"
     if "groups" in given and (given["samples"], given["channels"]) != input.shape[:2]:
         return "its sizes are not its input's"
-    if not all(tensors[name].is_contiguous() for name in ("mean", "rstd") if name in tensors):
+    if not all(tensors[name].is_contiguous() for name in ("mean", "rstd", *RUNNING) if name in tensors):
         return "its statistics have gaps"
     return why_no_norm(*tensors.values()) or why_not_there(input)
 
@@ -134,6 +135,9 @@ def norm_route(overridden: Overridden, arguments: Sequence[Any], always: bool, o
     record = partial(norm_record, overridden.operation, given["input"], given.get("groups"))
     if reason := _refusal(given, tensors):
         return Route(record("PyTorch", reason))
+    if given["input"].is_cuda and contender.is_capturing():
+        # The graph would keep the call that gives the pattern, beside ours.
+        return Route(record("PyTorch", "it was first met during graph capture"), is_provisional=True)
     trial = [each.clone() if name in RUNNING and each is not None else each for name, each in given.items()]
     names = _GRADIENTS if "gradient" in given else _STATISTICS
     patterns = [

@@ -63,7 +63,7 @@ def _key(input: Any, weight: Any, third: Any, options: Sequence[Any]) -> tuple[A
 
 
 def _remembered(key: Any, route: Route) -> Route:
-    return route if route.awaits_timing else remember(_routes, key, route, MOST_ROUTES)
+    return route if route.is_provisional else remember(_routes, key, route, MOST_ROUTES)
 
 
 def _deferred(deferred: Deferral, route: Route, arrays: Sequence[Any], theirs: Callable[[], Any]) -> Any:

@@ -30,12 +30,12 @@ from tilewright.torch.layer import (
 
 
 class Route(NamedTuple):
-    """With nothing to `run`, the call is PyTorch's. A route that `awaits_timing` holds for this one call."""
+    """With nothing to `run`, the call is PyTorch's. A route that `is_provisional` holds for this one call."""
 
     record: Record
     run: call.Call | None = None
     pieces: Sequence[Launcher] = ()
-    awaits_timing: bool = False
+    is_provisional: bool = False
 
 
 def _prepared_as_described(op_call: OpCall, tensors: Sequence[Any], pieces: list[Launcher]) -> call.Prepared:
@@ -111,10 +111,10 @@ def decided(offer: Offer, always: bool, theirs: Callable[[], Any]) -> Route:
     if not cudnn_preferences().tuning:
         return offer.route(by_rule)
     if contender.is_capturing():
-        return offer.route(by_rule)._replace(awaits_timing=True)
+        return offer.route(by_rule)._replace(is_provisional=True)
     if deferral.get():
         # `warmup` compiles our contenders, and then runs its function again.
-        return offer.route()._replace(awaits_timing=True)
+        return offer.route()._replace(is_provisional=True)
     times = contender.time_both(partial(offer.prepare([]), (), offer.arrays), theirs, input.device)
     store.save_times(subject, chip, times)
     return offer.route(contender.why_lost(times))
