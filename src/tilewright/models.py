@@ -14,7 +14,7 @@ from tilewright.snapshot import Snapshot
 
 
 def enable(*, always: bool = False) -> None:
-    """From now on, this process's PyTorch convolutions on the GPU run on our kernels, forward and backward.
+    """From now on, PyTorch convolutions and norms on the GPU run on our kernels, forward and backward.
 
     Unless it is told to take them `always`, it leaves with PyTorch those that are not expected to gain on their chip.
     """
@@ -24,7 +24,7 @@ def enable(*, always: bool = False) -> None:
 
 
 def disable() -> None:
-    """Gives convolutions back to PyTorch."""
+    """Gives the layers back to PyTorch."""
     if override := sys.modules.get("tilewright.torch.eager.override"):
         override.disable()
 

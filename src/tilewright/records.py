@@ -1,4 +1,4 @@
-"""What `report` gives: a record for each distinct convolution that PyTorch was asked for."""
+"""What `report` gives: a record for each distinct convolution or norm that PyTorch was asked for."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ Settings = dict[str, object]
 
 @dataclass(unsafe_hash=True)
 class Record:
-    """`operation` is a name such as "conv2d" or "conv_transpose1d", with "_backward" after it for the gradients.
+    """`operation` is a name such as "conv2d" or "batch_norm", with "_backward" after it for the gradients.
 
     In a compiled graph each gradient is a call of its own, and has the name of its function in `tilewright.grad`.
     There `fused` lists what the kernel does besides its sums, and `stopped_by` names what comes next in the graph.

@@ -7,6 +7,7 @@ from fusion import assert_statistics_of, check_fused
 from support import Place, by_kind, channels_first
 
 import tilewright as tw
+from tilewright.planning.reuse import sum_order
 
 
 def launched(plan):
@@ -61,6 +62,14 @@ def test_a_mean_far_above_the_spread(kernels, dtype, kernel):
         y, mean, variance = tw.conv2d(x, w, bias + 3000, statistics="channel", precision="ieee")
     assert_statistics_of(y, "channel", mean, variance)
     assert (mean / variance.sqrt()).median() > 2000
+
+
+def test_no_other_tiles_stand_in_for_a_plan_with_statistics():
+    """They would give the same output, but cut up the statistics' sums otherwise."""
+    x, w, _ = Place("host").layer(2, 64, 20, 20, 64, 3, 3)
+    for statistics, are_distinct in ((None, False), ("channel", True)):
+        plans = tw.explain(tw.conv2d, x, w, statistics=statistics)
+        assert (len({sum_order(plan) for plan in plans}) == len(plans)) == are_distinct
 
 
 def loss(results):

@@ -152,15 +152,19 @@ def test_a_graph_launches_directly_and_survives_inductors_cache(place):
 
 @torch.no_grad()
 def test_calls_in_branches(place):
+    """Only the first branch has layers in a row, which become channels-last. Both must give the same strides."""
+
     def model(x, w, scale):
-        branches = lambda: F.conv2d(x, w) * by_channel(scale.sqrt()), lambda: F.conv2d(x[:, :, 1:], w[:, :, 1:])
-        return torch.cond(x.sum() > 0, *branches)
+        def two_layers():
+            return F.conv2d(F.conv2d(x, w[:, :, :1, :1]), w) * by_channel(scale.sqrt())
+
+        return torch.cond(x.sum() > 0, two_layers, lambda: F.conv2d(x[:, :, 1:], w[:, :, 1:]))
 
     compiled = torch.compile(model, backend="tilewright", fullgraph=True)
     x, w, scale = whole(place, 1, 4, 3, 3).abs(), whole(place, 4, 4, 2, 2), whole(place, 4).square()
     for signed in (x, -x):
         assert torch.equal(compiled(signed, w, scale), model(signed, w, scale))
-    assert calls() == ["conv2d", "conv2d alpha"]
+    assert calls() == ["conv2d", "conv2d", "conv2d alpha"]
 
 
 def test_training(place):

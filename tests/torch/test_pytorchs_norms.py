@@ -110,7 +110,7 @@ class Blocks(nn.Module):
 
     def forward(self, x):
         x = F.relu6(self.stem(self.convolutions[0](x)), inplace=True)
-        y = self.block(self.convolutions[1](x))
+        y = self.block(F.conv2d(F.pad(x, (1, 1, 1, 1)), self.convolutions[1].weight))
         y += x
         x = F.leaky_relu(self.instance(self.convolutions[2](y.relu_())), 0.1)
         return checkpoint(self.diffusion, x, use_reentrant=False)

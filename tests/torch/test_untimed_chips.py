@@ -13,7 +13,7 @@ from tilewright.planning import store
 from tilewright.records import seen
 from tilewright.targets import named_chip
 from tilewright.torch import layer
-from tilewright.torch.eager import contender, routes
+from tilewright.torch.eager import contender, norm_routes, routes
 from tilewright.torch.inductor import padding, rewrite
 
 ON_A_GPU = SimpleNamespace(is_cuda=True, device=SimpleNamespace(index=0))
@@ -84,8 +84,9 @@ def stopwatch(run, monkeypatch, empty_cache):
     def time_both(ours, theirs, device):
         watch.calls += 1
         results = ours(), theirs()
-        is_backward = isinstance(results[0], tuple)
-        torch.testing.assert_close(*(each[:2] if is_backward else each for each in results), atol=2e-2, rtol=2e-2)
+        is_several = isinstance(results[0], tuple)
+        is_backward = is_several and results[0][-1] is None
+        torch.testing.assert_close(*(each[:2] if is_several else each for each in results), atol=2e-2, rtol=2e-2)
         return store.Times(150 if is_backward else 50, 100)
 
     monkeypatch.setattr(contender, "nvidia_chip", lambda tensor: watch.chip)
@@ -115,6 +116,20 @@ def test_tuning_decides_and_the_store_remembers(stopwatch, empty_cache):
         assert list(json.loads(file.read_text())) == ["version", "layer", "times"]
         file.write_text('{"times": {"ours_us": "1", "pytorch_us": 2}}')
     assert places(nullcontext()) == ["PyTorch"] * 2
+
+
+def test_a_norm_is_timed_on_copies_of_its_running_statistics(stopwatch, monkeypatch):
+    monkeypatch.setattr(norm_routes, "why_norm_not_faster", lambda tensor: "untimed")
+    norm, x = torch.nn.BatchNorm1d(2), torch.randn(2, 2, 3)
+    tw.enable()
+    try:
+        for block in (nullcontext(), tw.tuning()):
+            with block:
+                norm(x)
+    finally:
+        tw.disable()
+    assert ([each.ran_on for each in tw.report()], stopwatch.calls) == (["PyTorch", "tilewright"], 1)
+    torch.testing.assert_close(norm.running_mean, 0.19 * x.mean((0, 2)))
 
 
 def test_hoppers_gradients_are_never_timed(stopwatch, monkeypatch):

@@ -1,4 +1,7 @@
-"""The kernels, with a folder for each family. A kernel's file has its name, and lists the configs that it can run."""
+"""The kernels, with a folder for each family. A kernel's file has its name, and lists the configs that it can run.
+
+`norms` has one plan for each problem, and so no algorithm to choose.
+"""
 
 from tilewright.kernels import direct, portable, sm90, wgrad
 from tilewright.kernels.core.algorithm import Algorithm

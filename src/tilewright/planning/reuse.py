@@ -15,8 +15,9 @@ _taken: set[tuple[Any, ...]] = set()
 
 
 def sum_order(plan: Plan) -> tuple[Any, ...]:
-    """Plans that agree in this give the same bits. A weight gradient's tiles also cut up its sums."""
-    free = () if isinstance(plan.problem, WeightGradient) else marked(plan.main.settings, SAME_BITS)
+    """Plans that agree in this give the same bits. Tiles also cut up a weight gradient's sums, and statistics."""
+    is_cut_up = isinstance(plan.problem, WeightGradient) or plan.problem.epilogue.moments
+    free = () if is_cut_up else marked(plan.main.settings, SAME_BITS)
     return plan.kernel, *(value for name, value in plan.config.items() if name not in free)
 
 

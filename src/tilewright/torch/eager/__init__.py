@@ -1,1 +1,1 @@
-"""`tw.enable()`: our kernels beneath PyTorch's eager convolutions."""
+"""`tw.enable()`: our kernels beneath PyTorch's eager convolutions and norms."""

@@ -11,6 +11,7 @@ from torch.fx import Node
 from tilewright.autograd import operators
 from tilewright.autograd.front import perform
 from tilewright.autograd.products import operand_gradients
+from tilewright.ops.describe import window
 from tilewright.ops.op_call import OpCall
 from tilewright.ops.operation import OpKind
 from tilewright.ops.request import Request
@@ -83,7 +84,8 @@ def _takes_a_residual(node: Any) -> bool:
     if not isinstance(node, Node) or node.target not in OURS or OURS[node.target].kind is not OpKind.DGRAD:
         return False
     op_call, tensors = operators.read(OURS[node.target], node.args)
-    return len(node.users) == 1 and tensors[_RESIDUAL] is None and set(op_call.options["stride"]) == {1}
+    strides = window.integers("stride", op_call.options["stride"], op_call.operation.rank, least=1)
+    return len(node.users) == 1 and tensors[_RESIDUAL] is None and max(strides) == 1
 
 
 def fold_gradient_sums(graph: Any) -> None:

@@ -28,8 +28,8 @@ def _producer(input: Node) -> Node | None:
     """The dense, channels-last convolution that gives this image. The others would only take a pass of their own."""
     if input.target != torch.ops.aten.permute.default or (layer := input.args[0]).target not in PADDED:
         return None
-    options, rank = operators.read(PADDED[layer.target], layer.args)[0].options, value(input).dim()
-    is_logical = [each % rank for each in input.args[1]] == [0, rank - 1, *range(1, rank - 1)]
+    options, rank = operators.read(PADDED[layer.target], layer.args)[0].options, PADDED[layer.target].rank
+    is_logical = [each % value(input).dim() for each in input.args[1]] == [0, rank + 1, *range(1, rank + 1)]
     return layer if is_logical and options["out_layout"] == "NHWC" and options["groups"] == 1 else None
 
 

@@ -8,116 +8,29 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import sympy
 import torch
-from torch._inductor import ir, lowering
-from torch._inductor.codegen.wrapper import pexpr
+from torch._inductor import ir
 from torch._inductor.virtualized import V
 from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_map, tree_map_only
 
 from tilewright.autograd.norms import ARGUMENT_NAMES, NORM
-from tilewright.runtime.arrays import PyTorch
 from tilewright.torch.inductor.handovers import Handover, handovers
 from tilewright.torch.inductor.norm_fusion import NormNode
-from tilewright.torch.inductor.sites import Call, LeftLayer, NormCall, Operand, Site, Weights
+from tilewright.torch.inductor.site_ir import (
+    SiteKernel,
+    Stored,
+    buffers_and_arguments,
+    laid_out,
+    layout_of,
+    new_tensor,
+    operand_of,
+)
+from tilewright.torch.inductor.sites import Call, LeftLayer, NormCall, Weights
 from tilewright.torch.inductor.weights import Use, WeightBatch, weight_batches
 from tilewright.torch.layer import Layer
 from tilewright.torch.nodes import NORMS, OURS, is_saved, strided_view, value
-
-
-def _expression(size: Any) -> Any:
-    return V.graph.sizevars.simplify(size.node.expr) if isinstance(size, torch.SymInt) else size
-
-
-def _text(part: Any, wrapper: Any) -> str:
-    """Python's source for a part of a definition. The classes that it names are imported into the graph's code."""
-    if isinstance(part, type):
-        wrapper.add_import_once(f"from {part.__module__} import {part.__name__} as Tw{part.__name__}")
-        return f"Tw{part.__name__}"
-    if not isinstance(part, tuple | list):
-        return pexpr(part) if isinstance(part, sympy.Expr) else repr(part)
-    items = ", ".join(_text(each, wrapper) for each in part)
-    if hasattr(part, "_fields"):
-        return f"{_text(type(part), wrapper)}({items})"
-    return f"({items},)" if len(part) == 1 else f"({items})"
-
-
-class _SiteKernel(ir.ExternKernel):
-    """A site in Inductor's IR. It is an instance of `kind`, whose constructor takes the `definition` and `others`."""
-
-    def __init__(self, layout: Any, buffers: Sequence[Any], kind: type[Site], definition: Any, *others: Any) -> None:
-        self._kind, self._others = kind, others
-        self._definition = tree_map(_expression, definition)
-        sizes = [each for each in tree_leaves(self._definition) if isinstance(each, sympy.Expr)]
-        # As constant arguments, the symbols are passed on to whatever partition of the graph the site is put in.
-        symbols = sorted({symbol for size in sizes for symbol in size.free_symbols}, key=str)
-        super().__init__(None, layout, self.unwrap_storage(buffers), constant_args=symbols)
-        self.name = V.graph.register_buffer(self)
-        V.graph.register_operation(self)
-        if not symbols and PyTorch().gpu(self.get_device()) is not None:
-            # Inductor's own work leaves the other cores idle for a long time yet.
-            plain = tree_map_only(sympy.Expr, int, self._definition)
-            kind({}, str(self.get_device()), lambda: plain, *others).begin_compiling()
-
-    def should_allocate(self) -> bool:
-        return not isinstance(self.layout, ir.NoneLayout)
-
-    def has_side_effects(self) -> bool:
-        """A site with no output of its own writes to its arguments, or is there to be counted."""
-        return not self.should_allocate()
-
-    def codegen(self, wrapper: Any) -> None:
-        site, symbols = f"tw_site_{wrapper.next_kernel_suffix()}", tuple(self.constant_args)
-        definition = f"lambda {', '.join(map(str, symbols))}: {_text(self._definition, wrapper)}"
-        arguments = "globals()", repr(str(self.get_device())), definition, *map(repr, self._others)
-        wrapper.header.writeline(f"{site} = {_text(self._kind, wrapper)}({', '.join(arguments)})")
-        names = [_passed(each) for each in self.inputs]
-        if self.should_allocate():
-            names.append(self.name)
-        else:
-            wrapper.writeline(f"{self.name} = None")
-        wrapper.writeline(f"{site}({', '.join([_text(symbols, wrapper), *names])})")
-
-
-def _is_plain_view(buffer: Any) -> bool:
-    """Whether it is its buffer's elements at an offset. Otherwise it is a whole buffer, or a view as another type."""
-    return isinstance(buffer, ir.ReinterpretView) and buffer.get_dtype() == V.graph.get_dtype(buffer.get_name())
-
-
-def _passed(buffer: Any) -> str:
-    return buffer.get_name() if _is_plain_view(buffer) else buffer.codegen_reference()
-
-
-def _laid_out(lowered: Any, example: Any) -> tuple[Any, Operand]:
-    """A lowered tensor in memory, with the strides that the graph gave it."""
-    realized = ir.ExternKernel.require_exact_strides(lowered, [*map(_expression, example.stride())])
-    buffer = ir.InputsKernel.unwrap_storage_for_input(ir.ExternKernel.realize_input(realized))
-    offset = V.graph.sizevars.simplify(buffer.get_layout().offset) if _is_plain_view(buffer) else 0
-    return buffer, _operand(example, offset * example.itemsize)
-
-
-class _Stored:
-    """Lays each lowered tensor out once. Inductor would store a cheap one again for each call that reads it."""
-
-    def __init__(self) -> None:
-        self._found: dict[int, tuple[Any, tuple[Any, Operand]]] = {}
-
-    def laid_out(self, lowered: Any, example: Any) -> tuple[Any, Operand]:
-        if id(lowered) not in self._found:
-            # The tensor is kept too, so that no other gets its id.
-            self._found[id(lowered)] = lowered, _laid_out(lowered, example)
-        return self._found[id(lowered)][1]
-
-
-def _operand(example: Any, offset_bytes: Any = 0) -> Operand:
-    return Operand(example.dtype, tuple(example.shape), tuple(example.stride()), offset_bytes)
-
-
-def _layout(example: Any) -> Any:
-    sizes, strides = ([sympy.sympify(_expression(size)) for size in each] for each in (example.shape, example.stride()))
-    return ir.FixedLayout(example.device, example.dtype, sizes, strides)
 
 
 def _lowering(function: Callable[..., Any], result: Any, *fixed: Any) -> Callable[..., Any]:
@@ -137,59 +50,37 @@ def _lowering(function: Callable[..., Any], result: Any, *fixed: Any) -> Callabl
 
 
 def _lower_weights(result: Any, batch: WeightBatch, examples: Sequence[Any], *lowered: Any) -> Any:
-    buffers, operands = zip(*map(_laid_out, lowered, examples), strict=True) if lowered else ((), ())
+    buffers, operands = zip(*map(laid_out, lowered, examples), strict=True) if lowered else ((), ())
     starts = zip(operands, batch.sources, strict=True)
     offsets_bytes = [operand.offset_bytes + source.offset * operand.dtype.itemsize for operand, source in starts]
-    return ir.TensorBox.create(_SiteKernel(_layout(result), buffers, Weights, (batch.jobs, offsets_bytes)))
-
-
-def _arguments(stored: _Stored, examples: Sequence[Any], lowered: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-    """A call's buffers, and its arguments as a definition has them.
-
-    An example that is an `Operand` already lies in the buffer that is lowered in its place.
-    """
-    buffers, arguments = [], []
-    for each, example in zip(lowered, examples, strict=True):
-        if isinstance(example, torch.Tensor):
-            each, example = stored.laid_out(each, example)
-        if isinstance(example, Operand):
-            buffers.append(each)
-        arguments.append(example)
-    return buffers, arguments
-
-
-def _writes_to(site: _SiteKernel, buffers: Sequence[Any]) -> None:
-    site.mutation_outputs = [ir.MutationOutput(ir.NoneLayout(device=site.get_device()), each, site) for each in buffers]
+    return ir.TensorBox.create(SiteKernel(layout_of(result), buffers, Weights, (batch.jobs, offsets_bytes)))
 
 
 def _lower_call(
     result: Any,
-    stored: _Stored,
+    stored: Stored,
     name: str,
     examples: Sequence[Any],
     moments: Handover | None,
     stopped_by: str,
     *lowered: Any,
 ) -> Any:
-    buffers, arguments = _arguments(stored, examples, lowered)
+    buffers, arguments = buffers_and_arguments(stored, examples, lowered)
     written = []
     if moments:
-        moments.lowered = _new_tensor(moments.example)
+        moments.lowered = new_tensor(moments.example)
         written.append(stored.laid_out(moments.lowered, moments.example)[0])
     others = name, examples[0].dtype, moments and moments.statistics
-    site = _SiteKernel(_layout(result), [*buffers, *written], Call, (arguments, _operand(result), stopped_by), *others)
-    _writes_to(site, written)
+    site = SiteKernel(
+        layout_of(result), [*buffers, *written], Call, (arguments, operand_of(result), stopped_by), *others
+    )
+    site.writes_to(written)
     return ir.TensorBox.create(site)
-
-
-def _new_tensor(example: Any) -> Any:
-    layout = _layout(example)
-    return lowering.empty_strided(layout.size, layout.stride, dtype=example.dtype, device=example.device)
 
 
 def _lower_norm(
     examples: Sequence[Any],
-    stored: _Stored,
+    stored: Stored,
     name: str,
     given: Sequence[Any],
     in_place: Mapping[int, int],
@@ -198,14 +89,14 @@ def _lower_norm(
     *lowered: Any,
 ) -> list[Any]:
     """A site can allocate only one result, so this one fills empty tensors, or the arguments that are `in_place`."""
-    buffers, arguments = _arguments(stored, given, lowered)
+    buffers, arguments = buffers_and_arguments(stored, given, lowered)
     results = [
-        lowered[in_place[index]] if index in in_place else _new_tensor(each) for index, each in enumerate(examples)
+        lowered[in_place[index]] if index in in_place else new_tensor(each) for index, each in enumerate(examples)
     ]
-    written, operands = _arguments(stored, examples, results)
-    read, (known,) = _arguments(stored, [moments and moments.example], [moments and moments.lowered])
+    written, operands = buffers_and_arguments(stored, examples, results)
+    read, (known,) = buffers_and_arguments(stored, [moments and moments.example], [moments and moments.lowered])
     nothing, definition = ir.NoneLayout(device=examples[0].device), (arguments, known, operands, stopped_by)
-    _writes_to(_SiteKernel(nothing, [*buffers, *read, *written], NormCall, definition, name), written)
+    SiteKernel(nothing, [*buffers, *read, *written], NormCall, definition, name).writes_to(written)
     return results
 
 
@@ -232,8 +123,8 @@ def _lower_left_layer(result: None, layer: Layer, suffix: str, why: str) -> None
         return 0 if isinstance(size, torch.SymInt) and free_unbacked_symbols(size) else size
 
     input, weight, *options = vars(layer).values()
-    definition = tree_map(known, (_operand(input), _operand(weight), options, suffix, why))
-    _SiteKernel(ir.NoneLayout(device=input.device), [], LeftLayer, definition)
+    definition = tree_map(known, (operand_of(input), operand_of(weight), options, suffix, why))
+    SiteKernel(ir.NoneLayout(device=input.device), [], LeftLayer, definition)
 
 
 def _count_left_layer(node: Node) -> None:
@@ -264,7 +155,7 @@ def _prepare_weights(batch: WeightBatch, examples: Mapping[Node, list[Any]]) -> 
     for weight in (each for each in saved if value(each).dtype == dtype):
         _save_from(node, weight, saved[weight])
     for call, position, strides, offset_bytes in batch.uses:
-        examples[call][position] = _operand(examples[call][position], offset_bytes)._replace(strides=strides)
+        examples[call][position] = operand_of(examples[call][position], offset_bytes)._replace(strides=strides)
         call.update_arg(position, node)
 
 
@@ -275,7 +166,7 @@ def launch_directly(graph: Any) -> None:
     examples = {node: [*map_arg(node.args, value)] for node in calls}
     for batch in weight_batches(graph):
         _prepare_weights(batch, examples)
-    stored, moments = _Stored(), handovers(graph)
+    stored, moments = Stored(), handovers(graph)
     for node in calls:
         name, stopped_by = OURS[node.target].name, node.meta.get("stopped_by", "")
         node.target = _lowering(_lower_call, value(node), stored, name, examples[node], moments.get(node), stopped_by)

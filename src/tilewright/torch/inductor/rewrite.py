@@ -1,4 +1,7 @@
-"""Puts our operators in the place of a graph's convolutions, their gradients, and the products that gain by it."""
+"""Puts our operators in the place of a graph's convolutions, their gradients, and the products that gain by it.
+
+It also gives the norms between them their layout.
+"""
 
 from __future__ import annotations
 

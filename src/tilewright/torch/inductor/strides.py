@@ -48,9 +48,9 @@ def _sees_strides(node: Node) -> bool:
     )
 
 
-def _seen_by(node: Node, is_backward: bool) -> list[Node]:
+def _seen_by(node: Node, shows_results: bool) -> list[Node]:
     """The operands whose strides matter. Inductor restores a forward graph's results itself, unless they are views."""
-    if _sees_strides(node) or (is_backward and node.op == "output"):
+    if _sees_strides(node) or (shows_results and node.op == "output"):
         return list(node.all_input_nodes)
     visible = (tree_leaves(node.args)[index] for index in node.meta.get("user_visible_output_idxs", ()))
     return [each for each in visible if isinstance(each, Node) and base(each) is not each]
@@ -73,12 +73,12 @@ def _restore(node: Node) -> None:
         user.replace_input_with(node, copy)
 
 
-def _restore_where_seen(graph: Any, moved: set[Node], is_backward: bool) -> None:
+def _restore_where_seen(graph: Any, moved: set[Node], shows_results: bool) -> None:
     """`moved` has the inputs that arrive in another layout."""
     seen: dict[Node, None] = {}
     for node in graph.nodes:
         inputs = moved.intersection(node.all_input_nodes)
-        seen |= dict.fromkeys(base(each) for each in _seen_by(node, is_backward) if each in inputs)
+        seen |= dict.fromkeys(base(each) for each in _seen_by(node, shows_results) if each in inputs)
         if inputs or node.target in CONVOLUTIONS or node.target in NORMS:
             moved.add(node)
     for node in seen:
@@ -96,7 +96,8 @@ def keep_visible_strides(module: Any, examples: Sequence[Any], is_backward: bool
     }
     for each in module.modules():
         if isinstance(each, torch.fx.GraphModule):
-            _restore_where_seen(each.graph, moved, is_backward)
+            # The branches of a `cond` must agree on their results' strides.
+            _restore_where_seen(each.graph, moved, shows_results=is_backward or each is not module)
             each.recompile()
 
 
