@@ -51,6 +51,14 @@ def nothing_written_around(out):
     out.copy_(result)
 
 
+def through_prologue(x, in_scale=None, in_shift=None, in_activation=None):
+    """Rounded to the input's type."""
+    value, each_channel = x.double(), (..., *[None] * (x.dim() - 2))
+    value = value if in_scale is None else value * in_scale[each_channel]
+    value = value if in_shift is None else value + in_shift[each_channel]
+    return (ACTIVATIONS[in_activation](value) if in_activation else value).to(x.dtype)
+
+
 def assert_statistics_of(y, statistics, mean, variance):
     """They are those of the values as they were stored. The variance may be off by what the mean's last bit makes."""
     values = y.double().flatten(2)
@@ -77,6 +85,7 @@ def check_fused(
     in_layout=None,
     out_layout=None,
     statistics=None,
+    prologue=None,
     arrange=lambda tensor: tensor,
     force=lambda plans: contextlib.nullcontext(),
     precision="ieee",
@@ -88,7 +97,8 @@ def check_fused(
         # Each 8-bit output must be the nearest value, so the operands get no more digits than TF32 keeps.
         for operand in (each for each in (x, w) if each.dtype == torch.float32):
             operand.copy_(operand.half())
-    exact = x.double() @ w.double() if product else (exact_transposed if transposed else exact_conv)(x, w, **window)
+    seen = through_prologue(x, **prologue) if prologue else x
+    exact = x.double() @ w.double() if product else (exact_transposed if transposed else exact_conv)(seen, w, **window)
     along = exact.dim() - 1 if product else 1
     filters, each_filter = exact.shape[along], [-1 if d == along else 1 for d in range(exact.dim())]
     dtype = out_dtype or (x.dtype if x.itemsize > 1 else torch.int32 if x.dtype == torch.int8 else torch.float32)
@@ -127,7 +137,9 @@ def check_fused(
     exact = ACTIVATIONS[activation](exact) if activation else exact
 
     function, operands = tw.matmul if product else convolution(w, transposed), (stored(x, in_layout), w)
-    keywords |= {"precision": precision, **window} | ({"statistics": statistics} if statistics else {})
+    keywords |= (
+        {"precision": precision, **window} | ({"statistics": statistics} if statistics else {}) | (prologue or {})
+    )
     guard = nothing_written_around(keywords["out"]) if "out" in keywords else contextlib.nullcontext()
     with force(tw.explain(function, *operands, **keywords)), guarded_allocations(), guard:
         y = function(*operands, **keywords)

@@ -152,6 +152,19 @@ def statistics(draw):
     check_fused(draw.place, x, w, groups=groups, precision=precision, **window, **keywords)
 
 
+def prologue(draw):
+    (size, taps, window), (groups, c, k), (dtype, _, precision) = draw.window(), draw.channels(), draw.types(FLOATS)
+    x = draw.choice([draw.place.image, draw.place.randn])(n := draw.sizes.randint(1, 3), groups * c, *size, dtype=dtype)
+    w = draw.image(groups * k, c, *taps, dtype=dtype, scale=(c * len(taps)) ** -0.5)
+    shapes = {name: draw.choice([None, [groups * c], [n, groups * c]]) for name in ("in_scale", "in_shift")}
+    terms = {name: draw.scattered(draw.place.randn(*shape, dtype=dtype)) for name, shape in shapes.items() if shape}
+    keywords = draw.epilogue(dtype, ["NHWC"]) | {
+        "out_dtype": None,
+        "prologue": terms | {"in_activation": draw.choice([None, "silu", "relu"])},
+    }
+    check_fused(draw.place, x, w, groups=groups, precision=precision, **window, **keywords)
+
+
 def norm(draw):
     """Its activations are smooth: a last bit could put an argument on the other side of a kink."""
     groups, (dtype, _, _), last = draw.choice([1, 2, 3, 8]), draw.types(FLOATS), draw.random() < 0.5
@@ -245,6 +258,6 @@ def test_a_draw(check, where, number, monkeypatch, hard):
             check(Draw(place, f"{check.__name__} {where} {number}", turn, forced))
 
 
-@pytest.mark.parametrize("check", [statistics, norm])
+@pytest.mark.parametrize("check", [statistics, prologue, norm])
 def test_a_draw_of_norms(check, where, number, monkeypatch, hard):
     test_a_draw(check, where, number, monkeypatch, hard)

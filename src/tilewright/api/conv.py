@@ -9,6 +9,7 @@ from tilewright.api.public import in_rank, public
 from tilewright.ops.describe.window import Padding, Sizes
 from tilewright.ops.operation import Operation, OpKind
 from tilewright.ops.request import Request, hashable, request
+from tilewright.problem import activations
 
 
 @public(OpKind.FPROP, rank=2)
@@ -34,6 +35,9 @@ def conv2d(
     out_layout: str | None = None,
     precision: str | None = None,
     accumulate: str = "fp32",
+    in_scale: Any = None,
+    in_shift: Any = None,
+    in_activation: Any = None,
     statistics: str | None = None,
 ) -> Request:
     """As PyTorch's function of this name: `input` is (N, C, ...) or (C, ...), and `weight` (K, C / groups, ...).
@@ -42,12 +46,18 @@ def conv2d(
     `activation(alpha * sum + bias + beta * residual)`, worked out in fp32 and rounded once. Layouts are read from
     the strides unless they are named, and a new result gets the memory format that PyTorch would give it.
 
+    The input first becomes `in_activation(in_scale * input + in_shift)`, with terms of (C,) or (N, C).
     With `statistics`, it returns the result with its mean and variance, for each "channel" or each "sample"'s channel.
     """
     if type(stride) is list or type(padding) is list or type(dilation) is list:
         stride, padding, dilation = hashable([stride, padding, dilation])
-    options = stride, padding, dilation, groups, padding_mode, out_dtype, in_layout, out_layout, accumulate, statistics
-    return request(operation, [input, weight], bias, alpha, residual, beta, activation, out, options, precision)
+    if in_activation is not None:
+        in_activation = activations.traced(in_activation) if callable(in_activation) else hashable(in_activation)
+    terms = () if in_scale is in_shift is None else (("in_scale", in_scale), ("in_shift", in_shift))
+    options: tuple[Any, ...] = stride, padding, dilation, groups, padding_mode
+    options += out_dtype, in_layout, out_layout, accumulate, in_activation, statistics
+    arrays = [input, weight]
+    return request(operation, arrays, bias, alpha, residual, beta, activation, out, options, precision, None, terms)
 
 
 conv1d, conv3d = in_rank(1, conv2d), in_rank(3, conv2d)
@@ -79,7 +89,8 @@ def conv_transpose2d(
 ) -> Request:
     """As PyTorch's function of this name: `input` is (N, C, ...) or (C, ...), and `weight` (C, K / groups, ...).
 
-    `padding` may also be a (before, after) pair for each dimension. The keywords are those of `conv2d`.
+    `padding` may also be a (before, after) pair for each dimension. The keywords are `conv2d`'s, but for the
+    prologue and the statistics.
     """
     options = hashable(stride), hashable(padding), hashable(output_padding), groups, hashable(dilation)
     rest = out_dtype, in_layout, out_layout, accumulate

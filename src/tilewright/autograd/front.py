@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tilewright.autograd import derivatives, flops, operators, statistics
+from tilewright.autograd import derivatives, flops, operators, prologue, statistics
 from tilewright.ops.describe import OPERATIONS, checks
 from tilewright.ops.execute import call
 from tilewright.ops.execute.dispatch import dispatch
@@ -115,6 +115,10 @@ def _check_differentiable(name: str, tensor: Any) -> None:
         raise NotImplementedError(f"a gradient is needed, but there is none where {name} is {tensor.dtype}")
 
 
+def _needs_gradient(request: Request) -> bool:
+    return torch.is_grad_enabled() and any(array.requires_grad for array in request[2])
+
+
 def _with_statistics(op_call: OpCall, tensors: Tensors, out: Any, traced: bool) -> tuple[Any, ...]:
     """The operators have only one result, so where PyTorch must see them it works out the statistics itself."""
     bare = op_call.with_options(statistics=None)
@@ -129,10 +133,15 @@ def _with_statistics(op_call: OpCall, tensors: Tensors, out: Any, traced: bool) 
 
 
 def _perform(request: Request, traced: bool) -> Any:
+    if prologue.is_in(request):
+        is_watched = traced or is_transformed() or torch._C._is_any_autocast_enabled() or _needs_gradient(request)
+        if not is_watched:
+            return call.execute(*request)
+        request = prologue.applied(request)
     (op_call, tensors, out), transformed = OpCall.of(request), is_transformed()
     if op_call.options.get("statistics") is not None:
         return _with_statistics(op_call, tensors, out, traced)
-    needs_gradient = torch.is_grad_enabled() and any(array.requires_grad for array in request[2])
+    needs_gradient = _needs_gradient(request)
 
     if out is not None:
         if needs_gradient or transformed:

@@ -16,7 +16,6 @@ from tilewright.autograd.derivatives import activate
 from tilewright.ops.describe.norm import NormOptions, describe_norm
 from tilewright.ops.execute.norm_call import execute_norm, numbers_named
 from tilewright.problem import activations
-from tilewright.problem.activations import Activation
 from tilewright.problem.derivative import derivative
 from tilewright.problem.norm import Norm
 from tilewright.runtime import dlpack
@@ -104,9 +103,7 @@ def _backward(context: Any, gradients: Sequence[Any]) -> tuple[Any, ...]:
     if torch.is_grad_enabled() or 0 in gradient.shape:
         found = _differentiable_gradients(context, tensors, gradient)
     else:
-        slope = activation and derivative(
-            activation if isinstance(activation, Activation) else activations.named(activation)
-        )
+        slope = derivative(forward) if (forward := activations.resolved(activation)) else None
         options = context.options._replace(activation=slope, out_dtype=None)
         found = NORM_BACKWARD(*tensors, mean, rstd, gradient, as_text(options))
     found = [*found[:3], found[3] if tensors[3] is not None else gradient]

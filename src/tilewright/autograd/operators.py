@@ -52,7 +52,9 @@ def as_text(names: Sequence[str], values: Iterable[Any]) -> str:
 
 def arguments(op_call: OpCall, tensors: Tensors) -> Tensors:
     options: dict[str, Any] = op_call.options | {"activation": op_call.activation, "precision": op_call.precision}
-    size, _ = options.pop("size", ()), options.pop("statistics", None)
+    size = options.pop("size", ())
+    # PyTorch has done the work of these by itself.
+    options = {name: each for name, each in options.items() if name not in ("in_activation", "statistics")}
     text = as_text(list(options), options.values())
     return *tensors, *_constant([op_call.alpha, op_call.beta]), list(size), text, op_call.shift
 

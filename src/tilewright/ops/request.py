@@ -22,6 +22,7 @@ DEFAULTS = {
     "in_layout": None,
     "out_layout": None,
     "accumulate": "fp32",
+    "in_activation": None,
     "statistics": None,
 }
 
@@ -57,8 +58,14 @@ def request(
     options: tuple[Any, ...],
     precision: str | None,
     shift: Any = None,
+    first_terms: Sequence[tuple[str, Any]] = (),
 ) -> Request:
+    """`first_terms` are the prologue's arrays, by name."""
     names: tuple[str, ...] = operation.names
+    for name, term in first_terms:
+        if term is not None:
+            names += (name,)
+            arrays.append(term)
     scales = []
     if bias is not None:
         names += ("bias",)

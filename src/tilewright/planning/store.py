@@ -53,6 +53,7 @@ def _subject(given: AnyProblem, chip: Chip) -> dict[str, Any]:
         "fp16_sums": problem.allows_fp16_sums,
         "flipped": problem.flipped,
         "upsampling": problem.upsampling,
+        "prologue": problem.prologue and problem.prologue.tuning_key(),
         "rows": problem.weight.rows,
         "interleaved": problem.interleaving and problem.interleaving.phases,
         "gradient_of": isinstance(given, WeightGradient) and _subject(given.layer, chip),

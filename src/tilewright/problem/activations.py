@@ -208,3 +208,8 @@ def named(given: Any) -> Activation:
     if len(parameters) > most or not all(isinstance(each, numbers.Real) for each in parameters):
         raise ValueError(f"activation {name!r} takes up to {most} numbers as parameters, but got {given!r}")
     return traced(NAMED[name], *parameters)
+
+
+def resolved(given: Any) -> Activation | None:
+    """From what a call has: nothing, a function that has been traced, or a name."""
+    return given if given is None or isinstance(given, Activation) else named(given)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tilewright.problem.epilogue import NO_EPILOGUE, EpilogueSpec
+from tilewright.problem.prologue import PrologueSpec
 from tilewright.problem.tensor import Ints, Tensor, ceil_div, hashed_once
 
 
@@ -50,6 +51,7 @@ class Problem:
     convolution, so its zeros are no terms of the sums. With an `upsampling`, the inputs lie so many places apart
     along each axis. The padding counts those places, and the empty ones between are no terms either.
 
+    The input first goes through any `prologue`.
     The output is what the `epilogue` makes of the sums, and zero in any channels that it has beyond K.
     """
 
@@ -71,11 +73,13 @@ class Problem:
     structural_padding: bool = False
     upsampling: Ints = ()
     fallback: Fallback | None = None
+    prologue: PrologueSpec | None = None
 
     @property
     def operands(self) -> tuple[Tensor, ...]:
         """In the order that a call passes them: the numbers come first, and the output last."""
-        return *self.epilogue.numbers, self.input, self.weight, *self.epilogue.arrays, self.output
+        terms = self.prologue.terms.values() if self.prologue else ()
+        return *self.epilogue.numbers, self.input, self.weight, *terms, *self.epilogue.arrays, self.output
 
     @property
     def residual(self) -> Tensor | None:

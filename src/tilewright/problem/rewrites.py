@@ -88,7 +88,7 @@ def simplified(problem: AnyProblem) -> AnyProblem:
     """A matrix product wherever the problem is one and is not depthwise, with as few batch axes as will do."""
     if isinstance(problem, WeightGradient):
         return _whole_window_as_pointwise(problem)
-    if problem.interleaving:
+    if problem.interleaving or problem.prologue:
         return problem
     if problem.rank == 0:
         return _with_fewer_batch_axes(problem)
@@ -157,6 +157,17 @@ def split_wgrad(problem: WeightGradient, splits: int) -> WeightGradient:
 @lru_cache(maxsize=64)
 def without_moments(problem: Problem) -> Problem:
     return replace(problem, epilogue=problem.epilogue._replace(moments=None)) if problem.epilogue.moments else problem
+
+
+@lru_cache(maxsize=64)
+def after_prologue(problem: Problem) -> Problem:
+    """What is left once a pass has applied the prologue, into a dense copy that keeps the channels last or first."""
+    if not (input := problem.input).size:
+        return replace(problem, prologue=None)
+    order = channels_last if input.shape[1] > 1 and input.strides[1] == 1 else row_major
+    return replace(
+        problem, input=Tensor.dense("prepared_input", input.dtype, input.shape, order(len(input.shape))), prologue=None
+    )
 
 
 def at_full_precision(problem: AnyProblem) -> AnyProblem:

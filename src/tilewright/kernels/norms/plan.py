@@ -26,16 +26,16 @@ def _dense(tensor: Tensor, *shape: int, offset: int = 0) -> Tensor:
     return replace(Tensor.dense(tensor.name, tensor.dtype, shape, row_major(len(shape))), offset=tensor.offset + offset)
 
 
-def _by_element(terms: Tensor) -> Tensor:
+def by_element(terms: Tensor) -> Tensor:
     """Terms are read one at a time, so their alignment need not be compiled in."""
     return replace(terms, alignment_bytes=terms.itemsize)
 
 
 def _as_row(vector: Tensor) -> Tensor:
-    return _by_element(vector.with_axes((1, 0), *vector.axes))
+    return by_element(vector.with_axes((1, 0), *vector.axes))
 
 
-def _walking(kernel: Any, layout: Layout, grid: Grid, images: dict[str, Tensor], chip: Chip, **others: Any) -> Launch:
+def walking(kernel: Any, layout: Layout, grid: Grid, images: dict[str, Tensor], chip: Chip, **others: Any) -> Launch:
     views = {name: layout.view(each) for name, each in images.items()}
     return launch_of(kernel, chip, kind=layout.kind, **grid._asdict(), **views, **others)
 
@@ -46,7 +46,7 @@ def by_group(parts: Tensor, groups: int) -> Tensor:
 
 
 def summing_moments(layout: Layout, input: Tensor, parts: Tensor, chip: Chip) -> Launch:
-    return _walking(forward.norm_moments, layout, layout.summing, {"input": input}, chip, parts=parts)
+    return walking(forward.norm_moments, layout, layout.summing, {"input": input}, chip, parts=parts)
 
 
 def merging(kernel: Any, parts: Tensor, chip: Chip, **others: Tensor) -> Launch:
@@ -83,7 +83,7 @@ class NormPlan:
     @property
     def _pair(self) -> list[Tensor]:
         offsets = self._parts.size, self._parts.size + self._groups
-        return [_by_element(_dense(self._parts, self._groups, offset=each)) for each in offsets]
+        return [by_element(_dense(self._parts, self._groups, offset=each)) for each in offsets]
 
     @property
     def _saves_rounded(self) -> bool:
@@ -106,7 +106,7 @@ class NormPlan:
         return self.problem.inputs, [*self.problem.results, *self.workspace]
 
     def _by_set(self, values: Tensor) -> Tensor:
-        return _by_element(_dense(values, self.problem.sets, self.problem.groups))
+        return by_element(_dense(values, self.problem.sets, self.problem.groups))
 
     def _terms(self, statistics: dict[str, Tensor]) -> dict[str, Tensor]:
         """The `Operands` of terms.py, with this mean and rstd unless the norm is frozen."""
@@ -118,7 +118,7 @@ class NormPlan:
 
     def _forward(self) -> Iterator[Launch]:
         problem, layout, chip = self.problem, self._layout, self.chip
-        results = {name: _by_element(_dense(each, self._groups)) for name, each in self._named("mean", "rstd").items()}
+        results = {name: by_element(_dense(each, self._groups)) for name, each in self._named("mean", "rstd").items()}
         saved = {f"saved_{name}": each for name, each in results.items()}
         if not problem.is_frozen:
             if self._saves_rounded:
@@ -126,11 +126,11 @@ class NormPlan:
             if not (parts := problem.tensors.get("moments")):
                 yield summing_moments(layout, problem.input, parts := self._parts, chip)
             running = self._named("eps", "momentum", *RUNNING, *(f"new_{name}" for name in RUNNING))
-            others = {name: _by_element(each) for name, each in running.items()} | results
+            others = {name: by_element(each) for name, each in running.items()} | results
             yield merging(forward.norm_statistics, by_group(parts, self._groups), chip, **others)
         others = self._terms(results) | (saved if problem.is_frozen else {})
         images = self._named("input", "output", "residual")
-        yield _walking(
+        yield walking(
             forward.normalise, layout, layout.streaming, images, chip, activation=problem.activation, **others
         )
 
@@ -142,9 +142,9 @@ class NormPlan:
             self.chip,
             is_long=each_parts * max(sets, channels // groups) > MOST_WARP_PARTS,
             parts=_dense(self._parts, sets, channels, each_parts, backward.SUMS),
-            group_sums=_by_element(_dense(self._pair[0], backward.SUMS, sets, groups)),
+            group_sums=by_element(_dense(self._pair[0], backward.SUMS, sets, groups)),
             **{name: _as_row(each) for name, each in self._named("weight").items()},
-            **{name: _by_element(each) for name, each in self._named("weight_gradient", "bias_gradient").items()},
+            **{name: by_element(each) for name, each in self._named("weight_gradient", "bias_gradient").items()},
         )
 
     def _backward(self) -> Iterator[Launch]:
@@ -152,7 +152,7 @@ class NormPlan:
         others = self._terms(problem.tensors) | {"derivative": problem.activation}
         if self._needs_scratch:
             images = self._named("input", "gradient", "residual", "residual_gradient")
-            yield _walking(backward.norm_sums, layout, layout.summing, images, chip, parts=self._parts, **others)
+            yield walking(backward.norm_sums, layout, layout.summing, images, chip, parts=self._parts, **others)
             yield self._merging_sums()
         images = self._named("input", "gradient", "input_gradient")
         if stored := problem.tensors.get("residual_gradient"):
@@ -160,7 +160,7 @@ class NormPlan:
         if not problem.is_frozen:
             others |= zip(("plain_sums", "weighted_sums"), map(self._by_set, self._pair), strict=True)
         if "input_gradient" in images:
-            yield _walking(backward.norm_input_gradient, layout, layout.streaming, images, chip, **others)
+            yield walking(backward.norm_input_gradient, layout, layout.streaming, images, chip, **others)
 
     @cached_property
     def launches(self) -> list[Launch]:

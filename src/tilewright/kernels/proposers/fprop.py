@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -12,9 +12,9 @@ from tilewright.kernels.core.algorithm import Algorithm, Unsuitable, in_any_way
 from tilewright.kernels.core.plan import Plan, Step
 from tilewright.kernels.passes import repack, skipped_rows, sum_parts
 from tilewright.kernels.passes.repack import MAX_GROWTH_BYTES, Packing, first_packing, packed
-from tilewright.kernels.proposers import statistics
+from tilewright.kernels.proposers import prologue, statistics
 from tilewright.problem import Fallback, Problem
-from tilewright.problem.rewrites import split_k, without_moments
+from tilewright.problem.rewrites import after_prologue, simplified, split_k, without_moments
 from tilewright.targets import Chip
 from tilewright.tiles.epilogue.moments import Slots
 
@@ -72,6 +72,16 @@ class Fprop:
     def plans(self, algorithm: Algorithm, problem: Problem, chip: Chip) -> list[Plan]:
         if problem.upsampling and not self.takes_upsampled:
             raise Unsuitable("it takes a transposed layer only a phase at a time")
+        if problem.prologue:
+            first, rest = (
+                [prologue.step(problem, chip)] if problem.input.size else [],
+                simplified(after_prologue(problem)),
+            )
+            assert isinstance(rest, Problem)
+            return [
+                replace(plan, problem=problem, steps=[*first, *plan.steps])
+                for plan in self.plans(algorithm, rest, chip)
+            ]
         counts, most_bytes = _packed_group_counts(problem), problem.weight.bytes + MAX_GROWTH_BYTES
         plans = in_any_way([partial(self._whole_and_split, algorithm, problem, count, chip) for count in counts])
         return [plan for plan in plans if plan.main.problem.weight.bytes <= most_bytes]

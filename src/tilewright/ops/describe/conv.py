@@ -3,30 +3,12 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from tilewright.kernels.norms.layout import MOST_EXTENT, as_planes
-from tilewright.ops.describe import checks, epilogue, images, window
+from tilewright.ops.describe import checks, epilogue, fusions, images, window
 from tilewright.ops.operation import RANKS, Described, Operation, OpKind
-from tilewright.problem import Problem, Tensor, row_major
-from tilewright.problem.norm import MOMENTS
-
-
-def _with_moments(problem: Problem, statistics: Any) -> Problem:
-    checks.one_of("statistics", statistics, (None, "channel", "sample"))
-    output = problem.output
-    checks.dtype("an output with statistics", output.dtype, checks.FLOATS)
-    if output.block or as_planes(output) is None or math.prod(output.shape[2:]) >= MOST_EXTENT:
-        wanted = f"fewer than {MOST_EXTENT} evenly spaced pixels, and no blocks of channels"
-        raise ValueError(f"statistics need {wanted}, but the output is {output.shape} with strides {output.strides}")
-    if 0 in output.shape:
-        raise ValueError(f"an empty output, of shape {output.shape}, has no statistics")
-    shape = problem.samples if statistics == "sample" else 1, problem.filters, MOMENTS
-    return replace(
-        problem, epilogue=problem.epilogue._replace(moments=Tensor.dense("moments", "float32", shape, row_major(3)))
-    )
+from tilewright.problem import Problem, Tensor
 
 
 def _describe(
@@ -42,6 +24,7 @@ def _describe(
     in_layout: Any,
     out_layout: Any,
     accumulate: Any,
+    in_activation: Any,
     statistics: Any,
     precision: Any,
 ) -> Described:
@@ -59,8 +42,8 @@ def _describe(
 
     shape = weight.shape[0], *sizes
     problem, result = images.described(bare, given, shape, tensors, activation, out_dtype, out_layout)
-    return problem if statistics is None else _with_moments(problem, statistics), result
+    return fusions.with_moments(fusions.with_prologue(problem, tensors, in_activation), statistics), result
 
 
-_OPTIONS = *window.OPTIONS, *epilogue.OPTIONS, "statistics"
+_OPTIONS = *window.OPTIONS, *epilogue.OPTIONS, "in_activation", "statistics"
 OPERATIONS = [Operation(OpKind.FPROP, rank, ("input", "weight"), _OPTIONS, partial(_describe, rank)) for rank in RANKS]

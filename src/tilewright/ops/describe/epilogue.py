@@ -83,8 +83,7 @@ def complete(
             raise ValueError(f"out must have shape {result.shape}, not {out.shape}")
         result = replace(out, name=result.name)
     problem = bare(result)
-    if not (activation is None or isinstance(activation, Activation)):
-        activation = activations.named(activation)
+    activation = activations.resolved(activation)
     _check_types(tensors, problem.input, result, activation)
     shift, bias = tensors.get("shift"), tensors.get("bias")
     for term in (shift, bias):

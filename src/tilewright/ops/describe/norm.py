@@ -10,7 +10,6 @@ from tilewright.kernels.norms.layout import MOST_EXTENT
 from tilewright.ops.describe import checks
 from tilewright.ops.describe.images import suggests_channels_last
 from tilewright.problem import Tensor, activations, channels_last, row_major
-from tilewright.problem.activations import Activation
 from tilewright.problem.norm import RUNNING, Norm
 
 
@@ -69,7 +68,6 @@ def _backward_results(tensors: Mapping[str, Tensor]) -> list[Tensor]:
 def describe_norm(options: NormOptions, tensors: Mapping[str, Tensor]) -> Norm:
     """The tensors are those that `Norm` calls its inputs, with the numbers first."""
     _check(options.groups, tensors)
-    is_traced = options.activation is None or isinstance(options.activation, Activation)
-    activation = options.activation if is_traced else activations.named(options.activation)
+    activation = activations.resolved(options.activation)
     results = _backward_results(tensors) if "gradient" in tensors else _forward_results(options, tensors)
     return Norm(options.groups, options.across_samples, activation, tuple(tensors.values()), tuple(results))

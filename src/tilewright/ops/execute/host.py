@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from tilewright.lang.types import converted, element_type
 from tilewright.problem import AnyProblem, Axis, Interleaving, Ints, Problem, Tensor, WeightGradient, ceil_div
+from tilewright.problem.prologue import PrologueSpec
 from tilewright.tiles.core.spec import IEEE_PROMOTION_TERMS
 
 TILE_ELEMENTS = 1 << 20
@@ -145,9 +146,20 @@ def _taps(problem: Problem, weight: NDArray[Any]) -> Iterator[tuple[Ints, slice,
         yield tap, filters, weight[index]
 
 
+@np.errstate(all="ignore")
+def _through_prologue(prologue: PrologueSpec, input: NDArray[Any], terms: Mapping[str, Any]) -> NDArray[Any]:
+    value = input.astype(np.float64)
+    for name, each in prologue.terms.items():
+        term = np.expand_dims(terms[each.name].astype(np.float64), tuple(range(1, input.ndim - 2)))
+        value = value * term if name == "scale" else value + term
+    value = prologue.activation.follow(value, partial(getattr, np), float) if prologue.activation else value
+    return np.broadcast_to(value, input.shape).astype(input.dtype)
+
+
 def _convolve(problem: Problem, operands: Sequence[Any]) -> None:
     terms = {tensor.name: _operand(tensor, given) for tensor, given in zip(problem.operands, operands, strict=True)}
     input, output, weight = terms[problem.input.name], terms["output"], terms[problem.weight.name]
+    input = _through_prologue(problem.prologue, input, terms) if problem.prologue else input
     weight, batch_axes = _channels(weight, problem.channels), len(problem.output.batch)
     # float64 holds sums of int8 products exactly, and unlike the integers it has a fast product.
     sum_type = np.float64 if problem.input.dtype == "int8" else np.float32
