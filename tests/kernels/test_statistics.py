@@ -64,6 +64,19 @@ def test_a_mean_far_above_the_spread(kernels, dtype, kernel):
     assert (mean / variance.sqrt()).median() > 2000
 
 
+@pytest.mark.parametrize("statistics", ["channel", "sample"])
+def test_with_out(kernels, statistics):
+    x, w, bias = kernels.layer(2, 8, 5, 6, 8, 1, 1)
+    expected = tw.conv2d(x, w, bias, residual=x, statistics=statistics)[0]
+    out = x.clone()
+    y, mean, variance = tw.conv2d(x, w, bias, residual=out, out=out, statistics=statistics)
+    assert y is out
+    assert torch.equal(out, expected)
+    assert_statistics_of(out, statistics, mean, variance)
+    with pytest.raises(ValueError, match="out overlaps input"):
+        tw.conv2d(x, w, bias, out=x, statistics=statistics)
+
+
 def test_no_other_tiles_stand_in_for_a_plan_with_statistics():
     """They would give the same output, but cut up the statistics' sums otherwise."""
     x, w, _ = Place("host").layer(2, 64, 20, 20, 64, 3, 3)

@@ -8,8 +8,7 @@ from typing import Any
 from tilewright.api.public import in_rank, public
 from tilewright.ops.describe.window import Padding, Sizes
 from tilewright.ops.operation import Operation, OpKind
-from tilewright.ops.request import Request, hashable, request
-from tilewright.problem import activations
+from tilewright.ops.request import Request, hashable, hashable_activation, request
 
 
 @public(OpKind.FPROP, rank=2)
@@ -52,7 +51,7 @@ def conv2d(
     if type(stride) is list or type(padding) is list or type(dilation) is list:
         stride, padding, dilation = hashable([stride, padding, dilation])
     if in_activation is not None:
-        in_activation = activations.traced(in_activation) if callable(in_activation) else hashable(in_activation)
+        in_activation = hashable_activation(in_activation)
     terms = () if in_scale is in_shift is None else (("in_scale", in_scale), ("in_shift", in_shift))
     options: tuple[Any, ...] = stride, padding, dilation, groups, padding_mode
     options += out_dtype, in_layout, out_layout, accumulate, in_activation, statistics

@@ -9,8 +9,7 @@ from tilewright.ops.describe import checks
 from tilewright.ops.describe.norm import NormOptions
 from tilewright.ops.execute.dispatch import concerns_pytorch
 from tilewright.ops.execute.norm_call import execute_norm
-from tilewright.ops.request import hashable
-from tilewright.problem import activations
+from tilewright.ops.request import hashable_activation
 
 
 def group_norm(
@@ -30,7 +29,7 @@ def group_norm(
     """
     if type(eps) is not float and not isinstance(eps, Real):
         raise TypeError(f"eps must be a number, not {eps!r}")
-    activation = activations.traced(activation) if callable(activation) else hashable(activation)
+    activation = hashable_activation(activation)
     options = NormOptions(checks.integer("num_groups", num_groups, least=1), activation=activation)
     arrays = {"input": input, "weight": weight, "bias": bias, "residual": residual}
     if concerns_pytorch([each for each in arrays.values() if each is not None] or [input]):

@@ -133,12 +133,10 @@ def _with_statistics(op_call: OpCall, tensors: Tensors, out: Any, traced: bool) 
 
 
 def _perform(request: Request, traced: bool) -> Any:
-    if prologue.is_in(request):
-        is_watched = traced or is_transformed() or torch._C._is_any_autocast_enabled() or _needs_gradient(request)
-        if not is_watched:
-            return call.execute(*request)
-        request = prologue.applied(request)
     (op_call, tensors, out), transformed = OpCall.of(request), is_transformed()
+    if prologue.is_in(request, op_call):
+        is_watched = traced or transformed or torch._C._is_any_autocast_enabled() or _needs_gradient(request)
+        return _perform(prologue.applied(request), traced) if is_watched else call.execute(*request)
     if op_call.options.get("statistics") is not None:
         return _with_statistics(op_call, tensors, out, traced)
     needs_gradient = _needs_gradient(request)

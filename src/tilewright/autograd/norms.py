@@ -56,8 +56,7 @@ def described(operator: Any, arguments: Sequence[Any]) -> Norm:
 
 
 def _compute(operator: Any, *arguments: Any) -> list[Any]:
-    if torch.autograd.forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled():
-        raise NotImplementedError("the operator would drop tangents, so call tilewright's norm untraced")
+    operators.check_no_tangents("norm")
     return execute_norm(*read(operator, arguments))
 
 

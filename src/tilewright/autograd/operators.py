@@ -83,9 +83,13 @@ def cudnn_preferences() -> Preferences:
     return preferences.current.with_tuning if torch._C._get_cudnn_benchmark() else preferences.current
 
 
-def _compute(operation: Operation, *arguments: Any) -> Any:
+def check_no_tangents(name: str) -> None:
     if torch.autograd.forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled():
-        raise NotImplementedError(f"the operator would drop tangents, so call tilewright's {operation.name} untraced")
+        raise NotImplementedError(f"the operator would drop tangents, so call tilewright's {name} untraced")
+
+
+def _compute(operation: Operation, *arguments: Any) -> Any:
+    check_no_tangents(operation.name)
     op_call, tensors = read(operation, arguments)
     return call.execute(*op_call.request(tensors), cudnn_preferences())
 

@@ -12,11 +12,10 @@ from tilewright.ops.request import Request
 from tilewright.problem import activations
 
 
-def is_in(request: Request) -> bool:
+def is_in(request: Request, op_call: OpCall) -> bool:
+    """The terms are among the request's arrays, and the activation is among the options of its `OpCall`."""
     (_, names, *_), *_ = request
-    return (
-        any(name in names for name in PROLOGUE_TERMS) or OpCall.of(request)[0].options.get("in_activation") is not None
-    )
+    return op_call.options.get("in_activation") is not None or any(name in names for name in PROLOGUE_TERMS)
 
 
 def applied(request: Request) -> Request:

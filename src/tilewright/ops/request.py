@@ -37,6 +37,10 @@ def hashable(sizes: Any) -> Any:
     return tuple(map(hashable, sizes)) if isinstance(sizes, list) else sizes
 
 
+def hashable_activation(activation: Any) -> Any:
+    return activations.traced(activation) if callable(activation) else hashable(activation)
+
+
 def _number(name: str, value: Any) -> tuple[tuple[str, str], float]:
     if not isinstance(value, _NUMBER):
         raise TypeError(f"{name} must be a number, not {value!r}")

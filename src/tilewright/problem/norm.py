@@ -11,6 +11,7 @@ from tilewright.problem.tensor import Tensor
 
 # The fp32 values in a record of moments: a count, a mean, M2, and in a finished one the variance.
 MOMENTS = 4
+MEAN, VARIANCE = 1, 3
 
 IMAGES = "input", "output", "residual", "gradient", "input_gradient", "residual_gradient"
 RUNNING = "running_mean", "running_variance"

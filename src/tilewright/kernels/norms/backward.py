@@ -11,13 +11,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright import lang
-from tilewright.kernels.norms.forward import PARTS_IN_FLIGHT
+from tilewright.kernels.norms.forward import PARTS_IN_FLIGHT, start_merging
 from tilewright.kernels.norms.terms import Operands, Terms
-from tilewright.kernels.norms.walks import Walk, block_threads
+from tilewright.kernels.norms.walks import Walk
 from tilewright.lang import Array, Int, Value, Variable, f32
 from tilewright.problem.activations import Activation
 from tilewright.targets import Chip
-from tilewright.targets.capabilities import follow_previous_kernel
 from tilewright.tiles.epilogue.epilogue import activated
 
 SUMS = 2
@@ -81,9 +80,7 @@ def merge_sums(
     There is a block for each channel, and then one for each group of each set. Unless they are long, each is one warp.
     """
     (sets, channels, each_parts, _), groups = parts.shape, group_sums.shape[2]
-    threads = block_threads(chip) if is_long else chip.lanes
-    lang.grid(channels + sets * groups, threads)
-    follow_previous_kernel(chip)
+    threads = start_merging(chip, is_long, channels + sets * groups)
     block, leads = lang.block_index(), lang.thread_index() == 0
 
     with lang.when(block < channels):

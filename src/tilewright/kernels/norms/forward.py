@@ -8,7 +8,7 @@ from typing import Any
 from tilewright import lang
 from tilewright.kernels.norms.terms import Operands, Terms
 from tilewright.kernels.norms.walks import Walk, block_threads
-from tilewright.lang import Array, Value, Variable, f32
+from tilewright.lang import Array, Int, Value, Variable, f32
 from tilewright.problem.activations import Activation
 from tilewright.problem.norm import MOMENTS
 from tilewright.targets import Chip
@@ -39,7 +39,10 @@ def norm_moments(chip: Chip, kind: type[Walk], splits: Value, width: Value, inpu
 
 
 def _merged(parts: Array, threads: int) -> Moments:
-    """The moments of this block's group: each thread's parts by Chan's formula, and then all the threads'."""
+    """The moments of this block's group of `parts`, which is (groups, parts, moments).
+
+    Each thread merges its own parts by Chan's formula, and then the block merges its threads'.
+    """
     count, mean, m2 = kept = [Variable(name, 0.0) for name in Moments._fields]
     for first in lang.loop(0, parts.shape[1], threads * PARTS_IN_FLIGHT):
         indices = [first + lang.thread_index() + each * threads for each in range(PARTS_IN_FLIGHT)]
@@ -53,16 +56,16 @@ def _merged(parts: Array, threads: int) -> Moments:
     return Moments.about(pivot, total, lang.block_sum(distances), lang.block_sum(m2 + distances * (mean - pivot)))
 
 
-def _start_merging(chip: Chip, is_long: bool, parts: Array) -> int:
-    """A block for each group of `parts`, which is (groups, parts, moments). Unless that `is_long`, it is one warp."""
+def start_merging(chip: Chip, is_long: bool, blocks: Int) -> int:
+    """Sets a merging kernel's grid, and gives a block's threads: one warp, unless the merge `is_long`."""
     threads = block_threads(chip) if is_long else chip.lanes
-    lang.grid(parts.shape[0], threads)
+    lang.grid(blocks, threads)
     follow_previous_kernel(chip)
     return threads
 
 
 def merge_moments(chip: Chip, is_long: bool, parts: Array, moments: Array) -> None:
-    count, mean, m2 = _merged(parts, _start_merging(chip, is_long, parts))
+    count, mean, m2 = _merged(parts, start_merging(chip, is_long, parts.shape[0]))
     moments.store_vector((lang.block_index(), 0), [count, mean, m2, m2 / count], lang.thread_index() == 0)
 
 
@@ -71,7 +74,7 @@ def norm_statistics(
 ) -> None:
     """The `arrays` have a value for each group: mean and rstd; copies of those in another type, as saved_mean and
     saved_rstd; and running_mean and running_variance, with where their new values go."""
-    threads = _start_merging(chip, is_long, parts)
+    threads = start_merging(chip, is_long, parts.shape[0])
     group, leads = lang.block_index(), lang.thread_index() == 0
     running = {name: each.load(group, leads).to(f32) for name, each in arrays.items() if name.startswith("running")}
     count, mean, m2 = _merged(parts, threads)
@@ -111,8 +114,8 @@ def normalise(
 ) -> None:
     """One pass of `activation(scale * input + shift + residual)`."""
     walk = kind(chip, input, splits, width, from_end=False)
-    terms = Terms(walk, Operands(**operands))
+    terms = Terms(walk, given := Operands(**operands))
     for place, (values, residuals) in walk.vectors(input, residual):
         walk.store(output, place, [activated(activation, each) for each in terms.applied(values, residuals)])
     if saved_mean and saved_rstd:
-        _save_running(chip, Operands(**operands), saved_mean, saved_rstd)
+        _save_running(chip, given, saved_mean, saved_rstd)

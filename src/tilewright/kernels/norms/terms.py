@@ -22,6 +22,8 @@ class Operands(NamedTuple):
 
 
 class Terms:
+    """The mean, rstd, scale and shift of a thread's elements, loaded once before its loop over the image."""
+
     def __init__(self, walk: Walk, operands: Operands) -> None:
         mean, rstd, variance, eps, weight, bias = operands
         self.mean = walk.terms(mean)

@@ -17,6 +17,7 @@ from tilewright.planning import preferences
 from tilewright.planning.candidates import candidates
 from tilewright.planning.preferences import Preferences
 from tilewright.problem import AnyProblem, Problem, Tensor, rewrites
+from tilewright.problem.norm import MEAN, VARIANCE
 from tilewright.runtime import dlpack, emulation
 from tilewright.runtime.arrays import ArrayKind, Signature, kind_of
 from tilewright.runtime.engines import GpuEngine, engine_for
@@ -115,15 +116,13 @@ def _filling_out(compute: Compute, kind: ArrayKind, tensors: Sequence[Tensor]) -
     return call
 
 
-def _with_statistics(
-    returning: Callable[[Compute], Call], compute: Compute, kind: ArrayKind, new_moments: Callable[[], Any], sets: Any
-) -> Call:
+def _with_statistics(inner: Call, inputs: int, new_moments: Callable[[], Any], sets: slice | int) -> Call:
+    """The moments are one more array, after so many `inputs` and before the output."""
+
     def call(numbers: Sequence[float], arrays: Arrays) -> Any:
         moments = new_moments()
-        output = returning(lambda operands: compute([*operands[:-1], kind.address(moments), operands[-1]]))(
-            numbers, arrays
-        )
-        return output, moments[sets, :, 1], moments[sets, :, 3]
+        output = inner(numbers, [*arrays[:inputs], moments, *arrays[inputs:]])
+        return output, moments[sets, :, MEAN], moments[sets, :, VARIANCE]
 
     return call
 
@@ -142,17 +141,13 @@ def _prepare(
     kernel_calls = [KernelCall(piece, kind, device, engine, prefs) for piece in pieces] if engine else []
     on_host = (functools.partial(host.compute, rewrites.simplified(piece)) for piece in pieces)
     compute = _in_turn(pieces, [each.compute for each in kernel_calls] or list(on_host))
-    if names[-1] == "out":
-        returning: Callable[[Compute], Call] = functools.partial(
-            _filling_out, kind=kind, tensors=[*described_arrays(names, signatures).values()]
-        )
+    if has_out := names[-1] == "out":
+        call = _filling_out(compute, kind, [*described_arrays(names, signatures).values()])
     else:
-        returning = functools.partial(_returning_new, kind=kind, new_output=kind.allocator(result, device))
+        call = _returning_new(compute, kind, kind.allocator(result, device))
     if moments := problem.epilogue.moments:
         sets = slice(None) if structure[-1] == "sample" else 0
-        call = _with_statistics(returning, compute, kind, kind.allocator(moments, device), sets)
-    else:
-        call = returning(compute)
+        call = _with_statistics(call, len(names) - has_out, kind.allocator(moments, device), sets)
     return Prepared(call, compute, problem, result, kernel_calls)
 
 

@@ -75,6 +75,7 @@ def _prepare(
     signatures: Sequence[Signature], emulated: Chip | None, numbers: Sequence[str], names: Sequence[str], *options: Any
 ) -> Callable[[Sequence[float], list[Any]], list[Any]]:
     (kind, device, *_), tensors = signatures[0], call.described_arrays(names, signatures)
+    # The arguments are checked as they were given, before a copy takes the input's shape.
     describe_norm(NormOptions(*options), tensors | numbers_named(*numbers))
     copiers = []
     for name in (each for each in IMAGES if each in tensors):

@@ -34,7 +34,7 @@ from tilewright.tiles.core.schedule import Tile
 MOMENT_PARTS = "moment_parts"
 MOST_PARTS_BYTES = 16 << 20
 
-# While wgmma keeps shared memory busy, a load from it takes about 100 cycles on an H100, so many start together.
+# While wgmma keeps shared memory busy, a load from it waits long, so many start together.
 ROWS_IN_FLIGHT = 8
 
 _LARGEST = 3e38

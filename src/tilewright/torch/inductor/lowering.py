@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._pytree import tree_map, tree_map_only
 
 from tilewright.autograd.norms import ARGUMENT_NAMES, NORM
+from tilewright.problem.norm import RUNNING
 from tilewright.torch.inductor.handovers import Handover, handovers
 from tilewright.torch.inductor.norm_fusion import NormNode
 from tilewright.torch.inductor.site_ir import (
@@ -103,7 +104,7 @@ def _lower_norm(
 def _update_in_place(norm: NormNode) -> dict[int, int]:
     """Takes over the copies of new running statistics into the graph's inputs. Gives each result's argument."""
     found = {}
-    for index, name in enumerate(("running_mean", "running_variance"), 3) if norm.node.target == NORM else ():
+    for index, name in enumerate(RUNNING, 3) if norm.node.target == NORM else ():
         if (result := norm.result(index)) and len(result.users) == 1:
             (copy,), running = result.users, norm[name]
             is_own = running.op == "placeholder" and set(running.users) == {norm.node, copy}
