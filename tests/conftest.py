@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 from support import Place, forget_calls
 
 from tilewright.cli.gpus import why_no_gpu
+from tilewright.kernels.passes import cost
 from tilewright.runtime.engines import gpu
 from tilewright.targets.nvidia import compiler
 
@@ -84,6 +85,12 @@ def sample(request, hard):
 def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+@pytest.fixture
+def dear_passes(monkeypatch):
+    """Planning then fuses whatever a kernel can, however small the layer."""
+    monkeypatch.setitem(cost.RATES, "sum_parts_launch_us", 1e3)
 
 
 KERNEL_PLACES = ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)]

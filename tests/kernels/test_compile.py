@@ -86,6 +86,22 @@ FORMS = {
         layer(8, 128, 34, 34, 256, 3, 3, statistics="sample")[:40]
         + layer(8, 32, 34, 34, 32, 3, 3, statistics="channel")[:20]
     ),
+    "prologue": lambda: [
+        plan
+        for plan in layer(
+            8,
+            128,
+            34,
+            34,
+            256,
+            3,
+            3,
+            in_scale=torch.ones(128).half(),
+            in_shift=torch.ones(8, 128),
+            in_activation="silu",
+        )
+        if plan.config["prologue_in_loader"]
+    ],
     "int8": lambda: layer(1, 128, 9, 9, 160, 3, 3, dtype=torch.int8, out_dtype=torch.int8, activation="relu"),
     "fp8": lambda: layer(1, 128, 9, 9, 128, 3, 3, dtype=torch.float8_e4m3fn, out_dtype=torch.float16),
     "depthwise": lambda: layer(1, 64, 28, 28, 64, 7, 7, groups=64, padding=3),

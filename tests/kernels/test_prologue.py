@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fusion import check_fused, snake, through_prologue
-from support import Place, assert_close, channels_first
+from support import Place, assert_close, by_kind, channels_first, convolution
 
 import tilewright as tw
 
@@ -29,6 +29,43 @@ def test_it_comes_before_the_padding(anywhere, sizes, first, terms, keywords):
     prologue = {name: anywhere.randn(*shape, dtype=torch.float32) for name, shape in terms.items()}
     prologue["in_activation"] = snake if first else "sigmoid"
     check_fused(anywhere, *(channels_first(x, w) if first else (x, w)), prologue=prologue, **keywords)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "terms", "keywords"),
+    [
+        ((2, 72, 11, 13, 72, 3, 3), {"in_scale": (2, 72), "in_shift": (2, 72)}, {"padding": 1, "statistics": "sample"}),
+        (
+            (1, 24, 3, 5, 9, 16, 3, 2, 3),
+            {"in_shift": (24,)},
+            {"padding": 1, "dilation": (1, 2, 1), "residual": "whole"},
+        ),
+        ((3, 16, 6, 7, 64, 1, 1), {"in_scale": (3, 16)}, {"bias": True}),
+    ],
+)
+def test_in_the_loader(kernels, sizes, terms, keywords, sample):
+    """A sigmoid would make halves of the zeros. A GPU needs more samples for a block to take several tiles."""
+    samples = sizes[0] * (1 if kernels.run else 50)
+    x, w, _ = kernels.layer(samples, *sizes[1:])
+    prologue = {name: kernels.randn(*[samples, shape[-1]][-len(shape) :]) for name, shape in terms.items()}
+    prologue["in_activation"] = "sigmoid"
+    window = {name: each for name, each in keywords.items() if name not in ("residual", "bias")}
+    with tw.force("halo", prologue_in_loader=True):
+        kinds = by_kind(tw.explain(convolution(w), x, w, **prologue, **window))
+    for plan, *_ in sample(kinds[:: len(kinds) // 6 + 1], 1):
+        assert "tw_prologue" not in [each.kernel.name for each in plan.launches]
+        chosen = {name: plan.config[name] for name in ("on_rows", "pingpong", "multicast", "prologue_in_loader")}
+        with tw.force("halo", **chosen):
+            check_fused(kernels, x, w, prologue=prologue, **keywords)
+
+
+def test_the_loader_and_the_pass_give_the_same_bits(kernels):
+    (x, w, _), terms = kernels.layer(1, 16, 5, 6, 64, 3, 3), kernels.randn(2, 16, dtype=torch.float32)
+    results = []
+    for in_loader in (False, True):
+        with tw.force("halo", prologue_in_loader=in_loader, filters=64, pixels=64):
+            results.append(tw.conv2d(x, w, padding=1, in_scale=terms[0], in_shift=terms[1], in_activation="silu"))
+    assert torch.equal(*results)
 
 
 def test_numpy_arrays_with_no_samples_or_no_channels():

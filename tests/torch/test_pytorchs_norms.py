@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from support import TOLERANCES, Place, enabled, ieee_convolutions, ran_on_ours
+from support import TOLERANCES, Place, assert_close, enabled, ieee_convolutions, ran_on_ours
 from torch import nn
 from torch._inductor.utils import run_and_get_code
 from torch.utils.checkpoint import checkpoint
@@ -134,6 +134,31 @@ def test_the_backend_fuses_what_surrounds_a_norm_in_both_passes(place):
     assert sum(each.count for each in tw.report() if "statistics" in each.fused) >= 4
     assert [each.fused for each in tw.report() if each.operation == "conv2d_input"].count(("residual",)) == 1
     assert "native_batch_norm" not in "".join(line for line in forward.splitlines() if "fused" in line)
+
+
+def test_a_convolutions_loader_applies_the_norm_before_it(place, dear_passes):
+    """With frozen weights no gradient needs the normed image, so that holds in training too."""
+    layers = nn.Conv2d(8, 64, 1), nn.GroupNorm(4, 64), nn.SiLU(), nn.Conv2d(64, 64, 3, padding=1)
+    ours = randomised(nn.Sequential(*layers), place).half().requires_grad_(False)
+    compiled = torch.compile(ours, backend="tilewright", dynamic=True)
+    for samples, size in ((3, 6), (2, 9)):
+        x = place.randn(samples, 8, size, 10).requires_grad_()
+        y, exact = compiled(x), copy.deepcopy(ours).double()(x.double())
+        assert_close(y, exact)
+        found, exact = (torch.autograd.grad(each.square().sum(), x)[0] for each in (y, exact))
+        assert (found - exact).norm() <= 3e-3 * exact.norm()
+    assert sum(each.count for each in tw.report() if "prologue" in each.fused) == 2
+
+
+def test_an_input_gradient_gives_a_norm_its_sums(place, dear_passes):
+    layers = nn.Conv2d(8, 128, 1), nn.BatchNorm2d(128), nn.SiLU(), nn.Conv2d(128, 16, 1)
+    ours, x = randomised(nn.Sequential(*layers), place), place.randn(4, 8, 9, 7, dtype=torch.float32)
+    wide, autocast = copy.deepcopy(ours).double(), torch.autocast(place.device, torch.bfloat16)
+    twin, compiled = copy.deepcopy(ours), autocast(torch.compile(ours, backend="tilewright"))
+    results = step(compiled, ours, x), step(autocast(twin), twin, x), step(wide, wide, x.double())
+    for actual, eager, exact in zip(*results, strict=True):
+        assert (actual - exact).double().norm() <= 2 * (eager - exact).double().norm()
+    assert ("norm sums",) in [each.fused for each in tw.report()]
 
 
 class GroupNormAsOnGpu(nn.GroupNorm):

@@ -56,7 +56,7 @@ def conv2d(
     options: tuple[Any, ...] = stride, padding, dilation, groups, padding_mode
     options += out_dtype, in_layout, out_layout, accumulate, in_activation, statistics
     arrays = [input, weight]
-    return request(operation, arrays, bias, alpha, residual, beta, activation, out, options, precision, None, terms)
+    return request(operation, arrays, bias, alpha, residual, beta, activation, out, options, precision, terms)
 
 
 conv1d, conv3d = in_rank(1, conv2d), in_rank(3, conv2d)

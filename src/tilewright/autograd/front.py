@@ -183,8 +183,8 @@ def perform(request: Request) -> Any:
 
 def _save(operation: Operation, ctx: Any, inputs: Tensors, output: Any) -> None:
     op_call, tensors = operators.read(operation, inputs)
-    if op_call.shift is not None:
-        raise NotImplementedError("a gradient is needed, but there is none through shift")
+    if op_call.further or op_call.options["in_activation"]:
+        raise NotImplementedError("a gradient is needed, but there is none through the operator's shift or prologue")
     ctx.save_for_backward(*derivatives.save(ctx, op_call, tensors, output))
 
 

@@ -44,7 +44,7 @@ def read(operator: Any, arguments: Sequence[Any]) -> tuple[NormOptions, dict[str
     given = {name: each for name, each in zip(ARGUMENT_NAMES[operator], arguments, strict=True) if each is not None}
     options = operators.from_text(given.pop("options"))
     numbers = {name: given.pop(name) for name in _NUMBERS if name in given}
-    return NormOptions(*map(options.__getitem__, NormOptions._fields)), numbers, given
+    return NormOptions(**{name: options[name] for name in NormOptions._fields if name in options}), numbers, given
 
 
 def described(operator: Any, arguments: Sequence[Any]) -> Norm:

@@ -17,13 +17,14 @@ from tilewright.ops.describe import OPERATIONS, checks
 from tilewright.ops.execute import call
 from tilewright.ops.op_call import OpCall, Tensors
 from tilewright.ops.operation import Operation
-from tilewright.ops.request import DEFAULTS, hashable
+from tilewright.ops.request import DEFAULTS, FURTHER, hashable
 from tilewright.planning import preferences
 from tilewright.planning.preferences import Preferences
 from tilewright.problem.activations import Activation
 
 _TENSORS = "Tensor first, Tensor second, Tensor? bias, Tensor? scales, Tensor? residual"
-_SCHEMA = f"({_TENSORS}, Scalar alpha, Scalar beta, SymInt[] size, str options, Tensor? shift=None) -> Tensor"
+_FURTHER = ", ".join(f"Tensor? {name}=None" for name in FURTHER)
+_SCHEMA = f"({_TENSORS}, Scalar alpha, Scalar beta, SymInt[] size, str options, {_FURTHER}) -> Tensor"
 
 library = torch.library.Library("tilewright", "DEF")
 
@@ -53,29 +54,30 @@ def as_text(names: Sequence[str], values: Iterable[Any]) -> str:
 def arguments(op_call: OpCall, tensors: Tensors) -> Tensors:
     options: dict[str, Any] = op_call.options | {"activation": op_call.activation, "precision": op_call.precision}
     size = options.pop("size", ())
-    # PyTorch has done the work of these by itself.
-    options = {name: each for name, each in options.items() if name not in ("in_activation", "statistics")}
+    options = {name: each for name, each in options.items() if each or name not in ("in_activation", "statistics")}
     text = as_text(list(options), options.values())
-    return *tensors, *_constant([op_call.alpha, op_call.beta]), list(size), text, op_call.shift
+    return *tensors, *_constant([op_call.alpha, op_call.beta]), list(size), text, *map(op_call.further.get, FURTHER)
 
 
 def run(op_call: OpCall, tensors: Tensors) -> Any:
     return getattr(torch.ops.tilewright, op_call.operation.name)(*arguments(op_call, tensors))
 
 
+def _option(value: Any) -> Any:
+    return Activation(hashable(value["steps"]), value["result"]) if isinstance(value, dict) else hashable(value)
+
+
 @lru_cache(maxsize=1024)
 def from_text(text: str) -> dict[str, Any]:
-    options = DEFAULTS | {name: hashable(value) for name, value in json.loads(text).items()}
-    if isinstance(activation := options["activation"], dict):
-        options["activation"] = Activation(hashable(activation["steps"]), activation["result"])
-    return options
+    return DEFAULTS | {name: _option(value) for name, value in json.loads(text).items()}
 
 
 def read(operation: Operation, arguments: Tensors) -> tuple[OpCall, Tensors]:
-    # PyTorch leaves out a last argument that is at its default.
-    tensors, (alpha, beta, size, text, *shift) = arguments[:5], arguments[5:]
+    # PyTorch leaves out the last arguments if they are at their defaults.
+    tensors, (alpha, beta, size, text, *rest) = arguments[:5], arguments[5:]
     options: dict[str, Any] = from_text(text) | {"size": tuple(size)}
-    return OpCall(operation, options, options["activation"], alpha, beta, options["precision"], *shift), tensors
+    further = {name: each for name, each in zip(FURTHER, rest, strict=False) if each is not None}
+    return OpCall(operation, options, options["activation"], alpha, beta, options["precision"], further), tensors
 
 
 def cudnn_preferences() -> Preferences:

@@ -35,4 +35,4 @@ def applied(request: Request) -> Request:
             value = value * shaped if name == "in_scale" else value + shaped
     value = (value if activation is None else activate(activation, value)).to(input.dtype)
     first = layouts.to_layout(value, layout) if layout else value
-    return op_call.with_options(in_activation=None).request([first, *others], out)
+    return op_call._replace(further={}).with_options(in_activation=None).request([first, *others], out)

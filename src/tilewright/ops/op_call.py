@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tilewright.ops.execute import call
 from tilewright.ops.operation import Described, Operation
-from tilewright.ops.request import Request, request
+from tilewright.ops.request import FURTHER, Request, request
 from tilewright.runtime import dlpack
 
 # The two operands, and then the bias, the array alpha and the residual, each of which may be None or left off.
@@ -23,8 +23,8 @@ class OpCall(NamedTuple):
     alpha: float = 1.0
     beta: float = 1.0
     precision: str | None = None
-    # A tensor that is added to each filter's sums before alpha scales them. Only the backend has one, past autograd.
-    shift: Any = None
+    # Those of `FURTHER` that it has, by name. Autograd knows nothing of them.
+    further: Mapping[str, Any] = {}
 
     @classmethod
     def of(cls, request: Request) -> tuple[OpCall, Tensors, Any]:
@@ -33,14 +33,16 @@ class OpCall(NamedTuple):
         given = dict(zip(names, arrays, strict=True))
         scales = {kind[0]: each for kind, each in zip(kinds, numbers, strict=True)}
         named = dict(zip(operation.options, options, strict=True))
-        op_call = cls(operation, named, activation, precision=precision, shift=given.get("shift"), **scales)
+        further = {name: given[name] for name in FURTHER if name in given}
+        op_call = cls(operation, named, activation, precision=precision, further=further, **scales)
         return op_call, [given.get(name) for name in (*operation.names, "bias", "alpha", "residual")], given.get("out")
 
     def request(self, tensors: Tensors, out: Any = None) -> Request:
         first, second, bias, alpha, residual = [*tensors, None, None, None][:5]
         epilogue = bias, self.alpha if alpha is None else alpha, residual, self.beta, self.activation, out
         options = tuple(map(self.options.__getitem__, self.operation.options))
-        return request(self.operation, [first, second], *epilogue, options, self.precision, self.shift)
+        further = [(name, self.further[name]) for name in FURTHER if name in self.further] if self.further else ()
+        return request(self.operation, [first, second], *epilogue, options, self.precision, further)
 
     def describe(self, tensors: Tensors) -> Described:
         """The tensors need no memory."""

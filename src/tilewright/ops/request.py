@@ -26,6 +26,9 @@ DEFAULTS = {
     "statistics": None,
 }
 
+# The arrays that few calls have. Only the backend gives a norm's, or a `shift`, which is added to sums before alpha.
+FURTHER = "shift", "in_scale", "in_shift", "norm_mean", "norm_rstd", "norm_weight", "norm_bias"
+
 # The operation; the names of the arrays; the names and types of the numbers; and the activation with all other options.
 Structure = tuple[Any, ...]
 
@@ -61,15 +64,10 @@ def request(
     out: Any,
     options: tuple[Any, ...],
     precision: str | None,
-    shift: Any = None,
-    first_terms: Sequence[tuple[str, Any]] = (),
+    further: Sequence[tuple[str, Any]] = (),
 ) -> Request:
-    """`first_terms` are the prologue's arrays, by name."""
+    """`further` has other arrays, or None, by name. They come in the order of `FURTHER`."""
     names: tuple[str, ...] = operation.names
-    for name, term in first_terms:
-        if term is not None:
-            names += (name,)
-            arrays.append(term)
     scales = []
     if bias is not None:
         names += ("bias",)
@@ -85,9 +83,10 @@ def request(
         scales.append(_number("beta", beta))
     elif type(beta) is not float:
         _number("beta", beta)
-    if shift is not None:
-        names += ("shift",)
-        arrays.append(shift)
+    for name, array in further:
+        if array is not None:
+            names += (name,)
+            arrays.append(array)
     if out is not None:
         names += ("out",)
         arrays.append(out)

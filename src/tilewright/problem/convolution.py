@@ -78,8 +78,13 @@ class Problem:
     @property
     def operands(self) -> tuple[Tensor, ...]:
         """In the order that a call passes them: the numbers come first, and the output last."""
-        terms = self.prologue.terms.values() if self.prologue else ()
-        return *self.epilogue.numbers, self.input, self.weight, *terms, *self.epilogue.arrays, self.output
+        epilogue = self.epilogue
+        further = [
+            *(self.prologue.terms.values() if self.prologue else ()),
+            *(epilogue.norm.terms if epilogue.norm else ()),
+        ]
+        results = filter(None, [epilogue.moments, self.output])
+        return *epilogue.numbers, self.input, self.weight, *epilogue.arrays, *further, *results
 
     @property
     def residual(self) -> Tensor | None:

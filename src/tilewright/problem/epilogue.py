@@ -9,12 +9,28 @@ from tilewright.problem.activations import Activation
 from tilewright.problem.tensor import Tensor
 
 
+class NormGradient(NamedTuple):
+    """The norm for whose backward pass the output is the gradient. The terms are (sets or 1, groups or channels)."""
+
+    mean: Tensor
+    rstd: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+    derivative: Activation | None
+
+    @property
+    def terms(self) -> list[Tensor]:
+        return [each for each in self if isinstance(each, Tensor)]
+
+
 class EpilogueSpec(NamedTuple):
     """`activation(alpha * (sum + shift) + bias + beta * residual)`. With no field set, the sums are stored as they are.
 
     A tensor with no dimension stands for a number that is passed by value, and one with a single dimension has a value
     for each filter. The residual has the output's shape. `moments` is a second result: the stored outputs' (sets,
     filters, MOMENTS), with one set for each sample or one for all. A call passes the fields in this order.
+
+    With a `norm`, the residual is that norm's input, and is not added. `moments` then start with its two backward sums.
     """
 
     bias: Tensor | None = None
@@ -24,6 +40,7 @@ class EpilogueSpec(NamedTuple):
     shift: Tensor | None = None
     moments: Tensor | None = None
     activation: Activation | None = None
+    norm: NormGradient | None = None
 
     @property
     def numbers(self) -> list[Tensor]:
@@ -31,7 +48,8 @@ class EpilogueSpec(NamedTuple):
 
     @property
     def arrays(self) -> list[Tensor]:
-        return [each for each in self if isinstance(each, Tensor) and each.shape]
+        """Those that are read, but for a norm's."""
+        return [each for each in self if isinstance(each, Tensor) and each.shape and each is not self.moments]
 
     @property
     def filter_terms(self) -> list[Tensor]:
@@ -48,11 +66,12 @@ class EpilogueSpec(NamedTuple):
     def tuning_key(self) -> dict[str, Any]:
         """What a stored winner depends on. Stored files are named by it, so a new entry is left out where unused."""
         # Every field is unpacked, so that a new one cannot be overlooked. The winner depends on no beta or shift.
-        bias, alpha, _beta, residual, _shift, moments, activation = self
+        bias, alpha, _beta, residual, _shift, moments, activation, norm = self
         optional = {
             "residual": residual and [residual.dtype, residual.strides, residual.alignment_bytes, residual.batch],
             "alpha": alpha is not None,
             "moments": moments and moments.shape[0],
+            "norm": norm and [name for name, *_ in (norm.derivative.steps if norm.derivative else [("plain",)])],
             "activation": activation and [name for name, *_ in activation.steps],
         }
         return {name: value for name, value in optional.items() if value} | {"bias": bias is not None}

@@ -13,6 +13,9 @@ from tilewright.problem.tensor import Tensor
 MOMENTS = 4
 MEAN, VARIANCE = 1, 3
 
+# Such a record may start with a backward pass's sums instead.
+SUMS = 2
+
 IMAGES = "input", "output", "residual", "gradient", "input_gradient", "residual_gradient"
 RUNNING = "running_mean", "running_variance"
 
@@ -25,11 +28,12 @@ class Norm:
     by their names, and any that a call lacks is left out. Those with no dimension are numbers.
 
     forward:  eps, momentum, input, weight, bias, residual, running_mean, running_variance, moments
-              -> output, mean, rstd, new_running_mean, new_running_variance
-    backward: input, weight, bias, residual, mean, rstd, gradient
+              -> output or terms, mean, rstd, new_running_mean, new_running_variance
+    backward: input, weight, bias, residual, mean, rstd, gradient, moments
               -> input_gradient, weight_gradient, bias_gradient, residual_gradient
 
-    `moments` are the input's for each set and channel, as a convolution's epilogue has given them.
+    `moments` are what a convolution's epilogue has given for each set and channel: the input's, or the backward sums.
+    `terms` are the scale and the shift, as (2, sets, C), for a convolution's prologue to apply.
     A norm that `is_frozen` takes the running statistics in place of the input's own, in both passes. In the backward
     pass the `activation` is the derivative of the forward one.
     """

@@ -156,7 +156,10 @@ def split_wgrad(problem: WeightGradient, splits: int) -> WeightGradient:
 
 @lru_cache(maxsize=64)
 def without_moments(problem: Problem) -> Problem:
-    return replace(problem, epilogue=problem.epilogue._replace(moments=None)) if problem.epilogue.moments else problem
+    if not (epilogue := problem.epilogue).moments:
+        return problem
+    residual = None if epilogue.norm else epilogue.residual
+    return replace(problem, epilogue=epilogue._replace(moments=None, norm=None, residual=residual))
 
 
 @lru_cache(maxsize=64)

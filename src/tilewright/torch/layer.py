@@ -15,7 +15,7 @@ from tilewright.ops.execute.kernel_call import Launcher
 from tilewright.ops.op_call import OpCall
 from tilewright.ops.operation import OpKind
 from tilewright.ops.request import DEFAULTS
-from tilewright.problem import Ints, Tensor, channels_last, row_major
+from tilewright.problem import Ints, Problem, Tensor, channels_last, row_major
 from tilewright.records import Record, Settings, seen
 from tilewright.runtime import emulation
 from tilewright.runtime.arrays import PyTorch
@@ -110,6 +110,18 @@ def record_operands(input: Any, weight: Any) -> tuple[Ints, Ints, str, str]:
     return tuple(input.shape), tuple(weight.shape), checks.dtype_name(input.dtype), layout
 
 
+def _fused(problem: Problem) -> tuple[str, ...]:
+    if (epilogue := problem.epilogue).norm:
+        return ("norm sums",)
+    steps = {
+        "prologue": problem.prologue,
+        f"{problem.padding_mode} padding": problem.padding_mode != "zeros",
+        **{name: getattr(epilogue, name) for name in ("shift", "alpha", "bias", "residual", "activation")},
+        "statistics": epilogue.moments,
+    }
+    return tuple(name for name, is_there in steps.items() if is_there)
+
+
 def call_record(op_call: OpCall, prepared: Prepared, tensors: Sequence[Any], stopped_by: str) -> Record:
     """The record of a call in a compiled graph, from its two operands and its output."""
     operation, problem, (first, second, out) = op_call.operation, prepared.problem, tensors
@@ -118,9 +130,6 @@ def call_record(op_call: OpCall, prepared: Prepared, tensors: Sequence[Any], sto
         layer = second, problem.weight
     else:
         layer = out if operation.kind is OpKind.DGRAD else first, second
-    terms = "shift", "alpha", "bias", "residual", "activation"
-    statistics = ["statistics"] if problem.epilogue.moments else []
-    padding = [] if problem.padding_mode == "zeros" else [f"{problem.padding_mode} padding"]
     record = Record(
         operation.name,
         *record_operands(*layer),
@@ -131,7 +140,7 @@ def call_record(op_call: OpCall, prepared: Prepared, tensors: Sequence[Any], sto
         groups=problem.groups,
         ran_on="tilewright",
         why=kernel_names(prepared.pieces),
-        fused=(*padding, *(name for name in terms if getattr(problem.epilogue, name)), *statistics),
+        fused=_fused(problem),
         stopped_by=stopped_by,
     )
     return seen.enter(record)

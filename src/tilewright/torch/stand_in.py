@@ -50,7 +50,7 @@ def _sums(operation: Operation, problem: Problem, first: Any, second: Any) -> An
 
 def _computed(op_call: OpCall, problem: Problem, tensors: Tensors, shape: Any) -> Any:
     """In fp32, and in the output's layout."""
-    wide: list[Any] = [each if each is None else each.float() for each in (*tensors, op_call.shift)]
+    wide: list[Any] = [each if each is None else each.float() for each in (*tensors, op_call.further.get("shift"))]
     first, second, bias, alpha, residual, shift = wide
     rank, (in_layout, out_layout) = op_call.operation.rank, map(op_call.options.get, ("in_layout", "out_layout"))
     first = layouts.from_layout(first, in_layout, problem.input.shape[1]) if in_layout else first

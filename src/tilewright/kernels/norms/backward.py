@@ -16,10 +16,9 @@ from tilewright.kernels.norms.terms import Operands, Terms
 from tilewright.kernels.norms.walks import Walk
 from tilewright.lang import Array, Int, Value, Variable, f32
 from tilewright.problem.activations import Activation
+from tilewright.problem.norm import SUMS
 from tilewright.targets import Chip
 from tilewright.tiles.epilogue.epilogue import activated
-
-SUMS = 2
 
 
 def _before_activation(derivative: Activation | None, gradients: list[Value], arguments: list[Value]) -> list[Value]:
@@ -102,6 +101,13 @@ def merge_sums(
 
         for index, total in enumerate(_block_sums(size * each_parts, threads, of_group)):
             group_sums.store((index, own_set, group), total, leads)
+
+
+def merge_channel_sums(chip: Chip, is_long: bool, parts: Array, moments: Array) -> None:
+    """Adds up what a convolution has left: `parts` is (sets times channels, parts, sums or more)."""
+    threads, block = start_merging(chip, is_long, parts.shape[0]), lang.block_index()
+    totals = _block_sums(parts.shape[1], threads, lambda index, mask: parts.load_vector((block, index, 0), SUMS, mask))
+    moments.store_vector((block, 0), totals, lang.thread_index() == 0)
 
 
 def norm_input_gradient(

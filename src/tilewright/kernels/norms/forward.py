@@ -69,11 +69,26 @@ def merge_moments(chip: Chip, is_long: bool, parts: Array, moments: Array) -> No
     moments.store_vector((lang.block_index(), 0), [count, mean, m2, m2 / count], lang.thread_index() == 0)
 
 
+def _store_terms(
+    threads: int, mean: Value, rstd: Value, terms: Array, weight: Array | None, bias: Array | None
+) -> None:
+    """The scale and shift of each channel of this block's group. `terms` is (2, sets, groups, channels of a group)."""
+    _, _, groups, size = terms.shape
+    own_set, group = lang.block_index() // groups, lang.block_index() % groups
+    for first in lang.loop(0, size, threads):
+        with lang.when((index := first + lang.thread_index()) < size):
+            scale = rstd * weight.load(group * size + index).to(f32) if weight else rstd
+            shift = lang.multiply_add(-mean, scale, bias.load(group * size + index).to(f32) if bias else 0.0)
+            for kind, term in enumerate((scale, shift)):
+                terms.store((kind, own_set, group, index), term)
+
+
 def norm_statistics(
     chip: Chip, is_long: bool, parts: Array, eps: Value, momentum: Value | None = None, **arrays: Array
 ) -> None:
     """The `arrays` have a value for each group: mean and rstd; copies of those in another type, as saved_mean and
-    saved_rstd; and running_mean and running_variance, with where their new values go."""
+    saved_rstd; and running_mean and running_variance, with where their new values go. There may also be `terms` to
+    fill, from any weight and bias."""
     threads = start_merging(chip, is_long, parts.shape[0])
     group, leads = lang.block_index(), lang.thread_index() == 0
     running = {name: each.load(group, leads).to(f32) for name, each in arrays.items() if name.startswith("running")}
@@ -85,6 +100,8 @@ def norm_statistics(
             results[f"new_{name}"] = (1 - momentum) * running[name] + momentum * latest
     for name in (each for each in results if each in arrays):
         arrays[name].store(group, results[name].to(arrays[name].dtype), leads)
+    if "terms" in arrays:
+        _store_terms(threads, mean, rstd, arrays["terms"], arrays.get("weight"), arrays.get("bias"))
 
 
 def _save_running(chip: Chip, operands: Operands, saved_mean: Array, saved_rstd: Array) -> None:

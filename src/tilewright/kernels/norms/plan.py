@@ -12,7 +12,7 @@ from tilewright.kernels.norms import backward, forward
 from tilewright.kernels.norms.layout import Grid, Layout, layout_for
 from tilewright.lang import Launch
 from tilewright.problem import VECTOR_BYTES, Tensor, round_up, row_major
-from tilewright.problem.norm import IMAGES, MOMENTS, RUNNING, Norm
+from tilewright.problem.norm import IMAGES, MOMENTS, RUNNING, SUMS, Norm
 from tilewright.targets import Chip
 
 SCRATCH = "norm_scratch"
@@ -41,12 +41,9 @@ def walking(kernel: Any, layout: Layout, grid: Grid, images: dict[str, Tensor], 
 
 
 def by_group(parts: Tensor, groups: int) -> Tensor:
-    """Dense parts, in which each group's lie together, as (groups, parts, moments)."""
-    return _dense(parts, groups, parts.size // (groups * MOMENTS), MOMENTS)
-
-
-def summing_moments(layout: Layout, input: Tensor, parts: Tensor, chip: Chip) -> Launch:
-    return walking(forward.norm_moments, layout, layout.summing, {"input": input}, chip, parts=parts)
+    """Dense parts, in which each group's lie together, as (groups, parts, fields)."""
+    fields = parts.shape[-1]
+    return _dense(parts, groups, parts.size // (groups * fields), fields)
 
 
 def merging(kernel: Any, parts: Tensor, chip: Chip, **others: Tensor) -> Launch:
@@ -71,7 +68,7 @@ class NormPlan:
 
     @cached_property
     def _parts(self) -> Tensor:
-        fields = backward.SUMS if self.problem.is_backward else MOMENTS
+        fields = SUMS if self.problem.is_backward else MOMENTS
         parts = self._layout.parts(SCRATCH, self.problem.input, self.problem.across_samples, fields)
         return _dense(parts, 0) if self._named("moments") else parts
 
@@ -94,7 +91,7 @@ class NormPlan:
     def _needs_scratch(self) -> bool:
         if self.problem.is_frozen:
             return bool(self._named("weight_gradient", "bias_gradient"))
-        return self._parts.size > 0 or self._saves_rounded
+        return self._parts.size > 0 or self._saves_rounded or self.problem.is_backward
 
     @cached_property
     def workspace(self) -> list[Tensor]:
@@ -116,6 +113,13 @@ class NormPlan:
         mean, variance = map(_as_row, self._named(*RUNNING).values())
         return terms | self._named("eps") | {"mean": mean, "variance": variance}
 
+    def _terms_to_fill(self) -> dict[str, Tensor]:
+        if not (terms := self.problem.tensors.get("terms")):
+            return {}
+        *first, channels = terms.shape
+        groups = self.problem.groups
+        return self._named("weight", "bias") | {"terms": _dense(terms, *first, groups, channels // groups)}
+
     def _forward(self) -> Iterator[Launch]:
         problem, layout, chip = self.problem, self._layout, self.chip
         results = {name: by_element(_dense(each, self._groups)) for name, each in self._named("mean", "rstd").items()}
@@ -124,10 +128,13 @@ class NormPlan:
             if self._saves_rounded:
                 results = dict(zip(("mean", "rstd"), self._pair, strict=True)) | saved
             if not (parts := problem.tensors.get("moments")):
-                yield summing_moments(layout, problem.input, parts := self._parts, chip)
+                parts = self._parts
+                yield walking(forward.norm_moments, layout, layout.summing, self._named("input"), chip, parts=parts)
             running = self._named("eps", "momentum", *RUNNING, *(f"new_{name}" for name in RUNNING))
-            others = {name: by_element(each) for name, each in running.items()} | results
+            others = {name: by_element(each) for name, each in (running | self._terms_to_fill()).items()} | results
             yield merging(forward.norm_statistics, by_group(parts, self._groups), chip, **others)
+        if "output" not in problem.tensors:
+            return
         others = self._terms(results) | (saved if problem.is_frozen else {})
         images = self._named("input", "output", "residual")
         yield walking(
@@ -136,13 +143,16 @@ class NormPlan:
 
     def _merging_sums(self) -> Launch:
         sets, groups, channels = self.problem.sets, self.problem.groups, self.problem.input.shape[1]
-        each_parts = self._parts.size // (sets * channels * backward.SUMS)
+        if moments := self.problem.tensors.get("moments"):
+            parts = _dense(moments, sets, channels, 1, MOMENTS)
+        else:
+            parts = _dense(self._parts, sets, channels, self._parts.size // (sets * channels * SUMS), SUMS)
         return launch_of(
             backward.merge_sums,
             self.chip,
-            is_long=each_parts * max(sets, channels // groups) > MOST_WARP_PARTS,
-            parts=_dense(self._parts, sets, channels, each_parts, backward.SUMS),
-            group_sums=by_element(_dense(self._pair[0], backward.SUMS, sets, groups)),
+            is_long=parts.shape[2] * max(sets, channels // groups) > MOST_WARP_PARTS,
+            parts=parts,
+            group_sums=by_element(_dense(self._pair[0], SUMS, sets, groups)),
             **{name: _as_row(each) for name, each in self._named("weight").items()},
             **{name: by_element(each) for name, each in self._named("weight_gradient", "bias_gradient").items()},
         )
@@ -151,8 +161,9 @@ class NormPlan:
         problem, layout, chip = self.problem, self._layout, self.chip
         others = self._terms(problem.tensors) | {"derivative": problem.activation}
         if self._needs_scratch:
-            images = self._named("input", "gradient", "residual", "residual_gradient")
-            yield walking(backward.norm_sums, layout, layout.summing, images, chip, parts=self._parts, **others)
+            if not self._named("moments"):
+                images = self._named("input", "gradient", "residual", "residual_gradient")
+                yield walking(backward.norm_sums, layout, layout.summing, images, chip, parts=self._parts, **others)
             yield self._merging_sums()
         images = self._named("input", "gradient", "input_gradient")
         if stored := problem.tensors.get("residual_gradient"):

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from tilewright import lang
 from tilewright.kernels.norms.walks import Walk
-from tilewright.lang import Array, Number, Value
+from tilewright.lang import Array, Value
 from tilewright.problem.activations import Activation
 from tilewright.targets import Chip
-from tilewright.tiles.epilogue.epilogue import activated
+from tilewright.tiles.epilogue.epilogue import through_prologue
 
 
 def prologue(
@@ -24,9 +21,6 @@ def prologue(
     shift: Array | None = None,
 ) -> None:
     walk = kind(chip, input, splits, width, from_end=False)
-    scales: Sequence[Number] = walk.terms(scale) if scale else [1.0] * walk.vector
-    # Adding -0.0 changes nothing, not even a zero's sign.
-    shifts: Sequence[Number] = walk.terms(shift) if shift else [-0.0] * walk.vector
+    scales, shifts = (walk.terms(each) if each else None for each in (scale, shift))
     for place, (values,) in walk.vectors(input):
-        arguments = (lang.multiply_add(*each) for each in zip(values, scales, shifts, strict=True))
-        walk.store(output, place, [activated(activation, each) for each in arguments])
+        walk.store(output, place, through_prologue(activation, values, scales, shifts))

@@ -45,6 +45,8 @@ from tilewright.tiles.warp.warp_gemm import Chunks, PrefetchingWarpGemm, WarpGem
 
 def _moment_slots(problem: Problem, config: Config, chip: Chip) -> Slots | None:
     """A block takes only one tile, so none share a part."""
+    if problem.epilogue.norm:
+        return None
     return slots_for(
         problem, linear_set_tiles(problem, config.pixels), problem.pixels, config.pixels // config.warp_pixels
     )

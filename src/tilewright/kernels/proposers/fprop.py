@@ -27,6 +27,9 @@ MIN_SPLIT_TERMS = 256
 # Narrow groups are packed side by side, into block-diagonal ones of up to so many channels.
 PACKED_WIDTHS = (16, 32, 64)
 
+# Among the choices of a plan with a prologue.
+IN_LOADER = "prologue_in_loader"
+
 
 def always(*_: Any) -> bool:
     return True
@@ -57,7 +60,7 @@ class Fprop:
     The other two say what an Inf or NaN needs. A config `adds_zero_terms` if it multiplies real values by zeros that
     are no terms of the sum (tiles/epilogue/fallback.py); that is asked of the problem before repacking. It
     `skips_terms` if it leaves out terms that are zeros (kernels/passes/skipped_rows.py). If its epilogue can give
-    statistics, `moment_slots` says in which parts.
+    statistics, `moment_slots` says in which parts. Where a kernel `loads_prologue`, that is an alternative to a pass.
     """
 
     packing: Callable[[Problem, Any, Chip], Packing | None] = lambda problem, config, chip: None
@@ -65,6 +68,7 @@ class Fprop:
     adds_zero_terms: Callable[[Problem, Any], bool] = never
     skips_terms: Callable[[Problem, Any], bool] = never
     moment_slots: Callable[[Problem, Any, Chip], Slots | None] = lambda problem, config, chip: None
+    loads_prologue: Callable[[Problem], bool] = never
     takes_upsampled: bool = False
 
     takes = Problem
@@ -72,16 +76,20 @@ class Fprop:
     def plans(self, algorithm: Algorithm, problem: Problem, chip: Chip) -> list[Plan]:
         if problem.upsampling and not self.takes_upsampled:
             raise Unsuitable("it takes a transposed layer only a phase at a time")
-        if problem.prologue:
-            first, rest = (
-                [prologue.step(problem, chip)] if problem.input.size else [],
-                simplified(after_prologue(problem)),
-            )
-            assert isinstance(rest, Problem)
-            return [
-                replace(plan, problem=problem, steps=[*first, *plan.steps])
-                for plan in self.plans(algorithm, rest, chip)
-            ]
+        if not problem.prologue:
+            return self._packed_and_not(algorithm, problem, chip)
+        ways = [self._after_pass, self._packed_and_not] if self.loads_prologue(problem) else [self._after_pass]
+        return in_any_way([partial(way, algorithm, problem, chip) for way in ways])
+
+    def _after_pass(self, algorithm: Algorithm, problem: Problem, chip: Chip) -> list[Plan]:
+        first, rest = [prologue.step(problem, chip)] if problem.input.size else [], simplified(after_prologue(problem))
+        assert isinstance(rest, Problem)
+        return [
+            replace(plan, problem=problem, steps=[*first, *plan.steps], choices=plan.choices | {IN_LOADER: False})
+            for plan in self._packed_and_not(algorithm, rest, chip)
+        ]
+
+    def _packed_and_not(self, algorithm: Algorithm, problem: Problem, chip: Chip) -> list[Plan]:
         counts, most_bytes = _packed_group_counts(problem), problem.weight.bytes + MAX_GROWTH_BYTES
         plans = in_any_way([partial(self._whole_and_split, algorithm, problem, count, chip) for count in counts])
         return [plan for plan in plans if plan.main.problem.weight.bytes <= most_bytes]
@@ -93,6 +101,7 @@ class Fprop:
 
         def plans(splits: int) -> Iterator[Plan]:
             choices = {"splits": splits, "packed_groups": groups} if problem.groups > 1 else {"splits": splits}
+            choices |= {IN_LOADER: True} if problem.prologue else {}
             for config in algorithm.configs(split_k(wide, splits), chip):
                 packing = self.packing(wide, config, chip)
                 # The filters are repacked only once.
@@ -132,7 +141,7 @@ class Fprop:
         main = algorithm.step(config, seen if slots else without_moments(seen), chip, fallback if splits == 1 else None)
         steps: list[Step] = [repack.step(problem, packing, chip), main] if packing else [main]
         if splits > 1:
-            steps.append(sum_parts.step(problem, splits, fallback, chip))
+            steps.append(sum_parts.step(without_moments(problem), splits, fallback, chip))
         if skips:
-            steps.append(skipped_rows.step(problem, chip))
+            steps.append(skipped_rows.step(without_moments(problem), chip))
         return Plan(problem, main, steps, choices, last_steps=statistics.steps(problem, slots, chip))

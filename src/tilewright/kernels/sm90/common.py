@@ -131,6 +131,7 @@ def consumer_registers(spec: KernelSpec, tiling: HopperTiling) -> int:
     by_threads = 8 if tiling.on_rows == "filters" else 8 * spec.output.type.bytes
     by_threads += 8 if spec.output.residual else 0
     fixed = 48 if spec.output.gives_moments else 40
+    fixed += 40 * tiling.group_shape[0] // wgmma.ROWS if spec.output.norm else 0
     return round_up(sum_registers(spec.product, tiling), 8) + fixed + (0 if tiling.store_passes else by_threads)
 
 
@@ -213,6 +214,8 @@ def _pixel_shares(tiling: HopperTiling) -> int:
 
 def moment_slots(problem: Problem, tiling: HopperTiling, chip: Chip, tiles: int, set_tiles: int | None) -> Slots | None:
     """For a kernel with so many `tiles` of pixels."""
+    if problem.epilogue.norm and not tiling.store_passes:
+        return None
     period = pixel_period(problem, tiling, tiles, chip.sms, CONSUMER_GROUPS if tiling.pingpong else 1)
     return None if spec_of(problem).output.has_planes else slots_for(problem, set_tiles, period, _pixel_shares(tiling))
 

@@ -32,6 +32,8 @@ class HopperWork:
     # The rows that TMA fetches in a step, and those of them that are too short to hide its walk to them.
     tma_rows: float = 0
     short_rows: int = 0
+    # What a prologue in the loader takes, for each step.
+    prologue_cycles: float = 0
     blocks_per_sm: int = 1
 
     @property
@@ -61,6 +63,7 @@ class HopperWork:
             self.tma_rows * RATES.row_cycles + self.short_rows * RATES.short_row_cycles,
             RATES.load_latency_cycles / self.lookahead_steps,
             self._gathering_cycles(),
+            self.prologue_cycles,
         )
         return RATES.cluster_step_cycles * (tiling.cluster > 1) + slowest(RATES, *limits)
 

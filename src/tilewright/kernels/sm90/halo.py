@@ -5,7 +5,7 @@ Memory:   two pipelines. A patch is `depth` channels of a strip's inputs with th
           first pixel, so a 3x3 layer loads its input about 1.3 times and not 9. A filter stage is `depth` channels of
           one tap. Filters that fit stay resident.
 Barriers: each pipeline has its own producer, which fills a stage when it is empty. Consumers read it when it is full,
-          and empty it one step after its last use.
+          and empty it one step after its last use. With a prologue, two more warps transform each patch in between.
 """
 
 from __future__ import annotations
@@ -19,24 +19,28 @@ from tilewright.kernels.core.algorithm import Unsuitable, algorithm
 from tilewright.kernels.proposers.fprop import Fprop
 from tilewright.kernels.sm90 import common
 from tilewright.kernels.sm90.cost import HopperWork
-from tilewright.lang import loop
+from tilewright.lang import Value, loop, when
 from tilewright.problem import Problem, ceil_div
 from tilewright.targets import Chip
 from tilewright.targets.nvidia.tensor_map import MAX_BOX
 from tilewright.tiles.core.pixels import Strips, strip_count
-from tilewright.tiles.core.schedule import Schedule, tile_count
+from tilewright.tiles.core.schedule import Schedule, Tile, tile_count
 from tilewright.tiles.core.settings import SameBits
 from tilewright.tiles.core.spec import PROMOTION_TERMS, KernelSpec, spec_of
 from tilewright.tiles.core.tiling import HopperTiling
 from tilewright.tiles.epilogue.fallback import exact_fragment
 from tilewright.tiles.epilogue.moments import Slots, set_count
-from tilewright.tiles.sm90.pipeline import Pipeline, ResidentPipeline
-from tilewright.tiles.sm90.roles import TMA_BUDGET, roles_for
-from tilewright.tiles.sm90.taps import TapRanges
-from tilewright.tiles.sm90.tma_loaders import PatchLoader, filter_loader, patch_layout
+from tilewright.tiles.sm90 import patch_prologue
+from tilewright.tiles.sm90.pipeline import Pipeline, ResidentPipeline, TransformPipeline
+from tilewright.tiles.sm90.roles import BUSY_PRODUCER_BUDGET, TMA_BUDGET, RegisterBudget, roles_for
+from tilewright.tiles.sm90.taps import Tap, TapRanges
+from tilewright.tiles.sm90.tma_loaders import PatchLoader, Source, filter_loader, patch_layout
 from tilewright.tiles.sm90.warpgroup_gemm import WarpgroupGemm
 
 MAX_PATCHES = 4
+
+# What a prologue's warps lose on each patch: to its terms, or to its whole load.
+PATCH_START_CYCLES, PATCH_WAIT_CYCLES = 600, 2000
 
 
 @dataclass(frozen=True)
@@ -46,17 +50,27 @@ class Config(HopperTiling):
     resident: SameBits[bool]
 
 
+def _budget(spec: KernelSpec) -> RegisterBudget:
+    return BUSY_PRODUCER_BUDGET if spec.input.prologue else TMA_BUDGET
+
+
 def _fittings(problem: Problem, spec: KernelSpec, tiling: HopperTiling, chip: Chip) -> Iterator[Config]:
     patch = patch_layout(spec, tiling.pixels, tiling.depth)
     stage_bytes = common.stage_bytes(spec, tiling, tiling.filters)
     if max(patch.pitch, patch.rows // patch.pitch) > MAX_BOX:
         return
+    if common.consumer_registers(spec, tiling) > _budget(spec).consumer_registers:
+        return
     # Light steps go through a patch before the next can arrive, unless there are more than two.
-    patches = 2 if stage_bytes * 4 > patch.aligned_bytes / 2 else 3
-    for stored, stages in common.store_variants(
-        spec, tiling, chip, lambda room: (room - patches * patch.aligned_bytes) // stage_bytes
-    ):
-        yield Config(**vars(stored), stages=stages, patches=patches, resident=False)
+    least = 2 if stage_bytes * 4 > patch.aligned_bytes / 2 else 3
+
+    def stages_in(patches: int, room: int) -> int:
+        return (room - patches * patch.aligned_bytes) // stage_bytes
+
+    # A prologue holds a patch of its own.
+    for patches in (least, least + 1) if spec.input.prologue else (least,):
+        for stored, stages in common.store_variants(spec, tiling, chip, partial(stages_in, patches)):
+            yield Config(**vars(stored), stages=stages, patches=patches, resident=False)
     if steps := common.resident_steps(problem, tiling, math.prod(problem.taps), chip):
 
         def patches_in(room: int) -> int:
@@ -70,6 +84,8 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
     spec = common.check_supported(problem, chip)
     if problem.stride[-2:] != (1, 1):
         raise Unsuitable("it takes only 2-D and 3-D convolutions with stride 1 within an image")
+    if problem.prologue and problem.splits > 1:
+        raise Unsuitable("an input that is small enough for split-K takes its prologue as a pass")
     common.check_tma_reads_input(problem)
     for depth in common.step_depths(problem, most=spec.input.block):
         patch_terms = math.prod(problem.taps[-2:]) * depth
@@ -78,9 +94,17 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
                 yield from _fittings(problem, spec, tiling, chip)
 
 
+def _prologue_cycles(problem: Problem, config: Config, patch_bytes: int) -> float:
+    """For one patch. With only two, its load cannot start until the one before is being read."""
+    if not problem.prologue:
+        return 0
+    waiting = PATCH_WAIT_CYCLES if config.patches == 2 else PATCH_START_CYCLES
+    return waiting + patch_prologue.patch_cycles(problem.prologue.activation, patch_bytes)
+
+
 def work(problem: Problem, config: Config, chip: Chip) -> HopperWork:
     patch_taps = math.prod(problem.taps[-2:])
-    patch_bytes = patch_layout(spec_of(problem), config.pixels, config.depth).bytes / patch_taps
+    patch_bytes = (patch := patch_layout(spec_of(problem), config.pixels, config.depth)).bytes / patch_taps
     filter_bytes = 0 if config.resident else config.filters * config.depth * problem.weight.itemsize
     return HopperWork(
         config,
@@ -89,6 +113,7 @@ def work(problem: Problem, config: Config, chip: Chip) -> HopperWork:
         lookahead_steps=(config.patches - 1) * patch_taps if config.resident else config.stages - 1,
         requested_bytes=patch_bytes + filter_bytes / config.cluster,
         tma_rows=(patch_bytes + filter_bytes / config.cluster) / (config.depth * problem.input.itemsize),
+        prologue_cycles=_prologue_cycles(problem, config, patch.bytes) / patch_taps,
     )
 
 
@@ -97,9 +122,17 @@ def _moment_slots(problem: Problem, config: Config, chip: Chip) -> Slots | None:
     return common.moment_slots(problem, config, chip, tiles, tiles // set_count(problem))
 
 
-@algorithm(configs, work, Fprop(common.packing, adds_zero_terms=common.reads_next_group, moment_slots=_moment_slots))
+FPROP = Fprop(
+    common.packing,
+    adds_zero_terms=common.reads_next_group,
+    moment_slots=_moment_slots,
+    loads_prologue=patch_prologue.takes,
+)
+
+
+@algorithm(configs, work, FPROP)
 def halo(spec: KernelSpec, config: Config, chip: Chip) -> None:
-    roles = roles_for(config, TMA_BUDGET)
+    roles = roles_for(config, _budget(spec))
     strips = Strips(spec.window, config.pixels)
     schedule = Schedule(spec, config, strips, lambda problem: common.channel_blocks(problem, config))
     schedule.launch_persistent(roles.threads, chip.sms)
@@ -107,21 +140,26 @@ def halo(spec: KernelSpec, config: Config, chip: Chip) -> None:
     slice_taps = TapRanges(tuple((0, count) for count in slices))
 
     image, filters = PatchLoader(spec, config.depth, strips), filter_loader(spec, config)
-    patch_pipeline = Pipeline("patches", config.patches, [image], roles.readers)
+    ring = "patches", config.patches, [image], roles.readers
+    patch_pipeline = TransformPipeline(*ring, patch_prologue.WARPS) if spec.input.prologue else Pipeline(*ring)
     filter_pipeline = (ResidentPipeline if config.resident else Pipeline)(
         "filters", config.stages, [filters], roles.readers
     )
     writer = common.writer_for(spec, config, strips, roles, partial(_moment_slots, config=config, chip=chip))
     roles.start()
 
+    def each_patch() -> Iterator[tuple[Tile, Source, Value, Tap]]:
+        for tile in schedule:
+            patch_at = image.locate(tile)
+            for channel in tile.each_step("channel", config.depth):
+                for slice_tap in slice_taps:
+                    yield tile, patch_at, channel, slice_tap
+
     with roles.producers():
         with roles.producer(0):
-            for tile in schedule:
-                patch_at = image.locate(tile)
-                for channel in tile.each_step("channel", config.depth):
-                    for slice_tap in slice_taps:
-                        with patch_pipeline.producer_acquire() as stage:
-                            image.load(stage, patch_at, channel + tile.first_channel, slice_tap)
+            for tile, patch_at, channel, slice_tap in each_patch():
+                with patch_pipeline.producer_acquire() as stage:
+                    image.load(stage, patch_at, channel + tile.first_channel, slice_tap)
 
         with roles.producer(1):
             for tile in [schedule.first()] if config.resident else schedule:
@@ -131,6 +169,12 @@ def halo(spec: KernelSpec, config: Config, chip: Chip) -> None:
                         with filter_pipeline.producer_acquire() as stage:
                             filters.load(stage, filters_at, channel, tap)
             filter_pipeline.drain()
+
+        if isinstance(patch_pipeline, TransformPipeline):
+            with when(roles.producer_warp >= patch_prologue.FIRST_WARP):
+                prologue = patch_prologue.PatchPrologue(spec.input, roles, patch_pipeline, image)
+                for _, patch_at, channel, slice_tap in each_patch():
+                    prologue.apply(patch_at, channel, slice_tap)
 
     with roles.consumers():
         for tile in schedule:

@@ -1,4 +1,4 @@
-"""Checks the keywords that fuse a norm's work into a convolution: the prologue, and the output's statistics."""
+"""Checks the keywords that fuse a norm's work into a convolution: the prologue, statistics, and backward sums."""
 
 from __future__ import annotations
 
@@ -10,10 +10,12 @@ from tilewright.kernels.norms.layout import MOST_EXTENT, as_planes
 from tilewright.ops.describe import checks
 from tilewright.ops.describe.epilogue import Tensors
 from tilewright.problem import Problem, Tensor, activations, row_major
+from tilewright.problem.epilogue import NormGradient
 from tilewright.problem.norm import MOMENTS
 from tilewright.problem.prologue import PrologueSpec
 
 PROLOGUE_TERMS = "in_scale", "in_shift"
+NORM_TERMS = "norm_mean", "norm_rstd", "norm_weight", "norm_bias"
 
 
 def _check_image(image: Tensor, purpose: str) -> None:
@@ -32,14 +34,14 @@ def check_term(name: str, shape: tuple[int, ...], dtype: str, samples: int, chan
         raise ValueError(f"{name} must have shape {(channels,)} or {(samples, channels)}, not {shape}")
 
 
-def _by_sample(term: Tensor | None, input: Tensor) -> Tensor | None:
-    if term:
-        check_term(term.name, term.shape, term.dtype, *input.shape[:2])
-    return term.with_axes((1, 0), *term.axes) if term and len(term.shape) == 1 else term
+def _by_sample(term: Tensor) -> Tensor:
+    return term.with_axes((1, 0), *term.axes) if len(term.shape) == 1 else term
 
 
 def with_prologue(problem: Problem, tensors: Tensors, activation: Any) -> Problem:
-    scale, shift = (_by_sample(tensors.get(name), problem.input) for name in PROLOGUE_TERMS)
+    for term in filter(None, map(tensors.get, PROLOGUE_TERMS)):
+        check_term(term.name, term.shape, term.dtype, *problem.input.shape[:2])
+    scale, shift = (each and _by_sample(each) for each in map(tensors.get, PROLOGUE_TERMS))
     if not (scale or shift or activation is not None):
         return problem
     _check_image(problem.input, "a prologue")
@@ -56,3 +58,13 @@ def with_moments(problem: Problem, statistics: Any) -> Problem:
     shape = problem.samples if statistics == "sample" else 1, problem.filters, MOMENTS
     moments = Tensor.dense("moments", "float32", shape, row_major(len(shape)))
     return replace(problem, epilogue=problem.epilogue._replace(moments=moments))
+
+
+def with_norm_sums(problem: Problem, tensors: Tensors, derivative: Any) -> Problem:
+    """Only the backend asks for them, by giving an input gradient the operands of the norm that it feeds."""
+    if NORM_TERMS[0] not in tensors:
+        return problem
+    mean, rstd = (_by_sample(tensors[name]) for name in NORM_TERMS[:2])
+    weight, bias = (each and _by_sample(each) for each in map(tensors.get, NORM_TERMS[2:]))
+    problem = with_moments(problem, "channel" if mean.shape[0] == 1 else "sample")
+    return replace(problem, epilogue=problem.epilogue._replace(norm=NormGradient(mean, rstd, weight, bias, derivative)))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from tilewright.ops.describe import checks, epilogue, images, window
+from tilewright.ops.describe import checks, epilogue, fusions, images, window
 from tilewright.ops.describe.conv_transpose import by_filter
 from tilewright.ops.operation import RANKS, Described, Operation, OpKind
 from tilewright.problem import Ints, Problem, Tensor, WeightGradient, channels_last, row_major
@@ -28,7 +28,7 @@ def _window(rank: int, input: Ints, weight: Ints, gradient: Tensor, *options: An
     return sliding | checks.allowances("fp32", precision)
 
 
-def _describe_input(rank: int, tensors: epilogue.Tensors, _: None, size: Any, *options: Any) -> Described:
+def _describe_input(rank: int, tensors: epilogue.Tensors, derivative: Any, size: Any, *options: Any) -> Described:
     gradient, weight, shape = tensors["grad_output"], tensors["weight"], checks.shape("input_size", size)
     checks.operands(gradient, weight)
     fields = _window(rank, shape, weight.shape, gradient, *options)
@@ -36,7 +36,8 @@ def _describe_input(rank: int, tensors: epilogue.Tensors, _: None, size: Any, *o
     def bare(input: Tensor, output: Tensor) -> Problem:
         return Problem(input, by_filter(weight, fields["groups"]), output, **fields)
 
-    return images.described(bare, gradient, shape[-rank - 1 :], tensors)
+    problem, result = images.described(bare, gradient, shape[-rank - 1 :], tensors)
+    return fusions.with_norm_sums(problem, tensors, derivative), result
 
 
 def _describe_weight(

@@ -14,12 +14,16 @@ from tilewright.problem.norm import RUNNING, Norm
 
 
 class NormOptions(NamedTuple):
-    """As in `Norm`, but an activation may still be a name. `out_dtype` is the output's, if not the input's own."""
+    """As in `Norm`, but an activation may still be a name. `out_dtype` is the output's, if not the input's own.
+
+    A norm that `gives_terms` leaves its output to a convolution's prologue.
+    """
 
     groups: int
     across_samples: bool = False
     activation: Any = None
     out_dtype: str | None = None
+    gives_terms: bool = False
 
 
 def image_like(name: str, input: Tensor, dtype: str) -> Tensor:
@@ -52,6 +56,9 @@ def _forward_results(options: NormOptions, tensors: Mapping[str, Tensor]) -> lis
     statistics = [Tensor.dense(name, "float32", shape, row_major(len(shape))) for name in ("mean", "rstd")]
     running = [tensors[name] for name in RUNNING if "momentum" in tensors]
     updated = [_vector(f"new_{each.name}", each.dtype, *each.shape) for each in running]
+    if options.gives_terms:
+        sets = 1 if options.across_samples else input.shape[0]
+        return [Tensor.dense("terms", "float32", (2, sets, input.shape[1]), row_major(3)), *statistics, *updated]
     return [image_like("output", input, options.out_dtype or input.dtype), *statistics, *updated]
 
 

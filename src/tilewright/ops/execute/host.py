@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from tilewright.lang.types import converted, element_type
 from tilewright.problem import AnyProblem, Axis, Interleaving, Ints, Problem, Tensor, WeightGradient, ceil_div
+from tilewright.problem.epilogue import NormGradient
 from tilewright.problem.prologue import PrologueSpec
 from tilewright.tiles.core.spec import IEEE_PROMOTION_TERMS
 
@@ -112,14 +113,14 @@ def _epilogue(problem: Problem, sums: NDArray[Any], terms: Mapping[str, Any], ti
     type: Any = np.int32 if problem.output.dtype == "int32" else np.float32
     # int8 sums wrap at 32 bits, as the tensor cores' do.
     value = (sums.astype(np.int64).astype(np.int32) if problem.input.dtype == "int8" else sums).astype(type, copy=False)
-    bias, alpha, beta, residual, shift, _, activation = problem.epilogue
+    bias, alpha, beta, residual, shift, _, activation, norm = problem.epilogue
     if shift:
         value = value + terms["shift"].astype(type)
     if alpha:
         value = value * np.asarray(terms["alpha"], type)
     if bias:
         value = value + terms["bias"].astype(type)
-    if residual and beta and terms["beta"]:
+    if residual and beta and terms["beta"] and not norm:
         value = value + type(terms["beta"]) * _channels(terms["residual"][tile], problem.filters).astype(type)
     if activation:
         value = activation.follow(value, partial(getattr, np), type)
@@ -156,6 +157,18 @@ def _through_prologue(prologue: PrologueSpec, input: NDArray[Any], terms: Mappin
     return np.broadcast_to(value, input.shape).astype(input.dtype)
 
 
+def _norm_sums(norm: NormGradient, gradient: NDArray[Any], terms: Mapping[str, Any]) -> tuple[Any, Any]:
+    """The gradient is (sets, pixels, channels)."""
+    mean, rstd, weight, bias = (
+        terms[each.name].astype(np.float64).repeat(gradient.shape[2] // each.shape[1], axis=2) if each else missing
+        for each, missing in zip(norm[:4], (0, 1, 1, 0), strict=True)
+    )
+    normed = (terms["residual"].reshape(gradient.shape) - mean) * rstd
+    if norm.derivative:
+        gradient = norm.derivative.follow(normed * weight + bias, partial(getattr, np), float, gradient)
+    return gradient.sum(1), (gradient * normed).sum(1)
+
+
 def _convolve(problem: Problem, operands: Sequence[Any]) -> None:
     terms = {tensor.name: _operand(tensor, given) for tensor, given in zip(problem.operands, operands, strict=True)}
     input, output, weight = terms[problem.input.name], terms["output"], terms[problem.weight.name]
@@ -177,6 +190,7 @@ def _convolve(problem: Problem, operands: Sequence[Any]) -> None:
         if moments := problem.epilogue.moments:
             values = output.reshape(moments.shape[0], -1, problem.filters).astype(np.float64)
             found = values.shape[1], values.mean(1), values.var(1) * values.shape[1], values.var(1)
+            found = _norm_sums(norm, values, terms) * 2 if (norm := problem.epilogue.norm) else found
             memory_of(moments, operands[-2])[...] = np.stack(np.broadcast_arrays(*found), axis=-1)
 
 

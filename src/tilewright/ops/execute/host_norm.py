@@ -20,7 +20,7 @@ class _Grouped:
     def __init__(self, problem: Norm, given: Values) -> None:
         self._problem, self._given = problem, given
         self.shared = (0, 2, 3) if problem.across_samples else (2, 3)
-        self.input, self.weight = self.image("input"), self._terms("weight", 1.0)
+        self.input, self.weight, self.bias = self.image("input"), self._terms("weight", 1.0), self._terms("bias", 0.0)
 
     def image(self, name: str) -> Any:
         (samples, channels, *_), groups = self._problem.input.shape, self._problem.groups
@@ -32,7 +32,7 @@ class _Grouped:
 
     def through_activation(self, normed: Any, unchanged: Any = None) -> Any:
         """A derivative takes the gradient, which stays `unchanged` if there is no activation."""
-        value = normed * self.weight + self._terms("bias", 0.0)
+        value = normed * self.weight + self.bias
         value = value + self.image("residual") if "residual" in self._given else value
         if activation := self._problem.activation:
             return np.broadcast_to(activation.follow(value, partial(getattr, np), float, unchanged), value.shape)
@@ -44,6 +44,8 @@ def _forward(problem: Norm, given: Values) -> Iterator[tuple[str, Any]]:
     mean, variance = (function(norm.input, norm.shared, keepdims=True) for function in (np.mean, np.var))
     rstd = 1 / np.sqrt(variance + given["eps"])
     yield from {"output": norm.through_activation((norm.input - mean) * rstd), "mean": mean, "rstd": rstd}.items()
+    scale = np.broadcast_to(rstd * norm.weight, (problem.sets, *norm.input.shape[1:3], 1))
+    yield "terms", np.stack([scale, norm.bias - mean * scale])
     if (momentum := given.get("momentum")) is not None:
         unbiased = variance * problem.group_size / (problem.group_size - 1)
         for name, latest in (("running_mean", mean), ("running_variance", unbiased)):

@@ -12,6 +12,7 @@ from tilewright.problem.activations import Activation
 from tilewright.targets.nvidia import wgmma
 from tilewright.targets.nvidia.mma import sum_type, tf32
 from tilewright.tiles.core.access import Access, run_bytes
+from tilewright.tiles.core.sample_terms import TermTypes, term_types
 from tilewright.tiles.core.tensor_maps import can_describe
 
 # Tensor cores truncate as they add, and even IEEE sums drift. After so many terms, sums move into separate totals.
@@ -50,12 +51,21 @@ class WindowSpec:
 
 
 @dataclass(frozen=True)
+class TermsSpec:
+    """The structure of a prologue, or of a norm's gradient: arrays for each sample and channel, and a function."""
+
+    terms: TermTypes
+    activation: Activation | None
+
+
+@dataclass(frozen=True)
 class InputSpec(Access):
     """A tensor that is read through a `window`. `fold` is as in a `Problem`, and `thin_channels` counts a few."""
 
     window: WindowSpec
     fold: Ints = ()
     thin_channels: int | None = None
+    prologue: TermsSpec | None = None
 
     @classmethod
     def through(cls, access: Access, window: WindowSpec) -> InputSpec:
@@ -92,6 +102,7 @@ class OutputSpec(Access):
     # Whether the output and any residual are matrices with each filter's pixels adjacent, in whole aligned vectors.
     has_planes: bool
     gives_moments: bool
+    norm: TermsSpec | None
 
     @property
     def tensors(self) -> list[Access]:
@@ -201,6 +212,7 @@ def _output_spec(problem: Problem, group_filters: int) -> OutputSpec:
         padded_filters=problem.output.shape[1] > problem.filters,
         has_planes=all(_has_planes(tensor) for tensor in (problem.output, problem.residual) if tensor),
         gives_moments=epilogue.moments is not None,
+        norm=TermsSpec(term_types(norm.terms), norm.derivative) if (norm := epilogue.norm) else None,
     )
 
 
@@ -224,8 +236,10 @@ def spec_of(problem: Problem) -> KernelSpec:
     thin_channels = problem.channels if problem.channels <= THIN_CHANNELS and not group else None
     stored = {"stored_taps": problem.weight.shape[2:], "flipped": problem.flipped, "interleaving": problem.interleaving}
     panel_rows = math.gcd(layer.channels if any(layer.reach) else 0, wgmma.ROWS) if layer else None
+    prologue = TermsSpec(term_types(own.terms.values()), own.activation) if (own := problem.prologue) else None
+    seen = {"window": window, "fold": problem.fold, "thin_channels": thin_channels, "prologue": prologue}
     return KernelSpec(
-        input=InputSpec.of(problem.input, channels, window=window, fold=problem.fold, thin_channels=thin_channels),
+        input=InputSpec.of(problem.input, channels, **seen),
         weight=WeightSpec.of(problem.weight, 0, panel_rows=panel_rows, **stored),
         output=_output_spec(problem, filters),
         product=_product_spec(problem),

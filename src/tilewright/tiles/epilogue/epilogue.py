@@ -6,7 +6,7 @@ Every kernel applies it, once. It works in fp32, or for an int32 output in integ
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from tilewright.lang import (
     Type,
@@ -19,6 +19,7 @@ from tilewright.lang import (
     maths,
     maximum,
     minimum,
+    multiply_add,
     number,
     parameter,
     pointer,
@@ -67,6 +68,19 @@ def activated(activation: Activation | None, value: Value, gradient: Value | Non
         lambda figure: constant(int(figure) if value.type == i32 else figure, value.type),
         gradient,
     )
+
+
+def through_prologue(
+    activation: Activation | None,
+    values: Sequence[Value],
+    scales: Sequence[Value] | None,
+    shifts: Sequence[Value] | None,
+) -> list[Value]:
+    # Adding -0.0 changes nothing, not even a zero's sign.
+    return [
+        activated(activation, multiply_add(value, scales[index] if scales else 1.0, shifts[index] if shifts else -0.0))
+        for index, value in enumerate(values)
+    ]
 
 
 def term_names(spec: OutputSpec) -> list[str]:

@@ -7,7 +7,7 @@ thread ever touches a part, so the order is fixed, and nothing needs an atomic o
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tilewright.lang import (
@@ -115,6 +115,11 @@ class Part:
         total = Moments(*unpack(self._earlier, f32)[:3]).merged(moments)
         store(self._address, pack([*total, total.count]), self._exists)
 
+    def add(self, sums: Sequence[Value]) -> None:
+        """For a part that holds a norm's two backward sums."""
+        totals = [own + earlier for own, earlier in zip(sums, unpack(self._earlier, f32), strict=False)]
+        store(self._address, pack(totals * 2), self._exists)
+
 
 class MomentParts:
     """The parts in the workspace, as this warp reaches them. It has this `share` of each tile's pixels."""
@@ -130,9 +135,15 @@ class MomentParts:
         self._period = Divisor.declare("period", lambda problem: slots(problem).period)
         self._sets, self._filters = parameter("sets", set_count), parameter("filters", lambda p: p.filters)
 
+    def set_of(self, tile: Tile) -> Value:
+        return self._set_tiles.quotient(tile.pixels)
+
+    def exists(self, tile: Tile, filter: Value) -> Value:
+        return (self.set_of(tile) < self._sets) & (filter < tile.filter_stop)
+
     def of(self, tile: Tile, filter: Value, wanted: Value | bool) -> Part:
         own_set, within = self._set_tiles.divmod(tile.pixels)
         lap, turn = self._period.divmod(within)
         row = (turn + self._period.value * self._share) * self._sets + own_set
         address = self._start + (row * self._filters + filter).to(i64) * (MOMENTS * f32.bytes)
-        return Part(address, lap > 0, (own_set < self._sets) & (filter < tile.filter_stop) & wanted)
+        return Part(address, lap > 0, self.exists(tile, filter) & wanted)

@@ -38,6 +38,14 @@ class Stage:
         return self.tiles[loader]
 
 
+def _announce_stores(barrier: Value) -> None:
+    """A warp arrives, once wgmma can see what it has stored."""
+    tma.fence_proxy()
+    sync_warp()
+    with when(thread_index() % LANES == 0):
+        mbarrier.arrive(barrier)
+
+
 class Pipeline:
     """Each stage holds one tile for each loader. `readers` and `writers` count one block's warps."""
 
@@ -89,10 +97,7 @@ class Pipeline:
         self._wait_until_empty()
         stage = self._stage()
         yield stage
-        tma.fence_proxy()
-        sync_warp()
-        with when(thread_index() % LANES == 0):
-            mbarrier.arrive(stage.full)
+        _announce_stores(stage.full)
         self._advance()
 
     def drain(self) -> None:
@@ -124,6 +129,32 @@ class Pipeline:
         position = self.index + stages
         self._phase.set(self._phase ^ (position // self._stages & 1))
         self.index.set(position % self._stages)
+
+
+class TransformPipeline(Pipeline):
+    """A pipeline whose stages so many `transformers`, which are warps, change in place before the consumers read them.
+
+    Each stage has a third mbarrier, `ready`, which completes when they all have.
+    """
+
+    def __init__(self, name: str, stages: int, loaders: Sequence[Loader], readers: int, transformers: int) -> None:
+        super().__init__(name, stages, loaders, readers)
+        self._ready = shared(f"{name}_ready", stages * mbarrier.BYTES)
+        with when((thread := thread_index()) < stages):
+            mbarrier.barrier_init(self._ready + thread * mbarrier.BYTES, transformers)
+
+    @contextmanager
+    def transformer_wait(self) -> Iterator[Stage]:
+        """For a transformer: the next stage, once it is full."""
+        with super().consumer_wait() as stage:
+            yield stage
+            _announce_stores(self._ready + self.index * mbarrier.BYTES)
+
+    @contextmanager
+    def consumer_wait(self) -> Iterator[Stage]:
+        mbarrier.wait(self._ready + self.index * mbarrier.BYTES, self._phase)
+        yield self._stage()
+        self._advance()
 
 
 class ResidentPipeline(Pipeline):

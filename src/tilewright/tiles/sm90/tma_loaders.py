@@ -190,7 +190,7 @@ class PatchLoader:
 
     def __init__(self, spec: KernelSpec, depth: int, strips: Strips) -> None:
         self._strips, self._access = strips, spec.input
-        self._dilation, self._window = spec.window.dilation, Window(spec.window)
+        self._dilation, self.window = spec.window.dilation, Window(spec.window)
         self.layout = layout = patch_layout(spec, strips.pixels, depth)
         self._map = _box_map(
             spec, "input", lambda problem: problem.input, depth, layout.pitch, layout.rows // layout.pitch
@@ -198,13 +198,16 @@ class PatchLoader:
 
     def locate(self, tile: Tile) -> Source:
         *position, sample = self._strips.origin(tile.pixels)
-        return Source([*self._window.corner(position), sample], 0)
+        return Source([*self.window.corner(position), sample], 0)
 
-    def load(self, stage: Stage, source: Source, channel: Value, slice_tap: Sequence[Value]) -> None:
-        """`slice_tap` is empty in two dimensions."""
+    def corner(self, source: Source, slice_tap: Sequence[Value]) -> list[Value]:
+        """The position of a patch's first input, and then its sample. `slice_tap` is empty in two dimensions."""
         column, row, *slices, sample = source.coordinates
         slices = [at + tap * self._dilation[0] for at, tap in zip(slices, slice_tap, strict=True)]
-        at = self._access.map_coordinates(channel, [column, row, *slices, sample])
+        return [column, row, *slices, sample]
+
+    def load(self, stage: Stage, source: Source, channel: Value, slice_tap: Sequence[Value]) -> None:
+        at = self._access.map_coordinates(channel, self.corner(source, slice_tap))
         tma.load(self._map, stage[self].address, stage.full, at)
 
     def tap_offset(self, row: Int, column: Int) -> Int:

@@ -26,6 +26,7 @@ from tilewright.tiles.core.tiling import HopperTiling
 from tilewright.tiles.epilogue import stmatrix_store
 from tilewright.tiles.epilogue.epilogue import Epilogue, Outputs
 from tilewright.tiles.epilogue.moments import MomentParts
+from tilewright.tiles.sm90.norm_sums import NormSums
 from tilewright.tiles.sm90.roles import CONSUMER_GROUPS, CooperativeRoles
 from tilewright.tiles.sm90.staged_moments import StagedMoments
 from tilewright.tiles.sm90.staging import Staging
@@ -94,16 +95,26 @@ class TmaWriter:
     def storing(self, fragments: Sequence[Fragment], tile: Tile) -> Iterator[Callable[[], None] | None]:
         """Encloses the mainloop that fills the fragments, and gives it the load of any residual to start."""
         outputs = [self._epilogue.outputs(fragment, tile) for fragment in fragments]
+        norm_sums = self._norm_sums(fragments, tile)
         yield partial(self._load_residual, tile, self._passes[0]) if self._spec.residual else None
+        if norm_sums:
+            outputs = [sums.watching(each) for sums, each in zip(norm_sums, outputs, strict=True)]
         stage = self._stager()
         for pieces in self._passes:
             self._wait_for_buffer(tile, pieces)
             for slot, (block, pixel) in enumerate(pieces):
                 for step in range(0, self._piece_pixels, stmatrix_store.SIDE):
                     stage(slot * self._piece_bytes, step, outputs[block], pixel + step)
-                if self._parts:
+                if self._parts and not norm_sums:
                     self._add_moments(self._parts, tile, block, pixel, self._staging.address + slot * self._piece_bytes)
             self._staging.send(self._map, self._copies(self._spec, tile, pieces))
+        for sums in norm_sums:
+            sums.finish()
+
+    def _norm_sums(self, fragments: Sequence[Fragment], tile: Tile) -> list[NormSums]:
+        if not (self._spec.norm and self._parts):
+            return []
+        return [NormSums(self._spec, self._parts, self._pixels, tile, each) for each in fragments]
 
     def _add_moments(self, parts: MomentParts, tile: Tile, block: int, pixel: int, buffer: Value) -> None:
         """A warp reads only the filters that it has staged itself."""

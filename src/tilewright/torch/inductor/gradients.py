@@ -8,21 +8,18 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from tilewright.autograd import operators
 from tilewright.autograd.front import perform
 from tilewright.autograd.products import operand_gradients
 from tilewright.ops.describe import window
 from tilewright.ops.op_call import OpCall
 from tilewright.ops.operation import OpKind
 from tilewright.ops.request import Request
+from tilewright.torch.inductor.call_nodes import RESIDUAL, CallNode
 from tilewright.torch.layer import Layer, dense_result, weight_and_bias
 from tilewright.torch.nodes import CONVERT, NORMS, OURS, lies_as, value
 
 # Among its results, after the input's gradient.
 _OF_WEIGHT, _OF_BIAS = 1, 2
-
-# Among the arguments of our operators.
-_RESIDUAL = 4
 
 
 def _is_widened(node: Node) -> bool:
@@ -79,13 +76,13 @@ class Gradients:
         return [each[index]() for index in self.replaced]
 
 
-def _takes_a_residual(node: Any) -> bool:
+def takes_a_residual(node: Any) -> bool:
     """Whether it is an input's gradient that nothing else reads, and whose sums reach every output."""
     if not isinstance(node, Node) or node.target not in OURS or OURS[node.target].kind is not OpKind.DGRAD:
         return False
-    op_call, tensors = operators.read(OURS[node.target], node.args)
-    strides = window.integers("stride", op_call.options["stride"], op_call.operation.rank, least=1)
-    return len(node.users) == 1 and tensors[_RESIDUAL] is None and max(strides) == 1
+    layer = CallNode(node)
+    strides = window.integers("stride", layer.op_call.options["stride"], layer.operation.rank, least=1)
+    return len(node.users) == 1 and layer.tensors[RESIDUAL] is None and max(strides) == 1
 
 
 def fold_gradient_sums(graph: Any) -> None:
@@ -95,10 +92,10 @@ def fold_gradient_sums(graph: Any) -> None:
         if add.kwargs or not all(each.target in NORMS or each.target in OURS for each in add.users):
             continue
         for ours, other in (add.args, add.args[::-1]):
-            if _takes_a_residual(ours) and other is not ours and all(lies_as(each, add) for each in add.args):
+            if takes_a_residual(ours) and other is not ours and all(lies_as(each, add) for each in add.args):
                 if value(ours).dtype == value(other).dtype:
                     add.prepend(ours)
-                    ours.update_arg(_RESIDUAL, other)
+                    ours.update_arg(RESIDUAL, other)
                     add.replace_all_uses_with(ours)
                     graph.erase_node(add)
                 break

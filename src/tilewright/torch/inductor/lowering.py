@@ -71,10 +71,8 @@ def _lower_call(
     if moments:
         moments.lowered = new_tensor(moments.example)
         written.append(stored.laid_out(moments.lowered, moments.example)[0])
-    others = name, examples[0].dtype, moments and moments.statistics
-    site = SiteKernel(
-        layout_of(result), [*buffers, *written], Call, (arguments, operand_of(result), stopped_by), *others
-    )
+    definition = arguments, operand_of(result), stopped_by
+    site = SiteKernel(layout_of(result), [*buffers, *written], Call, definition, name, examples[0].dtype)
     site.writes_to(written)
     return ir.TensorBox.create(site)
 
@@ -164,10 +162,10 @@ def launch_directly(graph: Any) -> None:
     calls = [node for node in graph.nodes if node.target in OURS]
     for node in calls:
         node.args, node.kwargs = (*node.args, *node.kwargs.values()), {}
+    stored, moments = Stored(), handovers(graph)
     examples = {node: [*map_arg(node.args, value)] for node in calls}
     for batch in weight_batches(graph):
         _prepare_weights(batch, examples)
-    stored, moments = Stored(), handovers(graph)
     for node in calls:
         name, stopped_by = OURS[node.target].name, node.meta.get("stopped_by", "")
         node.target = _lowering(_lower_call, value(node), stored, name, examples[node], moments.get(node), stopped_by)

@@ -27,6 +27,7 @@ from tilewright.runtime.engines import engine_for
 from tilewright.torch.inductor.chains import Chain, longest, read_by
 from tilewright.torch.inductor.gradients import Gradients, fold_gradient_sums
 from tilewright.torch.inductor.norm_fusion import NormNode
+from tilewright.torch.inductor.prologues import fuse_prologues
 from tilewright.torch.inductor.timing import is_timed, why_slower
 from tilewright.torch.layer import Layer, why_not_faster, why_not_ours
 from tilewright.torch.nodes import CONVOLUTIONS, NORMS, OURS, PADDED, base, erase_unread, hint, is_saved, same, value
@@ -143,7 +144,9 @@ class _Rewriter:
                 first = _laid_out(first, last)
             if last is not None and residual is not None:
                 residual = residual[(None,) * (first.dim() - residual.dim())].movedim(1, -1 if last else 1)
-            own = op_call._replace(activation=chain.activation, shift=shift).with_options(out_layout=_LAYOUTS[last])
+            own = op_call._replace(activation=chain.activation, further={"shift": shift}).with_options(
+                out_layout=_LAYOUTS[last]
+            )
             result = perform(own.request([first, second, bias, alpha, residual]))
             return result.movedim(-1, 1) if last else result
 
@@ -165,7 +168,7 @@ class _Rewriter:
             op_call, (input, weight, _, *fused) = operators.read(PADDED[node.target], arguments)
             named = (op_call.options[name] for name in ("in_layout", "out_layout", "out_dtype"))
             is_bare = op_call.alpha == 1 and all(
-                each is None for each in (*fused, op_call.shift, op_call.activation, *named)
+                each is None for each in (*fused, *op_call.further.values(), op_call.activation, *named)
             )
             if not is_bare or input.dim() != weight.dim() or why_not_ours(input, weight):
                 return
@@ -238,3 +241,4 @@ class _Rewriter:
 def rewrite(graph: Any, always: bool) -> None:
     _Rewriter(graph, always).run()
     fold_gradient_sums(graph)
+    fuse_prologues(graph)

@@ -129,30 +129,26 @@ class Site(ABC):
 class Call(Site):
     """One of our operations. Its definition gives the operator's arguments, the output, and what ended the fusion.
 
-    With `statistics`, as the keyword has them, a call also passes a buffer for the moments, just before the output.
+    If its problem has moments, a call also passes a buffer for those, just before the output.
     """
 
-    def __init__(
-        self, graph: Mapping[str, Any], device: str, definition: Any, name: str, dtype: Any, statistics: str | None
-    ) -> None:
+    def __init__(self, graph: Mapping[str, Any], device: str, definition: Any, name: str, dtype: Any) -> None:
         super().__init__(graph, device, definition)
-        self.name, self._operation, self._statistics = name, OPERATIONS[name], statistics
+        self.name, self._operation = name, OPERATIONS[name]
         if dtype is torch.float32:
             self._precision = functools.partial(_kind.default_precision, dtype, self._operation.precision_flag)
 
     def _bind(self, definition: Any, remainders: Ints) -> tuple[Binding, list[Needed]]:
         arguments, out, stopped_by = definition
         op_call, tensors = operators.read(self._operation, arguments)
-        structure, numbers, operands, precision = op_call.with_options(statistics=self._statistics).request(
-            tensors, out
-        )
+        structure, numbers, operands, precision = op_call.request(tensors, out)
         remainders = (*remainders[: len(operands) - 1], remainders[-1]) if remainders else (0,) * len(operands)
         signatures = [each.signature(self._device, rest) for each, rest in zip(operands, remainders, strict=True)]
         precision = precision or (self._precision() if self._precision else None)
         prepared = call.prepared_for(structure, signatures, precision, cudnn_preferences())
         record = call_record(op_call, prepared, [each.without_memory() for each in (*operands[:2], out)], stopped_by)
         offsets_bytes = [each.offset_bytes for each in operands]
-        if self._statistics:
+        if prepared.problem.epilogue.moments:
             offsets_bytes.insert(-1, 0)
         return Binding(prepared.compute, numbers, offsets_bytes, record), needed_by(prepared.pieces)
 
