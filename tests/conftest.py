@@ -5,11 +5,14 @@ import random
 import tempfile
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
-from support import Place, forget_calls
+from support import Place, forget_calls, ieee_convolutions
 
 from tilewright.cli.gpus import why_no_gpu
 from tilewright.kernels.passes import cost
+from tilewright.ops.execute import call, norm_call
+from tilewright.records import seen
 from tilewright.runtime.engines import gpu
 from tilewright.targets.nvidia import compiler
 
@@ -100,6 +103,20 @@ KERNEL_PLACES = ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)]
 def kernels(request):
     """Each place where the kernels themselves run."""
     with Place(request.param) as place:
+        yield place
+
+
+@pytest.fixture(params=["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
+def rewritten(request, monkeypatch):
+    """A place for the backend's graphs."""
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    if request.param == "emulator":
+        # The rewrites are what is tested, so their calls may take the host path, which is far quicker.
+        for module in (call, norm_call):
+            monkeypatch.setattr(module, "engine_for", lambda *_: None)
+    torch.compiler.reset()
+    seen.clear()
+    with Place(request.param) as place, ieee_convolutions():
         yield place
 
 

@@ -5,7 +5,15 @@ import contextlib
 import numpy as np
 import torch
 import torch.nn.functional as F
-from support import among_nans, assert_rounded_once, convolution, exact_conv, exact_transposed, guarded_allocations
+from support import (
+    among_nans,
+    assert_close,
+    assert_rounded_once,
+    convolution,
+    exact_conv,
+    exact_transposed,
+    guarded_allocations,
+)
 
 import tilewright as tw
 
@@ -26,7 +34,25 @@ ACTIVATIONS = {
     "hardswish": F.hardswish,
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
+    "snake": lambda x: x + torch.sin(x) ** 2,
     snake: lambda x: x + torch.sin(0.5 * x) ** 2 * (x > -1),
+}
+
+
+def pixel_norm(x, gain):
+    return x / np.maximum(np.sqrt(np.sum(x * x, axis=-1, keepdims=True)), 1e-12) * gain
+
+
+# From two arrays with a value for each channel, our spelling; and PyTorch's form, with the channels last.
+CHANNEL_ACTIVATIONS = {
+    "prelu": (lambda a, _: ("leaky_relu", a), lambda x, a, _: torch.where(x > 0, x, a * x)),
+    "learned snake": (lambda _, b: ("snake", b), lambda x, _, b: x + torch.sin(b * x) ** 2 / b),
+    "rms_norm and silu": (
+        lambda a, _: (("rms_norm", a), "silu"),
+        lambda x, a, _: F.silu(F.rms_norm(x, a.shape, a, 1e-5)),
+    ),
+    "layer_norm": (lambda a, b: ("layer_norm", a, b, 1e-3), lambda x, a, b: F.layer_norm(x, a.shape, a, b, 1e-3)),
+    "a function with a sum": (lambda a, _: (pixel_norm, a), lambda x, a, _: F.normalize(x, dim=-1) * a),
 }
 
 
@@ -85,6 +111,7 @@ def check_fused(
     in_layout=None,
     out_layout=None,
     statistics=None,
+    preactivation=False,
     prologue=None,
     arrange=lambda tensor: tensor,
     force=lambda plans: contextlib.nullcontext(),
@@ -134,7 +161,15 @@ def check_fused(
         keywords["out"] = keywords["residual"]
     elif out:
         keywords["out"] = arrange(stored(like_output(exact.shape), out_layout))
-    exact = ACTIVATIONS[activation](exact) if activation else exact
+    argument = exact
+    if activation in CHANNEL_ACTIVATIONS:
+        terms = [place.randn(filters, dtype=each).abs() + 0.5 for each in (term_dtype, torch.float32)]
+        ours, theirs = CHANNEL_ACTIVATIONS[activation]
+        keywords["activation"] = ours(*terms)
+        exact = theirs(exact.movedim(along, -1), *(each.double() for each in terms)).movedim(-1, along)
+    elif activation:
+        exact = ACTIVATIONS[activation](exact)
+    keywords |= {"preactivation": True} if preactivation else {}
 
     function, operands = tw.matmul if product else convolution(w, transposed), (stored(x, in_layout), w)
     keywords |= (
@@ -143,7 +178,10 @@ def check_fused(
     guard = nothing_written_around(keywords["out"]) if "out" in keywords else contextlib.nullcontext()
     with force(tw.explain(function, *operands, **keywords)), guarded_allocations(), guard:
         y = function(*operands, **keywords)
-    y, *moments = y if statistics else [y]
+    y, *moments = y if statistics or preactivation else [y]
+    if preactivation:
+        kept = moments.pop(0)
+        assert_close(tw.from_layout(kept, out_layout, filters) if out_layout else kept, argument, precision)
     assert y is keywords.get("out", y)
     assert y.dtype == dtype
     if out_layout:

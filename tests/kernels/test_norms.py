@@ -11,7 +11,7 @@ from norms import check_norm, norm_operands
 from support import Place, among_nans, assert_close
 
 import tilewright as tw
-from tilewright.autograd.derivatives import activate
+from tilewright.autograd.activation import activate
 from tilewright.kernels.norms import plan
 from tilewright.problem import activations
 from tilewright.problem.derivative import derivative

@@ -41,6 +41,7 @@ def test_it_comes_before_the_padding(anywhere, sizes, first, terms, keywords):
             {"padding": 1, "dilation": (1, 2, 1), "residual": "whole"},
         ),
         ((3, 16, 6, 7, 64, 1, 1), {"in_scale": (3, 16)}, {"bias": True}),
+        ((2, 32, 150, 64, 7), {}, {"padding": 9, "dilation": 3, "statistics": "channel"}),
     ],
 )
 def test_in_the_loader(kernels, sizes, terms, keywords, sample):

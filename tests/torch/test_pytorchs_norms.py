@@ -5,14 +5,12 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from support import TOLERANCES, Place, assert_close, enabled, ieee_convolutions, ran_on_ours
+from support import TOLERANCES, assert_close, enabled, ran_on_ours
 from torch import nn
 from torch._inductor.utils import run_and_get_code
 from torch.utils.checkpoint import checkpoint
 
 import tilewright as tw
-from tilewright.ops.execute import call, norm_call
-from tilewright.records import seen
 
 
 def randomised(model, place):
@@ -77,19 +75,6 @@ def test_warmup_compiles_norms_and_puts_their_statistics_back(kernels):
     torch.testing.assert_close(model.running_mean, 0.1 * x.mean((0, 2)))
 
 
-@pytest.fixture(params=["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
-def place(request, monkeypatch):
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
-    if request.param == "emulator":
-        # The rewrites are what is tested, so their calls may take the host path, which is far quicker.
-        for module in (call, norm_call):
-            monkeypatch.setattr(module, "engine_for", lambda *_: None)
-    torch.compiler.reset()
-    seen.clear()
-    with Place(request.param) as place, ieee_convolutions():
-        yield place
-
-
 def norm_calls():
     norms = (each for each in tw.report() if "norm" in each.operation)
     return sorted(" ".join([each.operation, each.layout, *each.fused]) for each in norms for _ in range(each.count))
@@ -116,8 +101,8 @@ class Blocks(nn.Module):
         return checkpoint(self.diffusion, x, use_reentrant=False)
 
 
-def test_the_backend_fuses_what_surrounds_a_norm_in_both_passes(place):
-    ours, x = randomised(Blocks(), place), place.randn(2, 8, 5, 6, dtype=torch.float32)
+def test_the_backend_fuses_what_surrounds_a_norm_in_both_passes(rewritten):
+    ours, x = randomised(Blocks(), rewritten), rewritten.randn(2, 8, 5, 6, dtype=torch.float32)
     wide = copy.deepcopy(ours).double()
     found, (forward, _) = run_and_get_code(step, torch.compile(ours, backend="tilewright", fullgraph=True), ours, x)
     for actual, exact in zip(found, step(wide, wide, x.double()), strict=True):
@@ -136,13 +121,13 @@ def test_the_backend_fuses_what_surrounds_a_norm_in_both_passes(place):
     assert "native_batch_norm" not in "".join(line for line in forward.splitlines() if "fused" in line)
 
 
-def test_a_convolutions_loader_applies_the_norm_before_it(place, dear_passes):
+def test_a_convolutions_loader_applies_the_norm_before_it(rewritten, dear_passes):
     """With frozen weights no gradient needs the normed image, so that holds in training too."""
     layers = nn.Conv2d(8, 64, 1), nn.GroupNorm(4, 64), nn.SiLU(), nn.Conv2d(64, 64, 3, padding=1)
-    ours = randomised(nn.Sequential(*layers), place).half().requires_grad_(False)
+    ours = randomised(nn.Sequential(*layers), rewritten).half().requires_grad_(False)
     compiled = torch.compile(ours, backend="tilewright", dynamic=True)
     for samples, size in ((3, 6), (2, 9)):
-        x = place.randn(samples, 8, size, 10).requires_grad_()
+        x = rewritten.randn(samples, 8, size, 10).requires_grad_()
         y, exact = compiled(x), copy.deepcopy(ours).double()(x.double())
         assert_close(y, exact)
         found, exact = (torch.autograd.grad(each.square().sum(), x)[0] for each in (y, exact))
@@ -150,10 +135,10 @@ def test_a_convolutions_loader_applies_the_norm_before_it(place, dear_passes):
     assert sum(each.count for each in tw.report() if "prologue" in each.fused) == 2
 
 
-def test_an_input_gradient_gives_a_norm_its_sums(place, dear_passes):
+def test_an_input_gradient_gives_a_norm_its_sums(rewritten, dear_passes):
     layers = nn.Conv2d(8, 128, 1), nn.BatchNorm2d(128), nn.SiLU(), nn.Conv2d(128, 16, 1)
-    ours, x = randomised(nn.Sequential(*layers), place), place.randn(4, 8, 9, 7, dtype=torch.float32)
-    wide, autocast = copy.deepcopy(ours).double(), torch.autocast(place.device, torch.bfloat16)
+    ours, x = randomised(nn.Sequential(*layers), rewritten), rewritten.randn(4, 8, 9, 7, dtype=torch.float32)
+    wide, autocast = copy.deepcopy(ours).double(), torch.autocast(rewritten.device, torch.bfloat16)
     twin, compiled = copy.deepcopy(ours), autocast(torch.compile(ours, backend="tilewright"))
     results = step(compiled, ours, x), step(autocast(twin), twin, x), step(wide, wide, x.double())
     for actual, eager, exact in zip(*results, strict=True):
@@ -168,13 +153,13 @@ class GroupNormAsOnGpu(nn.GroupNorm):
         return super().forward(x if x.is_cuda else x.to(self.weight.dtype).contiguous())
 
 
-def test_the_backend_under_autocast_with_dynamic_shapes(place):
+def test_the_backend_under_autocast_with_dynamic_shapes(rewritten):
     layers = nn.Conv2d(4, 8, 1), GroupNormAsOnGpu(4, 8), nn.GELU(), nn.Conv2d(8, 4, 1)
-    ours = randomised(nn.Sequential(*layers), place).to(memory_format=torch.channels_last)
-    wide, autocast = copy.deepcopy(ours).double(), torch.autocast(place.device, torch.bfloat16)
+    ours = randomised(nn.Sequential(*layers), rewritten).to(memory_format=torch.channels_last)
+    wide, autocast = copy.deepcopy(ours).double(), torch.autocast(rewritten.device, torch.bfloat16)
     compiled = autocast(torch.compile(ours, backend="tilewright", dynamic=True))
     for size in (5, 7):
-        x = place.image(size - 3, 4, size, 6, dtype=torch.float32)
+        x = rewritten.image(size - 3, 4, size, 6, dtype=torch.float32)
         results = step(compiled, ours, x), step(autocast(ours), ours, x), step(wide, wide, x.double())
         for actual, eager, exact in zip(*results, strict=True):
             assert actual.dtype == eager.dtype

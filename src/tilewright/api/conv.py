@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.api.public import in_rank, public
+from tilewright.ops import resampling
 from tilewright.ops.describe.window import Padding, Sizes
 from tilewright.ops.operation import Operation, OpKind
 from tilewright.ops.request import Request, hashable, hashable_activation, request
@@ -37,6 +38,10 @@ def conv2d(
     in_scale: Any = None,
     in_shift: Any = None,
     in_activation: Any = None,
+    preactivation: bool = False,
+    upsample: Sizes = 1,
+    unshuffle: int = 1,
+    shuffle: int = 1,
     statistics: str | None = None,
 ) -> Request:
     """As PyTorch's function of this name: `input` is (N, C, ...) or (C, ...), and `weight` (K, C / groups, ...).
@@ -46,7 +51,9 @@ def conv2d(
     the strides unless they are named, and a new result gets the memory format that PyTorch would give it.
 
     The input first becomes `in_activation(in_scale * input + in_shift)`, with terms of (C,) or (N, C).
-    With `statistics`, it returns the result with its mean and variance, for each "channel" or each "sample"'s channel.
+    It may also be enlarged by nearest `upsample`, or go through `pixel_unshuffle`, and the result through
+    `pixel_shuffle`. With `preactivation` it also returns the activation's argument, and then with `statistics` the
+    result's mean and variance, for each "channel" or each "sample"'s channel.
     """
     if type(stride) is list or type(padding) is list or type(dilation) is list:
         stride, padding, dilation = hashable([stride, padding, dilation])
@@ -54,9 +61,14 @@ def conv2d(
         in_activation = hashable_activation(in_activation)
     terms = () if in_scale is in_shift is None else (("in_scale", in_scale), ("in_shift", in_shift))
     options: tuple[Any, ...] = stride, padding, dilation, groups, padding_mode
-    options += out_dtype, in_layout, out_layout, accumulate, in_activation, statistics
+    options += out_dtype, in_layout, out_layout, accumulate, in_activation, preactivation, shuffle, statistics
     arrays = [input, weight]
-    return request(operation, arrays, bias, alpha, residual, beta, activation, out, options, precision, terms)
+    asked = request(operation, arrays, bias, alpha, residual, beta, activation, out, options, precision, terms)
+    if upsample == 1 == unshuffle:
+        return asked
+    if upsample != 1 != unshuffle:
+        raise ValueError("a call takes upsample or unshuffle, but not both")
+    return resampling.unshuffled(asked, unshuffle) if upsample == 1 else resampling.upsampled(asked, upsample)
 
 
 conv1d, conv3d = in_rank(1, conv2d), in_rank(3, conv2d)
@@ -85,14 +97,15 @@ def conv_transpose2d(
     out_layout: str | None = None,
     precision: str | None = None,
     accumulate: str = "fp32",
+    preactivation: bool = False,
 ) -> Request:
     """As PyTorch's function of this name: `input` is (N, C, ...) or (C, ...), and `weight` (C, K / groups, ...).
 
     `padding` may also be a (before, after) pair for each dimension. The keywords are `conv2d`'s, but for the
-    prologue and the statistics.
+    prologue, the resampling and the statistics.
     """
     options = hashable(stride), hashable(padding), hashable(output_padding), groups, hashable(dilation)
-    rest = out_dtype, in_layout, out_layout, accumulate
+    rest = out_dtype, in_layout, out_layout, accumulate, preactivation
     return request(operation, [input, weight], bias, alpha, residual, beta, activation, out, options + rest, precision)
 
 

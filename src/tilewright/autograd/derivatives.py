@@ -11,13 +11,12 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
+from tilewright.autograd.activation import activate, name_and_parameters
 from tilewright.autograd.products import operand_gradients
 from tilewright.ops.describe import layouts
 from tilewright.ops.execute.dispatch import Perform
 from tilewright.ops.op_call import OpCall, Tensors
-from tilewright.problem.activations import Activation
 
 _aten = torch.ops.aten
 
@@ -31,23 +30,9 @@ _FROM_OUTPUT: dict[str, Callable[..., Any]] = {
 }
 
 
-def _split(activation: Any) -> tuple[Any, list[float]]:
-    name, *parameters = activation if isinstance(activation, tuple | list) else (activation,)
-    return name, parameters
-
-
 def _shows_its_slope(activation: Any) -> bool:
-    name, parameters = _split(activation)
-    return name in _FROM_OUTPUT and all(parameter >= 0 for parameter in parameters)
-
-
-def activate(activation: Any, value: Any) -> Any:
-    name, parameters = _split(activation)
-    if isinstance(name, Activation):
-        return name.follow(
-            value, lambda step: getattr(torch, "round" if step == "rint" else step), partial(value.new_full, ())
-        )
-    return F.gelu(value, approximate="tanh") if name == "gelu_tanh" else getattr(F, name)(value, *parameters)
+    name, parameters = name_and_parameters(activation)
+    return isinstance(name, str) and name in _FROM_OUTPUT and all(parameter >= 0 for parameter in parameters)
 
 
 def save(context: Any, op_call: OpCall, tensors: Tensors, output: Any) -> list[Any]:
@@ -111,7 +96,7 @@ class Derivatives:
         if (activation := self._op_call.activation) is None:
             return values
         if self._output is not None:
-            name, parameters = _split(activation)
+            name, parameters = name_and_parameters(activation)
             return _FROM_OUTPUT[name](values, self._output, *parameters)
         argument = self._perform(self._op_call._replace(activation=None).request(self._tensors))
         return torch.func.vjp(partial(activate, activation), argument)[1](values)[0]

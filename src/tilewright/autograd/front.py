@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tilewright.autograd import derivatives, flops, operators, prologue, statistics
+from tilewright.autograd import derivatives, flops, operators, statistics, unfused
 from tilewright.ops.describe import OPERATIONS, checks
 from tilewright.ops.execute import call
 from tilewright.ops.execute.dispatch import dispatch
@@ -132,11 +132,24 @@ def _with_statistics(op_call: OpCall, tensors: Tensors, out: Any, traced: bool) 
     return output, *statistics.attached(op_call, output, found)
 
 
+def _as_tuple(results: Any) -> tuple[Any, ...]:
+    return results if isinstance(results, tuple) else (results,)
+
+
 def _perform(request: Request, traced: bool) -> Any:
     (op_call, tensors, out), transformed = OpCall.of(request), is_transformed()
-    if prologue.is_in(request, op_call):
-        is_watched = traced or transformed or torch._C._is_any_autocast_enabled() or _needs_gradient(request)
-        return _perform(prologue.applied(request), traced) if is_watched else call.execute(*request)
+    if by_pytorch := unfused.first_step(op_call):
+        if not (traced or transformed or torch._C._is_any_autocast_enabled() or _needs_gradient(request)):
+            return call.execute(*request)
+        op_call = op_call if out is None else op_call.with_options(out_dtype=out.dtype)
+        # Describing the call checks it. Dynamo cannot follow that, so there PyTorch's own errors must do.
+        if not torch.compiler.is_dynamo_compiling():
+            op_call.describe(_autocast(tensors))
+        output, *others = by_pytorch(
+            lambda own, given: _as_tuple(_perform(own.request(given), traced)), op_call, tensors
+        )
+        output = output if out is None else out.copy_(output)
+        return (output, *others) if others else output
     if op_call.options.get("statistics") is not None:
         return _with_statistics(op_call, tensors, out, traced)
     needs_gradient = _needs_gradient(request)
@@ -183,8 +196,8 @@ def perform(request: Request) -> Any:
 
 def _save(operation: Operation, ctx: Any, inputs: Tensors, output: Any) -> None:
     op_call, tensors = operators.read(operation, inputs)
-    if op_call.further or op_call.options["in_activation"]:
-        raise NotImplementedError("a gradient is needed, but there is none through the operator's shift or prologue")
+    if op_call.further or unfused.first_step(op_call):
+        raise NotImplementedError("a gradient is needed, but there is none through the operator's further operands")
     ctx.save_for_backward(*derivatives.save(ctx, op_call, tensors, output))
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from tilewright.autograd import front, operators
-from tilewright.autograd.derivatives import activate
+from tilewright.autograd.activation import activate
 from tilewright.ops.describe.norm import NormOptions, describe_norm
 from tilewright.ops.execute.norm_call import execute_norm, numbers_named
 from tilewright.problem import activations

@@ -26,6 +26,9 @@ _TENSORS = "Tensor first, Tensor second, Tensor? bias, Tensor? scales, Tensor? r
 _FURTHER = ", ".join(f"Tensor? {name}=None" for name in FURTHER)
 _SCHEMA = f"({_TENSORS}, Scalar alpha, Scalar beta, SymInt[] size, str options, {_FURTHER}) -> Tensor"
 
+# They are written only where they are used.
+_RARE_OPTIONS = "in_activation", "preactivation", "shuffle", "statistics"
+
 library = torch.library.Library("tilewright", "DEF")
 
 
@@ -54,7 +57,7 @@ def as_text(names: Sequence[str], values: Iterable[Any]) -> str:
 def arguments(op_call: OpCall, tensors: Tensors) -> Tensors:
     options: dict[str, Any] = op_call.options | {"activation": op_call.activation, "precision": op_call.precision}
     size = options.pop("size", ())
-    options = {name: each for name, each in options.items() if each or name not in ("in_activation", "statistics")}
+    options = {name: each for name, each in options.items() if name not in _RARE_OPTIONS or each != DEFAULTS[name]}
     text = as_text(list(options), options.values())
     return *tensors, *_constant([op_call.alpha, op_call.beta]), list(size), text, *map(op_call.further.get, FURTHER)
 

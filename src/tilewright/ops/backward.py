@@ -13,7 +13,7 @@ from tilewright.ops.request import DEFAULTS
 from tilewright.problem import Ints
 
 # Gradients are logical and have the operands' type, whatever the call asked of its own result.
-_BARE = {name: DEFAULTS[name] for name in epilogue.OPTIONS}
+_BARE = {name: DEFAULTS[name] for name in (*epilogue.OPTIONS, "preactivation")}
 
 # For each of an operation's two operands: the operation that gives its gradient, and what that one multiplies.
 _FIRST, _SECOND, _GRADIENT = range(3)

@@ -11,6 +11,7 @@ from typing import Any
 
 from tilewright.ops.operation import Operation
 from tilewright.problem import activations
+from tilewright.problem.activations import TERMS
 
 # Asking `Real` is slow, so the usual type comes first.
 _NUMBER: Any = (float, Real)
@@ -23,11 +24,13 @@ DEFAULTS = {
     "out_layout": None,
     "accumulate": "fp32",
     "in_activation": None,
+    "preactivation": False,
+    "shuffle": 1,
     "statistics": None,
 }
 
 # The arrays that few calls have. Only the backend gives a norm's, or a `shift`, which is added to sums before alpha.
-FURTHER = "shift", "in_scale", "in_shift", "norm_mean", "norm_rstd", "norm_weight", "norm_bias"
+FURTHER = "shift", *TERMS, "in_scale", "in_shift", "norm_mean", "norm_rstd", "norm_weight", "norm_bias"
 
 # The operation; the names of the arrays; the names and types of the numbers; and the activation with all other options.
 Structure = tuple[Any, ...]
@@ -42,6 +45,22 @@ def hashable(sizes: Any) -> Any:
 
 def hashable_activation(activation: Any) -> Any:
     return activations.traced(activation) if callable(activation) else hashable(activation)
+
+
+def _named_terms(activation: Any, terms: list[Any]) -> Any:
+    """An activation with parameters, or several in turn, with names in the place of arrays. Those go into `terms`."""
+    if isinstance(activation, tuple | list):
+        return tuple([_named_terms(each, terms) for each in activation])
+    if not hasattr(activation, "shape") or isinstance(activation, _NUMBER):
+        return activation
+    if len(terms) == len(TERMS):
+        raise ValueError(f"activation takes at most {len(TERMS)} arrays")
+    terms.append(activation)
+    return TERMS[len(terms) - 1]
+
+
+def _has_function(activation: Any) -> bool:
+    return any(map(_has_function, activation)) if isinstance(activation, tuple) else callable(activation)
 
 
 def _number(name: str, value: Any) -> tuple[tuple[str, str], float]:
@@ -83,6 +102,11 @@ def request(
         scales.append(_number("beta", beta))
     elif type(beta) is not float:
         _number("beta", beta)
+    if type(activation) is tuple or type(activation) is list:
+        terms: list[Any] = []
+        activation = _named_terms(activation, terms)
+        activation = activations.named(activation) if _has_function(activation) else activation
+        further = [*zip(TERMS, terms, strict=False), *further]
     for name, array in further:
         if array is not None:
             names += (name,)

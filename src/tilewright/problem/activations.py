@@ -1,6 +1,7 @@
 """Activations: Python functions of one value, traced into a list of steps that kernels and the host path both follow.
 
-The steps bear the names of NumPy's functions, so whatever can be traced also runs on a NumPy array as it is.
+The steps bear the names of NumPy's functions, so whatever can be traced also runs on a NumPy array as it is. A
+convolution's activation may also take terms for each channel, and sum over the channels, which are then the last axis.
 """
 
 from __future__ import annotations
@@ -8,8 +9,9 @@ from __future__ import annotations
 import math
 import numbers
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property, partial, reduce
 from typing import Any, NoReturn
 
 import numpy as np
@@ -19,10 +21,16 @@ COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_e
 LOGIC = ("bitwise_and", "bitwise_or", "invert")
 _EXACT = ("add", "subtract", "multiply", "negative", "absolute", "maximum", "minimum")
 _MATHS = ("exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "tanh", "sin", "cos", "floor", "rint")
-_ALLOWED = "+ - * / **, comparisons, & | ~, abs, and NumPy's where, clip, maximum, minimum, " + ", ".join(_MATHS)
+REDUCTIONS = ("sum", "mean")
+_ALLOWED = "+ - * / **, comparisons, & | ~, abs, and NumPy's " + ", ".join(
+    ("where", "clip", "maximum", "minimum", *_MATHS, *REDUCTIONS)
+)
 
-# A function's name and the steps that give its arguments, or "constant" and a number. Step 0 is the input. In a
-# derivative, the step "gradient" is that of the activation's result.
+# The names of an activation's arrays, which have a value for each channel. Among its parameters, each stands for one.
+TERMS = ("term_0", "term_1", "term_2")
+
+# A function's name and the steps that give its arguments, "constant" and a number, or "term" and a name. Step 0 is the
+# input. In a derivative, the step "gradient" is that of the activation's result.
 Step = tuple[Any, ...]
 
 
@@ -32,25 +40,40 @@ class Activation:
     result: int
 
     def every_step(
-        self, value: Any, function_named: Callable[[str], Callable[..., Any]], constant: Any, gradient: Any = None
+        self,
+        value: Any,
+        function_named: Callable[[str], Callable[..., Any]],
+        constant: Any,
+        gradient: Any = None,
+        terms: Mapping[str, Any] = {},
     ) -> list[Any]:
         values = [value]
         for name, *arguments in self.steps:
             if name == "gradient":
                 values.append(gradient)
+            elif name == "term":
+                values.append(terms[arguments[0]])
             elif name == "constant":
                 values.append(constant(*arguments))
             else:
                 values.append(function_named(name)(*(values[step] for step in arguments)))
         return values
 
-    def follow(self, *arguments: Any) -> Any:
+    def follow(self, *arguments: Any, **keywords: Any) -> Any:
         """The result alone, from the arguments of `every_step`."""
-        return self.every_step(*arguments)[self.result]
+        return self.every_step(*arguments, **keywords)[self.result]
+
+    @cached_property
+    def sums_channels(self) -> bool:
+        return any(name in REDUCTIONS for name, *_ in self.steps)
+
+    @property
+    def term_names(self) -> set[str]:
+        return {arguments[0] for name, *arguments in self.steps if name == "term"}
 
     @property
     def keeps_integers(self) -> bool:
-        exact = (*_EXACT, *COMPARISONS, *LOGIC, "where")
+        exact = (*_EXACT, *COMPARISONS, *LOGIC, "where", "term")
         return all(
             first % 1 == 0 and abs(first) < 2**31 if name == "constant" else name in exact
             for name, first, *_ in self.steps
@@ -98,7 +121,18 @@ class _Traced(NDArrayOperatorsMixin):
             return self._where(*values, **keywords)
         if function is np.clip:
             return _clip(*values, **keywords)
+        if function.__name__ in REDUCTIONS:
+            return self._reduced(function.__name__, *values, **keywords)
         raise TypeError(f"kernels have no {function.__name__}")
+
+    def _reduced(self, name: str, value: Any, axis: Any = None, *, keepdims: bool = False) -> _Traced:
+        if axis != -1 or not keepdims:
+            raise TypeError(f"{name} runs over the channels, and so needs axis=-1 and keepdims=True")
+        return self._record(name, self.number(value))
+
+    def parameter(self, given: Any) -> Any:
+        """A function's argument, from a number or the name of a term."""
+        return self._record("term", given) if isinstance(given, str) else given
 
     def __bool__(self) -> NoReturn:
         raise TypeError("if, and, or, min and max need a value that is not known until the kernel runs")
@@ -140,10 +174,10 @@ def _culprit(function: Callable[..., Any], error: Exception) -> str:
     return f"{code.co_filename}, line {code.co_firstlineno}" if code else repr(function)
 
 
-def traced(function: Callable[..., Any], *parameters: float) -> Activation:
+def traced(function: Callable[..., Any], *parameters: float | str) -> Activation:
     value = _Traced([], 0)
     try:
-        result = value.number(function(value, *parameters))
+        result = value.number(function(value, *map(value.parameter, parameters)))
     except Exception as error:
         where = _culprit(function, error)
         raise TypeError(f"activation cannot be traced at {where}: {error}. It may use {_ALLOWED}") from error
@@ -157,6 +191,10 @@ def traced_derivative(function: Callable[[Any, Any], Any]) -> Activation:
 
 def _leaky_relu(x: Any, slope: float = 0.01) -> Any:
     return np.where(x > 0, x, slope * x)
+
+
+def _snake(x: Any, frequency: Any = 1.0) -> Any:
+    return x + np.sin(frequency * x) ** 2 / (frequency + 1e-9)
 
 
 def _sigmoid(x: Any) -> Any:
@@ -194,22 +232,59 @@ NAMED: dict[str, Callable[..., Any]] = {
     "hardswish": lambda x: x * np.clip(x * (1 / 6) + 0.5, 0, 1),
     "sigmoid": _sigmoid,
     "tanh": lambda x: np.tanh(x),
+    "snake": _snake,
 }
+
+channel_mean = partial(np.mean, axis=-1, keepdims=True)
+
+
+def _rms_norm(x: Any, weight: Any = 1.0, eps: Any = 1e-5) -> Any:
+    return x / np.sqrt(channel_mean(x * x) + eps) * weight
+
+
+def _layer_norm(x: Any, weight: Any = 1.0, bias: Any = 0.0, eps: Any = 1e-5) -> Any:
+    return _rms_norm(x - channel_mean(x), weight, eps) + bias
+
+
+CHANNEL_NORMS: dict[str, Callable[..., Any]] = {"rms_norm": _rms_norm, "layer_norm": _layer_norm}
+
+
+def _apply(value: Any, function: Callable[[Any], Any]) -> Any:
+    return function(value)
+
+
+def _with_parameters(function: Callable[..., Any], parameters: list[Any], x: Any) -> Any:
+    return function(x, *(x.parameter(each) for each in parameters))
+
+
+def _function_for(given: Any) -> Callable[[Any], Any]:
+    first, *rest = given if isinstance(given, tuple | list) and given else (given,)
+    if isinstance(first, tuple | list):
+        return partial(reduce, _apply, [*map(_function_for, given)])
+    if not (isinstance(first, str) or callable(first)):
+        raise TypeError(f"activation must be a name, a (name, parameter) pair or a function, not {given!r}")
+    if (function := first if callable(first) else (known := NAMED | CHANNEL_NORMS).get(first)) is None:
+        raise ValueError(f"activation must be a function or one of {', '.join(known)}, not {first!r}")
+    most = len(rest) if callable(first) else len(function.__defaults__ or ())
+    if len(rest) > most or not all(
+        isinstance(each, numbers.Real) or (isinstance(each, str) and each in TERMS) for each in rest
+    ):
+        raise ValueError(f"activation {first!r} takes up to {most} numbers or arrays as parameters, but got {given!r}")
+    return partial(_with_parameters, function, rest)
 
 
 def named(given: Any) -> Activation:
-    """From a name, or from a name with its parameters."""
-    name, *parameters = given if isinstance(given, tuple | list) and given else (given,)
-    if not isinstance(name, str):
-        raise TypeError(f"activation must be a name, a (name, parameter) pair or a function, not {given!r}")
-    if name not in NAMED:
-        raise ValueError(f"activation must be a function or one of {', '.join(NAMED)}, not {name!r}")
-    most = len(NAMED[name].__defaults__ or ())
-    if len(parameters) > most or not all(isinstance(each, numbers.Real) for each in parameters):
-        raise ValueError(f"activation {name!r} takes up to {most} numbers as parameters, but got {given!r}")
-    return traced(NAMED[name], *parameters)
+    """From a name or a function, alone or with its parameters, or from several of those in turn."""
+    return traced(_function_for(given))
 
 
 def resolved(given: Any) -> Activation | None:
-    """From what a call has: nothing, a function that has been traced, or a name."""
+    """From what a call has: nothing, a function that has been traced, or what `named` takes."""
     return given if given is None or isinstance(given, Activation) else named(given)
+
+
+def of_one_value(name: str, given: Any) -> Activation | None:
+    """The same, for an argument that can have neither terms nor sums."""
+    if (found := resolved(given)) and (found.term_names or found.sums_channels):
+        raise ValueError(f"{name} must be a function of one value, with no arrays and no sum over the channels")
+    return found

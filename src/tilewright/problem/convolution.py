@@ -83,12 +83,20 @@ class Problem:
             *(self.prologue.terms.values() if self.prologue else ()),
             *(epilogue.norm.terms if epilogue.norm else ()),
         ]
-        results = filter(None, [epilogue.moments, self.output])
-        return *epilogue.numbers, self.input, self.weight, *epilogue.arrays, *further, *results
+        return *epilogue.numbers, self.input, self.weight, *epilogue.arrays, *further, *epilogue.results, self.output
 
     @property
     def residual(self) -> Tensor | None:
         return self.epilogue.residual
+
+    @property
+    def preactivation(self) -> Tensor | None:
+        return self.epilogue.preactivation
+
+    @property
+    def output_images(self) -> list[Tensor]:
+        """The output, and the epilogue's tensors of its shape."""
+        return [self.output, *self.epilogue.images.values()]
 
     @property
     def filter_dtype(self) -> str:

@@ -27,8 +27,9 @@ class EpilogueSpec(NamedTuple):
     """`activation(alpha * (sum + shift) + bias + beta * residual)`. With no field set, the sums are stored as they are.
 
     A tensor with no dimension stands for a number that is passed by value, and one with a single dimension has a value
-    for each filter. The residual has the output's shape. `moments` is a second result: the stored outputs' (sets,
-    filters, MOMENTS), with one set for each sample or one for all. A call passes the fields in this order.
+    for each filter. The residual has the output's shape, and the terms are the activation's. There may be two further
+    results: the activation's argument, and the stored outputs' `moments`, as (sets, filters, MOMENTS) with one set for
+    each sample or one for all. A call passes the fields in this order.
 
     With a `norm`, the residual is that norm's input, and is not added. `moments` then start with its two backward sums.
     """
@@ -38,6 +39,10 @@ class EpilogueSpec(NamedTuple):
     beta: Tensor | None = None
     residual: Tensor | None = None
     shift: Tensor | None = None
+    term_0: Tensor | None = None
+    term_1: Tensor | None = None
+    term_2: Tensor | None = None
+    preactivation: Tensor | None = None
     moments: Tensor | None = None
     activation: Activation | None = None
     norm: NormGradient | None = None
@@ -49,7 +54,29 @@ class EpilogueSpec(NamedTuple):
     @property
     def arrays(self) -> list[Tensor]:
         """Those that are read, but for a norm's."""
-        return [each for each in self if isinstance(each, Tensor) and each.shape and each is not self.moments]
+        return [each for each in self if isinstance(each, Tensor) and each.shape and each not in self.results]
+
+    @property
+    def results(self) -> list[Tensor]:
+        return [each for each in (self.preactivation, self.moments) if each]
+
+    @property
+    def terms(self) -> list[Tensor]:
+        return [each for each in (self.term_0, self.term_1, self.term_2) if each]
+
+    @property
+    def images(self) -> dict[str, Tensor]:
+        """The tensors that have the output's shape, by their fields."""
+        return {name: each for name in ("residual", "preactivation") if (each := getattr(self, name))}
+
+    @property
+    def sums_channels(self) -> bool:
+        return self.activation is not None and self.activation.sums_channels
+
+    @property
+    def has_two_stages(self) -> bool:
+        """Whether the activation must wait for its argument to be stored, or to be known for all the channels."""
+        return self.preactivation is not None or self.sums_channels
 
     @property
     def filter_terms(self) -> list[Tensor]:
@@ -60,16 +87,18 @@ class EpilogueSpec(NamedTuple):
         viewed: dict[str, Any] = {each.name: view(each) for each in self.filter_terms}
         return self._replace(**viewed)
 
-    def with_residual(self, view: Callable[[Tensor], Tensor]) -> EpilogueSpec:
-        return self._replace(residual=view(self.residual)) if self.residual else self
+    def with_images(self, view: Callable[[Tensor], Tensor]) -> EpilogueSpec:
+        viewed: dict[str, Any] = {name: view(each) for name, each in self.images.items()}
+        return self._replace(**viewed) if viewed else self
 
     def tuning_key(self) -> dict[str, Any]:
         """What a stored winner depends on. Stored files are named by it, so a new entry is left out where unused."""
-        # Every field is unpacked, so that a new one cannot be overlooked. The winner depends on no beta or shift.
-        bias, alpha, _beta, residual, _shift, moments, activation, norm = self
+        # Every field is unpacked, so that a new one cannot be overlooked. No beta, shift or term changes the winner.
+        bias, alpha, _beta, residual, _shift, _, _, _, preactivation, moments, activation, norm = self
         optional = {
             "residual": residual and [residual.dtype, residual.strides, residual.alignment_bytes, residual.batch],
             "alpha": alpha is not None,
+            "preactivation": preactivation is not None,
             "moments": moments and moments.shape[0],
             "norm": norm and [name for name, *_ in (norm.derivative.steps if norm.derivative else [("plain",)])],
             "activation": activation and [name for name, *_ in activation.steps],

@@ -78,6 +78,8 @@ def _whole_row(problem: Problem) -> Phases | None:
     alternate = _is_channels_first(output) and output.strides[-1] == 1 and stride * output.itemsize <= SECTOR_BYTES
     if not alternate or problem.groups > 1 or problem.dilation[-1] > 1 or size % stride:
         return None
+    if problem.epilogue.sums_channels:
+        return None
     interleaving, (*others, stored) = Interleaving(stride, lead=-padding % stride), problem.taps
     taps = interleaving.taps(problem.taps)[-1]
     zeros = (taps * stride - stored) * problem.channels * math.prod(map(ceil_div, others, problem.stride))
@@ -117,7 +119,7 @@ def _unreached(problem: Problem, axis: int) -> Iterator[Phases]:
 
 
 def _with_outputs(problem: Problem, view: Callable[[Tensor], Tensor]) -> Problem:
-    return replace(problem, output=view(problem.output), epilogue=problem.epilogue.with_residual(view))
+    return replace(problem, output=view(problem.output), epilogue=problem.epilogue.with_images(view))
 
 
 def _outputs_of(problem: Problem, tensor: Tensor, chosen: Sequence[Phases]) -> Tensor:
@@ -153,8 +155,8 @@ def _nested(tensor: Tensor, order: Sequence[int], chosen: Sequence[Phases]) -> t
 
 def _stacking(problem: Problem, chosen: Sequence[Phases]) -> list[int]:
     """The most axes whose phases can become filters, the fastest first. Channels may lie in blocks, but no deeper."""
-    axes, outputs = range(problem.rank - 1, -1, -1), list(filter(None, [problem.output, problem.residual]))
-    if problem.groups > 1 or problem.output.block:
+    axes, outputs = range(problem.rank - 1, -1, -1), problem.output_images
+    if problem.groups > 1 or problem.output.block or problem.epilogue.sums_channels:
         return [_FILTERS]
     stacks = (axes[:count] for count in range(problem.rank, 0, -1))
     orders = ([*each, _FILTERS] if _is_channels_first(problem.output) else [_FILTERS, *each] for each in stacks)
@@ -246,7 +248,7 @@ def upsampled(problem: Problem) -> Problem | None:
     padding.
     """
     is_wide = max(problem.stride) == 2 and problem.terms > MOST_STORE_BOUND_TERMS * math.prod(problem.stride)
-    if problem.groups == 1 and not is_wide:
+    if problem.groups == 1 and (not is_wide or problem.epilogue.has_two_stages):
         return None
     before = [reach - pad for reach, pad in zip(problem.reach, problem.padding_before, strict=True)]
     skips_outputs = any(taps < stride for taps, stride in zip(problem.taps, problem.stride, strict=True))

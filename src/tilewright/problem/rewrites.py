@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 
-from tilewright.problem import NO_EPILOGUE, Problem, Tensor, channels_last, merged, row_major, sum_dtype
+from tilewright.problem import NO_EPILOGUE, EpilogueSpec, Problem, Tensor, channels_last, merged, row_major, sum_dtype
 from tilewright.problem.wgrad import AnyProblem, WeightGradient
 
 PARTS, BIAS_PARTS = "partial_sums", "partial_bias"
@@ -15,13 +15,13 @@ PARTS, BIAS_PARTS = "partial_sums", "partial_bias"
 
 def _by_pixel(problem: Problem) -> list[Tensor]:
     """The tensors that have a row for each sample."""
-    return [problem.input, problem.output, *filter(None, [problem.residual])]
+    return [problem.input, *problem.output_images]
 
 
 def _product(problem: Problem, weight: Tensor, by_pixel: Sequence[Tensor]) -> Problem:
-    input, output, *residual = by_pixel
+    input, output, *images = by_pixel
     plain = replace(problem, stride=(), padding=(), dilation=(), padding_mode="zeros")
-    epilogue = problem.epilogue.with_residual(lambda _: residual[0])
+    epilogue = problem.epilogue.with_images(lambda _: images.pop(0))
     return replace(plain, input=input, weight=weight, output=output, epilogue=epilogue)
 
 
@@ -160,6 +160,14 @@ def without_moments(problem: Problem) -> Problem:
         return problem
     residual = None if epilogue.norm else epilogue.residual
     return replace(problem, epilogue=epilogue._replace(moments=None, norm=None, residual=residual))
+
+
+@lru_cache(maxsize=64)
+def before_activation(problem: Problem) -> Problem:
+    """What is left if a pass applies the activation. It stores the preactivation, or else the output in its place."""
+    given = problem.epilogue
+    epilogue = EpilogueSpec(given.bias, given.alpha, given.beta, given.residual, given.shift)
+    return replace(problem, output=problem.preactivation or problem.output, epilogue=epilogue)
 
 
 @lru_cache(maxsize=64)

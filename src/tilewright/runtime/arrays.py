@@ -59,6 +59,9 @@ class ArrayKind(ABC):
     @abstractmethod
     def dtype(self, name: str) -> Any: ...
 
+    def converted(self, array: Any, dtype: str) -> Any:
+        return array.astype(self.dtype(dtype))
+
     @abstractmethod
     def dense_copy(self, array: Any) -> Any:
         """With no gaps, and its dimensions in the same order."""
@@ -236,6 +239,9 @@ class PyTorch(ArrayKind):
 
     def dtype(self, name: str) -> Any:
         return getattr(self.library, name)
+
+    def converted(self, array: Any, dtype: str) -> Any:
+        return array.to(self.dtype(dtype))
 
     def dense_copy(self, array: Any) -> Any:
         return array.clone()

@@ -1,7 +1,7 @@
 """`torch.compile(model, backend="tilewright")`: Inductor, with our calls in place of its convolutions and norms.
 
-Padding and instance norm are found in the graph that Dynamo gives, where each is still one call. All else is done in
-Inductor's own graphs, which have no mutation and one spelling for each operation.
+Padding, resampling, attention and instance norm are found in the graph that Dynamo gives, where each is still one call.
+All else is done in Inductor's own graphs, which have no mutation and one spelling for each operation.
 """
 
 from __future__ import annotations
@@ -19,10 +19,12 @@ from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_file
 from tilewright.autograd.operators import cudnn_preferences
 from tilewright.runtime import emulation
 from tilewright.runtime.engines import why_no_kernels
+from tilewright.torch.inductor.attention import replace_attention
 from tilewright.torch.inductor.lowering import launch_directly
 from tilewright.torch.inductor.norm_fusion import fuse_norms
 from tilewright.torch.inductor.norms import decompositions, replace_instance_norms
 from tilewright.torch.inductor.padding import fold_padding
+from tilewright.torch.inductor.resampling import fold_resampling
 from tilewright.torch.inductor.rewrite import rewrite
 from tilewright.torch.inductor.strides import expose_noop_copies, keep_visible_strides
 
@@ -62,9 +64,7 @@ class _Pass(_InferenceAware or CustomGraphPass):  # type: ignore[misc]
 def _rewrite(always: bool, is_python: bool, graph: Any) -> None:
     """`is_python` says whether Inductor writes the graph as Python. Otherwise our calls stay operators."""
     rewrite(graph, always)
-    expose_noop_copies(graph)
-    if is_python:
-        launch_directly(graph)
+    (launch_directly if is_python else expose_noop_copies)(graph)
 
 
 def _compile_piece(module: Any, examples: Sequence[Any], **keywords: Any) -> Any:
@@ -95,6 +95,8 @@ def compile_graph(
     ):
         settings[hook] = _Pass(setting(hook), function, gpus, *modes)
     fold_padding(module.graph, always)
+    fold_resampling(module.graph, always)
+    replace_attention(module.graph)
     replace_instance_norms(module.graph, always)
     module.recompile()
     return compile_fx(module, examples, _compile_piece, settings, decompositions(always))

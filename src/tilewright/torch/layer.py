@@ -110,13 +110,15 @@ def record_operands(input: Any, weight: Any) -> tuple[Ints, Ints, str, str]:
     return tuple(input.shape), tuple(weight.shape), checks.dtype_name(input.dtype), layout
 
 
-def _fused(problem: Problem) -> tuple[str, ...]:
+def _fused(problem: Problem, shuffles: bool) -> tuple[str, ...]:
     if (epilogue := problem.epilogue).norm:
         return ("norm sums",)
+    terms = "shift", "alpha", "bias", "residual", "preactivation", "activation"
     steps = {
         "prologue": problem.prologue,
         f"{problem.padding_mode} padding": problem.padding_mode != "zeros",
-        **{name: getattr(epilogue, name) for name in ("shift", "alpha", "bias", "residual", "activation")},
+        "shuffle": shuffles,
+        **{name: getattr(epilogue, name) for name in terms},
         "statistics": epilogue.moments,
     }
     return tuple(name for name, is_there in steps.items() if is_there)
@@ -140,7 +142,7 @@ def call_record(op_call: OpCall, prepared: Prepared, tensors: Sequence[Any], sto
         groups=problem.groups,
         ran_on="tilewright",
         why=kernel_names(prepared.pieces),
-        fused=_fused(problem),
+        fused=_fused(problem, op_call.options["shuffle"] != 1),
         stopped_by=stopped_by,
     )
     return seen.enter(record)

@@ -19,9 +19,11 @@ CONVERT = torch.ops.prims.convert_element_type.default
 
 OURS = {getattr(torch.ops.tilewright, name).default: operation for name, operation in OPERATIONS.items()}
 
-# Our own convolutions, which a graph holds where padding has been folded.
-PADDED = {target: operation for target, operation in OURS.items() if operation.kind is OpKind.FPROP}
-CONVOLUTIONS = {torch.ops.aten.convolution.default, torch.ops.aten.convolution_backward.default, *PADDED}
+# Our own convolutions, without and with the transposed ones. Before the rewrite, a graph holds those into which padding
+# or resampling has been folded.
+FPROPS = {target for target, operation in OURS.items() if operation.kind is OpKind.FPROP}
+LAYERS = FPROPS | {target for target, operation in OURS.items() if operation.kind is OpKind.TRANSPOSED}
+CONVOLUTIONS = {torch.ops.aten.convolution.default, torch.ops.aten.convolution_backward.default, *LAYERS}
 NORMS = {NORM, NORM_BACKWARD}
 
 
@@ -39,6 +41,14 @@ def lies_as(node: Any, other: Node) -> bool:
     """Whether an argument is a tensor with the other's shape and strides."""
     first, second = isinstance(node, Node) and node.meta.get("val"), value(other)
     return isinstance(first, torch.Tensor) and same((*first.shape, *first.stride()), (*second.shape, *second.stride()))
+
+
+def is_for_each_channel(term: Any, image: Any, axis: int) -> bool:
+    """Whether a tensor broadcasts to an image, and varies only along that axis of it."""
+    if (first := image.dim() - term.dim()) < 0:
+        return False
+    sizes = enumerate(term.shape, first)
+    return all(same(size, 1) or (each == axis and same(size, image.shape[axis])) for each, size in sizes)
 
 
 def hint(size: Any) -> float:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from tilewright.autograd import prologue
-from tilewright.autograd.derivatives import activate
+from tilewright.autograd import unfused
+from tilewright.autograd.activation import activate
 from tilewright.ops.describe import layouts
 from tilewright.ops.op_call import OpCall, Tensors
 from tilewright.ops.operation import Operation, OpKind
@@ -78,7 +78,7 @@ def stand_in(request: Request) -> Any:
     if not isinstance(arrays[0], torch.Tensor) or operation.kind is OpKind.WGRAD_AND_BIAS:
         return None
     op_call, tensors, out = OpCall.of(request)
-    if op_call.options.get("statistics") or prologue.is_in(request, op_call):
+    if op_call.options.get("statistics") or unfused.first_step(op_call):
         return None
     problem, result = (op_call if out is None else op_call.with_options(out_dtype=out.dtype)).describe(tensors)
     theirs = PyTorch().default_precision(arrays[0].dtype, op_call.operation.precision_flag)

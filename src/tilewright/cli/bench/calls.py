@@ -10,10 +10,12 @@ import torch
 import torch.nn.functional as F
 
 import tilewright
+from tilewright.autograd.activation import activate
 from tilewright.cli.problems import Case
 from tilewright.ops.operation import OpKind
 from tilewright.ops.request import DEFAULTS
 from tilewright.problem import Tensor
+from tilewright.problem.activations import CHANNEL_NORMS
 
 # A call takes the operands in the order of `Case.operands`.
 Call = Callable[..., Any]
@@ -116,9 +118,11 @@ def _only_unused_differs(case: Case) -> bool:
 
 def _pytorchs_activation(activation: Any) -> Call:
     name, *parameters = activation if isinstance(activation, tuple) else [activation]
-    if name == "gelu_tanh":
-        return partial(F.gelu, approximate="tanh")
-    return lambda y: getattr(F, f"{name}_", getattr(F, name))(y, *parameters)
+    if in_place := getattr(F, f"{name}_", None):
+        return lambda y: in_place(y, *parameters)
+    if name in CHANNEL_NORMS:
+        return lambda y: activate(activation, y.movedim(1, -1)).movedim(-1, 1)
+    return partial(activate, activation)
 
 
 def pytorchs(case: Case) -> Call:

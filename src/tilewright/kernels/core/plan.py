@@ -129,7 +129,7 @@ class Plan:
     @property
     def arrays(self) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         """The operands that the launches only read, and the results and workspace that they write."""
-        operands, results = self.problem.operands, 2 if as_gemm(self.problem).epilogue.moments else 1
+        operands, results = self.problem.operands, 1 + len(as_gemm(self.problem).epilogue.results)
         return operands[:-results], [*operands[-results:], *self.workspace]
 
     @cached_property

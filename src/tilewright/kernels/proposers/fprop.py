@@ -10,11 +10,11 @@ from typing import Any
 
 from tilewright.kernels.core.algorithm import Algorithm, Unsuitable, in_any_way
 from tilewright.kernels.core.plan import Plan, Step
-from tilewright.kernels.passes import repack, skipped_rows, sum_parts
+from tilewright.kernels.passes import activate, repack, skipped_rows, sum_parts
 from tilewright.kernels.passes.repack import MAX_GROWTH_BYTES, Packing, first_packing, packed
 from tilewright.kernels.proposers import prologue, statistics
 from tilewright.problem import Fallback, Problem
-from tilewright.problem.rewrites import after_prologue, simplified, split_k, without_moments
+from tilewright.problem.rewrites import after_prologue, before_activation, simplified, split_k, without_moments
 from tilewright.targets import Chip
 from tilewright.tiles.epilogue.moments import Slots
 
@@ -27,8 +27,8 @@ MIN_SPLIT_TERMS = 256
 # Narrow groups are packed side by side, into block-diagonal ones of up to so many channels.
 PACKED_WIDTHS = (16, 32, 64)
 
-# Among the choices of a plan with a prologue.
-IN_LOADER = "prologue_in_loader"
+# Among the choices of a plan with a prologue, and of one whose epilogue has two stages.
+IN_LOADER, IN_EPILOGUE = "prologue_in_loader", "activation_in_epilogue"
 
 
 def always(*_: Any) -> bool:
@@ -60,7 +60,8 @@ class Fprop:
     The other two say what an Inf or NaN needs. A config `adds_zero_terms` if it multiplies real values by zeros that
     are no terms of the sum (tiles/epilogue/fallback.py); that is asked of the problem before repacking. It
     `skips_terms` if it leaves out terms that are zeros (kernels/passes/skipped_rows.py). If its epilogue can give
-    statistics, `moment_slots` says in which parts. Where a kernel `loads_prologue`, that is an alternative to a pass.
+    statistics, `moment_slots` says in which parts. Where a kernel `loads_prologue`, or its epilogue `has_two_stages`,
+    that is an alternative to a pass.
     """
 
     packing: Callable[[Problem, Any, Chip], Packing | None] = lambda problem, config, chip: None
@@ -69,6 +70,7 @@ class Fprop:
     skips_terms: Callable[[Problem, Any], bool] = never
     moment_slots: Callable[[Problem, Any, Chip], Slots | None] = lambda problem, config, chip: None
     loads_prologue: Callable[[Problem], bool] = never
+    has_two_stages: Callable[[Problem], bool] = never
     takes_upsampled: bool = False
 
     takes = Problem
@@ -77,8 +79,8 @@ class Fprop:
         if problem.upsampling and not self.takes_upsampled:
             raise Unsuitable("it takes a transposed layer only a phase at a time")
         if not problem.prologue:
-            return self._packed_and_not(algorithm, problem, chip)
-        ways = [self._after_pass, self._packed_and_not] if self.loads_prologue(problem) else [self._after_pass]
+            return self._activated(algorithm, problem, chip)
+        ways = [self._after_pass, self._activated] if self.loads_prologue(problem) else [self._after_pass]
         return in_any_way([partial(way, algorithm, problem, chip) for way in ways])
 
     def _after_pass(self, algorithm: Algorithm, problem: Problem, chip: Chip) -> list[Plan]:
@@ -86,7 +88,20 @@ class Fprop:
         assert isinstance(rest, Problem)
         return [
             replace(plan, problem=problem, steps=[*first, *plan.steps], choices=plan.choices | {IN_LOADER: False})
-            for plan in self._packed_and_not(algorithm, rest, chip)
+            for plan in self._activated(algorithm, rest, chip)
+        ]
+
+    def _activated(self, algorithm: Algorithm, problem: Problem, chip: Chip) -> list[Plan]:
+        if not problem.epilogue.has_two_stages:
+            return self._packed_and_not(algorithm, problem, chip)
+        ways = [self._before_pass, self._packed_and_not] if self.has_two_stages(problem) else [self._before_pass]
+        return in_any_way([partial(way, algorithm, problem, chip) for way in ways])
+
+    def _before_pass(self, algorithm: Algorithm, problem: Problem, chip: Chip) -> list[Plan]:
+        last = [activate.step(problem, chip), *statistics.steps(problem, None, chip)]
+        return [
+            replace(plan, problem=problem, last_steps=last, choices=plan.choices | {IN_EPILOGUE: False})
+            for plan in self._packed_and_not(algorithm, before_activation(problem), chip)
         ]
 
     def _packed_and_not(self, algorithm: Algorithm, problem: Problem, chip: Chip) -> list[Plan]:
@@ -102,14 +117,15 @@ class Fprop:
         def plans(splits: int) -> Iterator[Plan]:
             choices = {"splits": splits, "packed_groups": groups} if problem.groups > 1 else {"splits": splits}
             choices |= {IN_LOADER: True} if problem.prologue else {}
+            choices |= {IN_EPILOGUE: True} if problem.epilogue.has_two_stages else {}
             for config in algorithm.configs(split_k(wide, splits), chip):
                 packing = self.packing(wide, config, chip)
                 # The filters are repacked only once.
-                if not (first and packing):
+                if not (first and packing) and not (IN_EPILOGUE in choices and self.skips_terms(wide, config)):
                     yield self._plan(algorithm, config, problem, first or packing, choices, chip)
 
         yield from plans(1)
-        for splits in SPLITS:
+        for splits in () if problem.epilogue.has_two_stages else SPLITS:
             parts = split_k(wide, splits).output
             # With more outputs than this, the largest tiles would already fill the chip.
             crowded = parts.size > chip.sms * 128 * 256

@@ -17,7 +17,7 @@ from tilewright.targets.nvidia import wgmma
 from tilewright.targets.nvidia.dialect import SHARED_ALIGNMENT_BYTES
 from tilewright.targets.nvidia.swizzle import SPANS_BYTES
 from tilewright.targets.nvidia.threads import LANES, WARPGROUP_WARPS
-from tilewright.tiles.core.pixels import LinearPixels, Pixels, Strips
+from tilewright.tiles.core.pixels import BoxedPixels, Pixels
 from tilewright.tiles.core.schedule import pixel_period, steady_filter_tiles
 from tilewright.tiles.core.spec import KernelSpec, spec_of
 from tilewright.tiles.core.tensor_maps import can_describe
@@ -126,11 +126,24 @@ def wide_shapes(filters: int) -> Iterator[Shape]:
     yield from ((_least_wasteful(_WIDE_COLUMNS, filters), rows, "pixels", False) for rows in (128, 256))
 
 
+def _whole_pixel_shapes(filters: int) -> Iterator[Shape]:
+    """Those in which a warp has all the filters of its pixels."""
+    for rows, pingpong in ((64, True), (128, True), (192, True), (256, True), (128, False), (256, False)):
+        if filters <= _PIXEL_COLUMNS[-1]:
+            yield round_up(filters, 32 if filters > 16 else 8), rows, "pixels", pingpong
+
+
+def has_two_stages(problem: Problem) -> bool:
+    """Whether the epilogue can take them. A tile lies within one group."""
+    return problem.groups == 1 or not problem.epilogue.sums_channels
+
+
 def consumer_registers(spec: KernelSpec, tiling: HopperTiling) -> int:
     """The sums, and what addresses, cursors and the epilogue take. Threads that store need more than TMA does."""
     by_threads = 8 if tiling.on_rows == "filters" else 8 * spec.output.type.bytes
     by_threads += 8 if spec.output.residual else 0
     fixed = 48 if spec.output.gives_moments else 40
+    fixed += 16 if spec.output.preactivation or spec.output.sums_channels else 0
     fixed += 40 * tiling.group_shape[0] // wgmma.ROWS if spec.output.norm else 0
     return round_up(sum_registers(spec.product, tiling), 8) + fixed + (0 if tiling.store_passes else by_threads)
 
@@ -148,7 +161,7 @@ def tilings(
     transposed_filters = not can_describe(problem.weight) and tma_reads(problem.weight, problem.filter_dtype)
     # Neighbouring tiles of filters may belong to different groups, and so have no pixels in common.
     multicasts = tuple(each for each in multicasts if each != "pixels" or not spec.group) if chip.sms > 1 else ("none",)
-    offered = wide_shapes if spec.product.is_fp8 else offered
+    offered = _whole_pixel_shapes if spec.output.sums_channels else wide_shapes if spec.product.is_fp8 else offered
     tma_may_store = tma_may_store and tma_writer.takes(spec.output)
     for (filters, pixels, on_rows, pingpong), multicast in itertools.product(
         offered(problem.group_filters), multicasts
@@ -229,7 +242,7 @@ def writer_for(
 ) -> TmaWriter | WarpWriter:
     parts = MomentParts(slots, roles.warp % _pixel_shares(tiling)) if spec.output.gives_moments else None
     if tiling.store_passes:
-        assert isinstance(pixels, LinearPixels | Strips)
+        assert isinstance(pixels, BoxedPixels)
         return (PlaneTmaWriter if spec.output.has_planes else TmaWriter)(spec.output, tiling, pixels, roles, parts)
     layout = _warp_buffer(spec, tiling)
     buffer = shared("staging", CONSUMER_GROUPS * WARPGROUP_WARPS * layout.bytes) + roles.warp * layout.bytes

@@ -1,6 +1,6 @@
-"""Convolution with stride 1 on Hopper, from one input patch for all the taps of a 2-D filter or of a 3-D one's slice.
+"""Convolution with stride 1 on Hopper, from one input patch for all the taps of a filter or of a 3-D one's slice.
 
-Tiles:    `filters` by a strip of one image, 8 pixels wide, dealt to one persistent block on each SM.
+Tiles:    `filters` by a strip of one image, 8 pixels wide or in 1-D a run, dealt to one persistent block on each SM.
 Memory:   two pipelines. A patch is `depth` channels of a strip's inputs with their halo; each tap reads it from its own
           first pixel, so a 3x3 layer loads its input about 1.3 times and not 9. A filter stage is `depth` channels of
           one tap. Filters that fit stay resident.
@@ -23,7 +23,7 @@ from tilewright.lang import Value, loop, when
 from tilewright.problem import Problem, ceil_div
 from tilewright.targets import Chip
 from tilewright.targets.nvidia.tensor_map import MAX_BOX
-from tilewright.tiles.core.pixels import Strips, strip_count
+from tilewright.tiles.core.pixels import Segments, Strips, strip_count
 from tilewright.tiles.core.schedule import Schedule, Tile, tile_count
 from tilewright.tiles.core.settings import SameBits
 from tilewright.tiles.core.spec import PROMOTION_TERMS, KernelSpec, spec_of
@@ -34,7 +34,7 @@ from tilewright.tiles.sm90 import patch_prologue
 from tilewright.tiles.sm90.pipeline import Pipeline, ResidentPipeline, TransformPipeline
 from tilewright.tiles.sm90.roles import BUSY_PRODUCER_BUDGET, TMA_BUDGET, RegisterBudget, roles_for
 from tilewright.tiles.sm90.taps import Tap, TapRanges
-from tilewright.tiles.sm90.tma_loaders import PatchLoader, Source, filter_loader, patch_layout
+from tilewright.tiles.sm90.tma_loaders import PatchLoader, Source, filter_loader, patch_layout, patch_size
 from tilewright.tiles.sm90.warpgroup_gemm import WarpgroupGemm
 
 MAX_PATCHES = 4
@@ -57,7 +57,7 @@ def _budget(spec: KernelSpec) -> RegisterBudget:
 def _fittings(problem: Problem, spec: KernelSpec, tiling: HopperTiling, chip: Chip) -> Iterator[Config]:
     patch = patch_layout(spec, tiling.pixels, tiling.depth)
     stage_bytes = common.stage_bytes(spec, tiling, tiling.filters)
-    if max(patch.pitch, patch.rows // patch.pitch) > MAX_BOX:
+    if max(patch_size(spec, tiling.pixels)) > MAX_BOX:
         return
     if common.consumer_registers(spec, tiling) > _budget(spec).consumer_registers:
         return
@@ -82,8 +82,8 @@ def _fittings(problem: Problem, spec: KernelSpec, tiling: HopperTiling, chip: Ch
 
 def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
     spec = common.check_supported(problem, chip)
-    if problem.stride[-2:] != (1, 1):
-        raise Unsuitable("it takes only 2-D and 3-D convolutions with stride 1 within an image")
+    if set(problem.stride[-2:]) != {1}:
+        raise Unsuitable("it takes only convolutions with stride 1 within an image")
     if problem.prologue and problem.splits > 1:
         raise Unsuitable("an input that is small enough for split-K takes its prologue as a pass")
     common.check_tma_reads_input(problem)
@@ -127,16 +127,17 @@ FPROP = Fprop(
     adds_zero_terms=common.reads_next_group,
     moment_slots=_moment_slots,
     loads_prologue=patch_prologue.takes,
+    has_two_stages=common.has_two_stages,
 )
 
 
 @algorithm(configs, work, FPROP)
 def halo(spec: KernelSpec, config: Config, chip: Chip) -> None:
     roles = roles_for(config, _budget(spec))
-    strips = Strips(spec.window, config.pixels)
+    strips = Strips(spec.window, config.pixels) if spec.rank > 1 else Segments(config.pixels)
     schedule = Schedule(spec, config, strips, lambda problem: common.channel_blocks(problem, config))
     schedule.launch_persistent(roles.threads, chip.sms)
-    *slices, rows, columns = spec.window.taps
+    *slices, rows, columns = spec.window.taps if spec.rank > 1 else (*spec.window.taps, 1)
     slice_taps = TapRanges(tuple((0, count) for count in slices))
 
     image, filters = PatchLoader(spec, config.depth, strips), filter_loader(spec, config)

@@ -93,7 +93,7 @@ def _fittings(problem: Problem, spec: KernelSpec, depth: int, chip: Chip) -> Ite
     offered = common.wide_shapes if spec.layer or not spec.input.suits_tma else common.shapes
     panel = wgmma.ROWS // 2 if spec.layer else wgmma.ROWS
     # TMA moves a run of pixels only if they are evenly spaced.
-    evenly_spaced = all(tensor.as_matrix() for tensor in (problem.output, problem.residual) if tensor)
+    evenly_spaced = all(tensor.as_matrix() for tensor in problem.output_images)
     for tiling in common.tilings(problem, spec, depth, chip, ("none", "filters", "pixels"), evenly_spaced, offered):
         if not spec.input.suits_tma and tiling.pixels % panel:
             continue
@@ -133,6 +133,7 @@ FPROP = Fprop(
     common.reads_next_group,
     lambda main, _: skips_terms(main),
     _moment_slots,
+    has_two_stages=common.has_two_stages,
 )
 
 

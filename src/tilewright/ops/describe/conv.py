@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from tilewright.ops.describe import checks, epilogue, fusions, images, window
+from tilewright.ops.describe.shuffle import shuffled_shape, unshuffled, with_filters_in_order
 from tilewright.ops.operation import RANKS, Described, Operation, OpKind
 from tilewright.problem import Problem, Tensor
 
@@ -25,6 +26,8 @@ def _describe(
     out_layout: Any,
     accumulate: Any,
     in_activation: Any,
+    preactivation: Any,
+    shuffle: Any,
     statistics: Any,
     precision: Any,
 ) -> Described:
@@ -37,13 +40,20 @@ def _describe(
     strides, pads, dilations, sizes = window.resolve(given.shape, weight.shape, stride, padding, dilation, padding_mode)
     allowances = checks.allowances(accumulate, precision)
 
+    factor, shape = checks.integer("shuffle", shuffle, least=1), (weight.shape[0], *sizes)
+    if shuffles := factor > 1:
+        shape = shuffled_shape(factor, shape, groups, out_layout)
+
     def bare(input: Tensor, output: Tensor) -> Problem:
+        output = unshuffled(factor, output) if shuffles else output
         return Problem(input, weight, output, strides, pads, dilations, padding_mode, groups=groups, **allowances)
 
-    shape = weight.shape[0], *sizes
-    problem, result = images.described(bare, given, shape, tensors, activation, out_dtype, out_layout)
-    return fusions.with_moments(fusions.with_prologue(problem, tensors, in_activation), statistics), result
+    problem, result = images.described(
+        bare, given, shape, tensors, activation, out_dtype, out_layout, preactivation, shuffles
+    )
+    problem = fusions.with_moments(fusions.with_prologue(problem, tensors, in_activation), statistics)
+    return with_filters_in_order(factor, problem) if shuffles else problem, result
 
 
-_OPTIONS = *window.OPTIONS, *epilogue.OPTIONS, "in_activation", "statistics"
+_OPTIONS = *window.OPTIONS, *epilogue.OPTIONS, "in_activation", "preactivation", "shuffle", "statistics"
 OPERATIONS = [Operation(OpKind.FPROP, rank, ("input", "weight"), _OPTIONS, partial(_describe, rank)) for rank in RANKS]

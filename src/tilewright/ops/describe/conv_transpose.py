@@ -31,6 +31,7 @@ def _describe(
     in_layout: Any,
     out_layout: Any,
     accumulate: Any,
+    preactivation: Any,
     precision: Any,
 ) -> Described:
     weight, groups = tensors["weight"], checks.integer("groups", groups, least=1)
@@ -47,10 +48,10 @@ def _describe(
         return Problem(input, by_filter(weight, groups), output, strides, pads, dilations, groups=groups, **allowances)
 
     shape = weight.shape[1] * groups, *sizes
-    return images.described(bare, given, shape, tensors, activation, out_dtype, out_layout)
+    return images.described(bare, given, shape, tensors, activation, out_dtype, out_layout, preactivation)
 
 
-_OPTIONS = "stride", "padding", "output_padding", "groups", "dilation", *epilogue.OPTIONS
+_OPTIONS = "stride", "padding", "output_padding", "groups", "dilation", *epilogue.OPTIONS, "preactivation"
 OPERATIONS = [
     Operation(OpKind.TRANSPOSED, rank, ("input", "weight"), _OPTIONS, partial(_describe, rank), phases)
     for rank in RANKS

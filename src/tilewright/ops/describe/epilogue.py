@@ -10,7 +10,7 @@ import numpy as np
 
 from tilewright.ops.describe import checks
 from tilewright.problem import EpilogueSpec, Problem, Tensor, activations, sum_dtype
-from tilewright.problem.activations import Activation
+from tilewright.problem.activations import TERMS, Activation
 
 # A call's arrays and numbers, by the names of their arguments.
 Tensors = Mapping[str, Tensor]
@@ -53,7 +53,7 @@ def _term_dtypes(name: str, input: Tensor, output: Tensor) -> list[str]:
 
 def _check_types(tensors: Tensors, input: Tensor, output: Tensor, activation: Activation | None) -> None:
     exact = output.dtype == "int32"
-    for name in ("shift", "bias", "alpha", "residual"):
+    for name in ("shift", "bias", "alpha", *TERMS, "residual"):
         if tensor := tensors.get(name):
             checks.dtype(
                 f"{name} for an int32 output" if exact else name, tensor.dtype, _term_dtypes(name, input, output)
@@ -66,18 +66,27 @@ def _check_types(tensors: Tensors, input: Tensor, output: Tensor, activation: Ac
         raise TypeError(advice.format("activation may not divide, or use fractions or functions of floats"))
 
 
-def _per_filter(alpha: Tensor, filters: int) -> Tensor:
-    if alpha.shape in ((), (1,)):
-        return alpha.with_axes((filters, 0))
-    if alpha.shape != (filters,):
-        raise ValueError(f"alpha must be a number, or have shape {(filters,)} or (), not {alpha.shape}")
-    return alpha
+def _per_filter(term: Tensor, filters: int) -> Tensor:
+    if term.shape in ((), (1,)):
+        return term.with_axes((filters, 0))
+    if term.shape != (filters,):
+        name = "an activation's parameter" if term.name in TERMS else term.name
+        raise ValueError(f"{name} must be a number, or have shape {(filters,)} or (), not {term.shape}")
+    return term
 
 
 def complete(
-    bare: Callable[[Tensor], Problem], tensors: Tensors, result: Tensor, activation: Any, layout: str | None
+    bare: Callable[[Tensor], Problem],
+    tensors: Tensors,
+    result: Tensor,
+    activation: Any,
+    layout: str | None,
+    keeps_preactivation: Any = False,
 ) -> Problem:
     """`bare` gives the problem with no epilogue, for an output that is shaped as `result`, the array to return."""
+    if not isinstance(keeps_preactivation, bool):
+        raise TypeError(f"preactivation must be True or False, not {keeps_preactivation!r}")
+    preactivation = bare(replace(result, name="preactivation")).output if keeps_preactivation else None
     if out := tensors.get("out"):
         if out.shape != result.shape:
             raise ValueError(f"out must have shape {result.shape}, not {out.shape}")
@@ -96,4 +105,13 @@ def complete(
                 f"residual must be in out_layout {layout}, as {result.shape} is, not of shape {residual.shape}"
             )
         residual = bare(_broadcast(residual, result)).output
-    return replace(problem, epilogue=EpilogueSpec(bias, alpha, tensors.get("beta"), residual, shift, None, activation))
+    terms: dict[str, Any] = {name: _per_filter(tensors[name], problem.filters) for name in TERMS if name in tensors}
+    if activation and not activation.term_names <= tensors.keys():
+        raise ValueError("an activation's parameters must be numbers or arrays, not text")
+    given = EpilogueSpec(
+        bias, alpha, tensors.get("beta"), residual, shift, preactivation=preactivation, activation=activation
+    )
+    given = given._replace(**terms)
+    if given.has_two_stages:
+        checks.dtype("an output with a preactivation, or with sums over its channels,", result.dtype, checks.FLOATS)
+    return replace(problem, epilogue=given)

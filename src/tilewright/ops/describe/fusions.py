@@ -28,10 +28,10 @@ def _check_image(image: Tensor, purpose: str) -> None:
         )
 
 
-def check_term(name: str, shape: tuple[int, ...], dtype: str, samples: int, channels: int) -> None:
-    checks.dtype(name, dtype, checks.FLOATS)
-    if shape not in ((channels,), (1, channels), (samples, channels)):
-        raise ValueError(f"{name} must have shape {(channels,)} or {(samples, channels)}, not {shape}")
+def _check_term(term: Tensor, samples: int, channels: int) -> None:
+    checks.dtype(term.name, term.dtype, checks.FLOATS)
+    if term.shape not in ((channels,), (1, channels), (samples, channels)):
+        raise ValueError(f"{term.name} must have shape {(channels,)} or {(samples, channels)}, not {term.shape}")
 
 
 def _by_sample(term: Tensor) -> Tensor:
@@ -40,12 +40,12 @@ def _by_sample(term: Tensor) -> Tensor:
 
 def with_prologue(problem: Problem, tensors: Tensors, activation: Any) -> Problem:
     for term in filter(None, map(tensors.get, PROLOGUE_TERMS)):
-        check_term(term.name, term.shape, term.dtype, *problem.input.shape[:2])
+        _check_term(term, *problem.input.shape[:2])
     scale, shift = (each and _by_sample(each) for each in map(tensors.get, PROLOGUE_TERMS))
     if not (scale or shift or activation is not None):
         return problem
     _check_image(problem.input, "a prologue")
-    return replace(problem, prologue=PrologueSpec(scale, shift, activations.resolved(activation)))
+    return replace(problem, prologue=PrologueSpec(scale, shift, activations.of_one_value("in_activation", activation)))
 
 
 def with_moments(problem: Problem, statistics: Any) -> Problem:

@@ -54,10 +54,10 @@ def batched(rank: int, image: Tensor) -> Tensor:
     return image if whole else image.with_axes((1, image.shape[0] * image.strides[0]), *image.axes)
 
 
-def _new_output(input: Tensor, weight: Tensor, dtype: str, shape: Ints) -> Tensor:
+def _new_output(input: Tensor, weight: Tensor, dtype: str, shape: Ints, is_last: bool) -> Tensor:
     # PyTorch makes a 1-D input contiguous before it looks at the strides.
     deciding = (weight,) if len(shape) == 3 else (input, weight)
-    order = channels_last if input.block or any(map(suggests_channels_last, deciding)) else row_major
+    order = channels_last if is_last or input.block or any(map(suggests_channels_last, deciding)) else row_major
     return Tensor.dense("output", dtype, shape, order(len(shape)))
 
 
@@ -69,14 +69,19 @@ def described(
     activation: Any = None,
     out_dtype: Any = None,
     out_layout: Any = None,
+    preactivation: Any = False,
+    is_last: bool = False,
 ) -> Described:
-    """`bare` gives the problem with no epilogue, for an input and an output that both have samples."""
+    """`bare` gives the problem with no epilogue, for an input and an output that both have samples.
+
+    A result that `is_last` is channels-last whatever the operands are.
+    """
     rank = len(sample_shape) - 1
     input, dtype = batched(rank, given), epilogue.output_dtype(given, tensors.get("out"), out_dtype)
     if layout := layouts.named("out_layout", out_layout, for_matrices=False):
         result = layout.dense("output", dtype, (input.shape[0], *sample_shape))
     else:
-        result = _new_output(input, tensors["weight"], dtype, (input.shape[0], *sample_shape))
+        result = _new_output(input, tensors["weight"], dtype, (input.shape[0], *sample_shape), is_last)
         result = result.with_axes(*result.axes[-len(given.shape) :])
 
     def for_output(output: Tensor) -> Problem:
@@ -84,4 +89,4 @@ def described(
             return bare(input, layout.read(output) if layout else output)
         return bare(input, output.with_axes((1, output.size), *output.axes))
 
-    return epilogue.complete(for_output, tensors, result, activation, out_layout), result
+    return epilogue.complete(for_output, tensors, result, activation, out_layout, preactivation), result

@@ -75,6 +75,6 @@ def _backward_results(tensors: Mapping[str, Tensor]) -> list[Tensor]:
 def describe_norm(options: NormOptions, tensors: Mapping[str, Tensor]) -> Norm:
     """The tensors are those that `Norm` calls its inputs, with the numbers first."""
     _check(options.groups, tensors)
-    activation = activations.resolved(options.activation)
+    activation = activations.of_one_value("a norm's activation", options.activation)
     results = _backward_results(tensors) if "gradient" in tensors else _forward_results(options, tensors)
     return Norm(options.groups, options.across_samples, activation, tuple(tensors.values()), tuple(results))

@@ -116,13 +116,15 @@ def _filling_out(compute: Compute, kind: ArrayKind, tensors: Sequence[Tensor]) -
     return call
 
 
-def _with_statistics(inner: Call, inputs: int, new_moments: Callable[[], Any], sets: slice | int) -> Call:
-    """The moments are one more array, after so many `inputs` and before the output."""
+def _with_results(inner: Call, inputs: int, allocators: Sequence[Callable[[], Any]], sets: slice | int | None) -> Call:
+    """Further results are arrays too, after so many `inputs` and before the output. With `sets`, moments come last."""
 
     def call(numbers: Sequence[float], arrays: Arrays) -> Any:
-        moments = new_moments()
-        output = inner(numbers, [*arrays[:inputs], moments, *arrays[inputs:]])
-        return output, moments[sets, :, MEAN], moments[sets, :, VARIANCE]
+        results = [*map(operator.call, allocators)]
+        output = inner(numbers, [*arrays[:inputs], *results, *arrays[inputs:]])
+        if sets is not None:
+            results[-1:] = results[-1][sets, :, MEAN], results[-1][sets, :, VARIANCE]
+        return output, *results
 
     return call
 
@@ -145,9 +147,10 @@ def _prepare(
         call = _filling_out(compute, kind, [*described_arrays(names, signatures).values()])
     else:
         call = _returning_new(compute, kind, kind.allocator(result, device))
-    if moments := problem.epilogue.moments:
-        sets = slice(None) if structure[-1] == "sample" else 0
-        call = _with_statistics(call, len(names) - has_out, kind.allocator(moments, device), sets)
+    if results := problem.epilogue.results:
+        allocators = [kind.allocator(result if each is problem.preactivation else each, device) for each in results]
+        sets = None if not problem.epilogue.moments else slice(None) if structure[-1] == "sample" else 0
+        call = _with_results(call, len(names) - has_out, allocators, sets)
     return Prepared(call, compute, problem, result, kernel_calls)
 
 

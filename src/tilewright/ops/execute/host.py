@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from tilewright.lang.types import converted, element_type
 from tilewright.problem import AnyProblem, Axis, Interleaving, Ints, Problem, Tensor, WeightGradient, ceil_div
+from tilewright.problem.activations import REDUCTIONS
 from tilewright.problem.epilogue import NormGradient
 from tilewright.problem.prologue import PrologueSpec
 from tilewright.tiles.core.spec import IEEE_PROMOTION_TERMS
@@ -109,11 +110,13 @@ def _add_tap(
         sums += (rows @ columns.swapaxes(-1, -2)).swapaxes(-2, -3).reshape(sums.shape)
 
 
-def _epilogue(problem: Problem, sums: NDArray[Any], terms: Mapping[str, Any], tile: tuple[slice, ...]) -> NDArray[Any]:
+def _preactivation(
+    problem: Problem, sums: NDArray[Any], terms: Mapping[str, Any], tile: tuple[slice, ...]
+) -> NDArray[Any]:
     type: Any = np.int32 if problem.output.dtype == "int32" else np.float32
     # int8 sums wrap at 32 bits, as the tensor cores' do.
     value = (sums.astype(np.int64).astype(np.int32) if problem.input.dtype == "int8" else sums).astype(type, copy=False)
-    bias, alpha, beta, residual, shift, _, activation, norm = problem.epilogue
+    bias, alpha, beta, residual, shift, *_, norm = problem.epilogue
     if shift:
         value = value + terms["shift"].astype(type)
     if alpha:
@@ -122,9 +125,27 @@ def _epilogue(problem: Problem, sums: NDArray[Any], terms: Mapping[str, Any], ti
         value = value + terms["bias"].astype(type)
     if residual and beta and terms["beta"] and not norm:
         value = value + type(terms["beta"]) * _channels(terms["residual"][tile], problem.filters).astype(type)
-    if activation:
-        value = activation.follow(value, partial(getattr, np), type)
-    return converted(np.broadcast_to(value, sums.shape), element_type(problem.output.dtype))
+    return value
+
+
+def _function_named(shape: Ints, name: str) -> Any:
+    def over_channels(value: Any) -> Any:
+        return getattr(np, name)(np.broadcast_to(value, shape), axis=-1, keepdims=True)
+
+    return over_channels if name in REDUCTIONS else getattr(np, name)
+
+
+def _store(problem: Problem, value: NDArray[Any], terms: Mapping[str, Any], tile: tuple[slice, ...]) -> None:
+    """A tile's results, from its preactivation."""
+    results, type = {"preactivation": value, "output": value}, value.dtype.type
+    if activation := problem.epilogue.activation:
+        given = {name: terms[name].astype(type) for name in activation.term_names}
+        output = activation.follow(value, partial(_function_named, value.shape), type, terms=given)
+        results["output"] = np.broadcast_to(output, value.shape)
+    for name in results.keys() & terms.keys():
+        padded = np.zeros((*value.shape[:-1], problem.output.shape[1]), terms[name].dtype)
+        padded[..., : problem.filters] = converted(results[name], element_type(problem.output.dtype))
+        terms[name][tile] = padded.reshape(terms[name][tile].shape)
 
 
 def _operand(tensor: Tensor, given: Any) -> Any:
@@ -178,15 +199,13 @@ def _convolve(problem: Problem, operands: Sequence[Any]) -> None:
     sum_type = np.float64 if problem.input.dtype == "int8" else np.float32
     with np.errstate(all="ignore"):
         for tile in _tiles(problem):
-            *pixels, _, _ = shape = output[tile].shape
+            *pixels, _, _ = output[tile].shape
             sums = np.zeros((*pixels, problem.filters), sum_type)
             for tap, filters, weights in _taps(problem, weight[tile[:batch_axes]]):
                 _add_tap(
                     problem, sums[..., filters], input[tile[: batch_axes + 1]], weights, tile[batch_axes + 1 :], tap
                 )
-            padded = np.zeros((*pixels, problem.output.shape[1]), output.dtype)
-            padded[..., : problem.filters] = _epilogue(problem, sums, terms, tile)
-            output[tile] = padded.reshape(shape)
+            _store(problem, _preactivation(problem, sums, terms, tile), terms, tile)
         if moments := problem.epilogue.moments:
             values = output.reshape(moments.shape[0], -1, problem.filters).astype(np.float64)
             found = values.shape[1], values.mean(1), values.var(1) * values.shape[1], values.var(1)

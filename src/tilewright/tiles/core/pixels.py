@@ -16,6 +16,8 @@ from tilewright.tiles.core.spec import WindowSpec
 from tilewright.tiles.core.tensor_maps import box_map
 from tilewright.tiles.core.window import per_dimension
 
+STRIP_WIDTH = wgmma.GROUP_ROWS
+
 
 @dataclass(frozen=True)
 class Pixel:
@@ -31,6 +33,11 @@ class Pixels(Protocol):
         """How many tiles cover the pixels."""
 
     def pixel(self, tile: Value, index: Int) -> Pixel: ...
+
+
+def _column_length(left: Value, pixels: int, column: Value) -> Value:
+    """In a tile of consecutive pixels, if so many are `left` from its first on."""
+    return (maximum(minimum(left, pixels) - column, 0) + (STRIP_WIDTH - 1)) // STRIP_WIDTH
 
 
 class LinearPixels:
@@ -64,14 +71,13 @@ class LinearPixels:
     def column_length(self, tile: Value, column: Value) -> Value:
         """How many of a tile's pixels `column`, `column` + 8 and so on exist."""
         left = math.prod((each.value for each in self.output_size), start=self._samples) - tile * self.pixels
-        return (maximum(minimum(left, self.pixels) - column, 0) + (STRIP_WIDTH - 1)) // STRIP_WIDTH
-
-
-STRIP_WIDTH = wgmma.GROUP_ROWS
+        return _column_length(left, self.pixels, column)
 
 
 def strip_grid(problem: Problem, pixels: int) -> Ints:
     """How many strips there are in each of one sample's dimensions."""
+    if problem.rank == 1:
+        return (ceil_div(problem.output_size[0], pixels),)
     *slices, height, width = problem.output_size
     return *slices, ceil_div(height, pixels // STRIP_WIDTH), ceil_div(width, STRIP_WIDTH)
 
@@ -114,3 +120,39 @@ class Strips:
     def column_length(self, tile: Value, column: Value) -> Value:
         top = self.pixel(tile, column)
         return select(top.exists, minimum(self._size[1] - top.position[1], self.height), 0)
+
+
+class Segments:
+    """The strips of a 1-D layer: runs of one sample's pixels."""
+
+    def __init__(self, pixels: int) -> None:
+        self.pixels, self._grid = pixels, Divisor.declare("segments", lambda problem: strip_grid(problem, pixels)[0])
+        self._length = parameter("length", lambda problem: problem.output_size[0])
+        self._samples = parameter("samples", lambda problem: problem.samples)
+
+    def count(self, problem: Problem) -> int:
+        return strip_count(problem, self.pixels)
+
+    def origin(self, tile: Value) -> list[Value]:
+        """The first pixel's position, and then its sample."""
+        sample, segment = self._grid.divmod(tile)
+        return [(segment * self.pixels).named("column"), sample]
+
+    def pixel(self, tile: Value, index: Int) -> Pixel:
+        first, sample = self.origin(tile)
+        return Pixel([first + index], sample, (first + index < self._length) & (sample < self._samples))
+
+    def output_map(self, tensor: Tensor, filters: int, pixels: int) -> TensorMap:
+        return box_map(tensor, filters, pixels)
+
+    def map_coordinates(self, tile: Value) -> Callable[[int], list[Value]]:
+        first, sample = self.origin(tile)
+        return lambda index: [first + index, sample]
+
+    def column_length(self, tile: Value, column: Value) -> Value:
+        first, sample = self.origin(tile)
+        return _column_length(select(sample < self._samples, self._length - first, 0), self.pixels, column)
+
+
+# The tiles that TMA can store.
+BoxedPixels = LinearPixels | Strips | Segments

@@ -93,6 +93,7 @@ class OutputSpec(Access):
     """The output, and the epilogue that turns sums into it."""
 
     residual: Access | None
+    preactivation: Access | None
     # The arrays that have a value for each filter, with their `row_axes`, and whether alpha is a number instead.
     filter_terms: tuple[tuple[str, Type, int], ...]
     scaled: bool
@@ -106,8 +107,12 @@ class OutputSpec(Access):
 
     @property
     def tensors(self) -> list[Access]:
-        """The output, and any residual."""
-        return [self, *filter(None, [self.residual])]
+        """The output, and any residual and preactivation."""
+        return [self, *filter(None, [self.residual, self.preactivation])]
+
+    @property
+    def sums_channels(self) -> bool:
+        return self.activation is not None and self.activation.sums_channels
 
 
 @dataclass(frozen=True)
@@ -206,11 +211,12 @@ def _output_spec(problem: Problem, group_filters: int) -> OutputSpec:
         problem.output,
         group_filters,
         residual=Access.of(problem.residual, group_filters) if problem.residual else None,
+        preactivation=Access.of(problem.preactivation, group_filters) if problem.preactivation else None,
         filter_terms=tuple((term.name, element_type(term.dtype), len(term.rows)) for term in epilogue.filter_terms),
         scaled=epilogue.alpha in epilogue.numbers,
         activation=epilogue.activation,
         padded_filters=problem.output.shape[1] > problem.filters,
-        has_planes=all(_has_planes(tensor) for tensor in (problem.output, problem.residual) if tensor),
+        has_planes=all(_has_planes(tensor) for tensor in problem.output_images),
         gives_moments=epilogue.moments is not None,
         norm=TermsSpec(term_types(norm.terms), norm.derivative) if (norm := epilogue.norm) else None,
     )

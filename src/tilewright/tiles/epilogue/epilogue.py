@@ -1,12 +1,14 @@
 """The function from sums to outputs: `activation(alpha * (sum + shift) + bias + beta * residual)`.
 
-Every kernel applies it, once. It works in fp32, or for an int32 output in integers.
+Every kernel applies it, once. It works in fp32, or for an int32 output in integers. A writer that stores the
+activation's argument too, or that sums over the channels, takes it in two stages.
 """
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
 
 from tilewright.lang import (
     Type,
@@ -25,7 +27,9 @@ from tilewright.lang import (
     pointer,
     select,
 )
+from tilewright.lang.reductions import lanes_sum
 from tilewright.problem.activations import Activation
+from tilewright.problem.channel_sums import in_stages
 from tilewright.tiles.core.fragment import Fragment
 from tilewright.tiles.core.schedule import Tile
 from tilewright.tiles.core.spec import OutputSpec
@@ -58,7 +62,9 @@ _OPERATORS: dict[str, Callable[..., Value]] = {
 }
 
 
-def activated(activation: Activation | None, value: Value, gradient: Value | None = None) -> Value:
+def activated(
+    activation: Activation | None, value: Value, gradient: Value | None = None, terms: Mapping[str, Value] = {}
+) -> Value:
     """A `gradient` is for an activation's derivative."""
     if activation is None:
         return value
@@ -67,6 +73,7 @@ def activated(activation: Activation | None, value: Value, gradient: Value | Non
         lambda name: _OPERATORS.get(name) or getattr(maths, name),
         lambda figure: constant(int(figure) if value.type == i32 else figure, value.type),
         gradient,
+        {name: terms[name].to(value.type) for name in activation.term_names},
     )
 
 
@@ -100,8 +107,9 @@ class Epilogue:
 
     def __init__(self, spec: OutputSpec) -> None:
         self._spec, self.type = spec, i32 if spec.type == i32 else f32
-        self._filters = parameter("filters", lambda problem: problem.filters)
+        self.filters = parameter("filters", lambda problem: problem.filters)
         self._loaders = {term[0]: _term_loader(*term) for term in spec.filter_terms}
+        self._sums, self._last_stage = in_stages(spec.activation or Activation((), 0))
         self._alpha = number("alpha", self.type) if spec.scaled else None
         if spec.residual:
             self._beta = number("beta", self.type)
@@ -113,11 +121,11 @@ class Epilogue:
 
     def terms(self, filter: Value) -> Terms:
         """Only starts the loads: nothing waits for them before `apply`."""
-        exists = filter < self._filters
+        exists = filter < self.filters
         terms = {name: load_term(filter, exists) for name, load_term in self._loaders.items()}
         return terms | {"exists": exists.to(self.type)} if self._spec.padded_filters else terms
 
-    def apply(self, total: Value, terms: Terms, residual: Value | None) -> Value:
+    def preactivation(self, total: Value, terms: Terms, residual: Value | None) -> Value:
         value, type = total.to(self.type), self.type
         if "shift" in terms:
             value += terms["shift"].to(type)
@@ -127,11 +135,65 @@ class Epilogue:
             value += terms["bias"].to(type)
         if residual is not None:
             value += self._beta * residual.to(type)
-        value = activated(self._spec.activation, value)
+        return value
+
+    def masked(self, value: Value, terms: Terms) -> Value:
+        """Zero in the channels that only pad the output."""
         return select(terms["exists"] != 0, value, 0) if "exists" in terms else value
 
-    def outputs(self, sums: Fragment, tile: Tile) -> Outputs:
+    def channel_sums(self, summed: Callable[[Callable[[Value, Terms], Value]], Value]) -> Terms:
+        """The activation's sums for one pixel. `summed` adds up a function of a preactivation and its terms."""
+        found: dict[str, Value] = {}
+        for name, summand, is_mean in self._sums:
+            total = summed(lambda value, terms: activated(summand, value, terms={**terms, **found}))  # noqa: B023
+            found[name] = total * maths.reciprocal(self.filters.to(f32)) if is_mean else total
+        return found
+
+    def activate(self, preactivation: Value, terms: Terms) -> Value:
+        """The terms include any `channel_sums`."""
+        return self.masked(activated(self._last_stage, preactivation, terms=terms), terms)
+
+    def apply(self, total: Value, terms: Terms, residual: Value | None) -> Value:
+        return self.activate(self.preactivation(total, terms, residual), terms)
+
+    def outputs(self, sums: Fragment, tile: Tile) -> FragmentOutputs:
         """Each thread loads the terms of all its filters now, so they had better be few."""
         first = tile.first_filter + sums.origin[1] + sums.lane[1]
         terms = {offset: self.terms(first + offset) for offset in sums.filter_offsets}
-        return lambda pixel, filter, residual: self.apply(sums[pixel, filter], terms[filter], residual)
+        return FragmentOutputs(self, sums, terms.__getitem__)
+
+
+class FragmentOutputs:
+    """A thread's `Outputs`, in one stage or in two. `terms_at` takes a filter's offset in the fragment."""
+
+    def __init__(self, epilogue: Epilogue, sums: Fragment, terms_at: Callable[[int], Terms]) -> None:
+        self._epilogue, self._sums, self._terms_at = epilogue, sums, terms_at
+        # Each takes the place of its sum in the registers.
+        self._kept: dict[tuple[int, int], Value] = {}
+        self._channel_sums: dict[int, Terms] = {}
+
+    def __call__(self, pixel: int, filter: int, residual: Value | None) -> Value:
+        terms = self._terms_at(filter)
+        return self._epilogue.apply(self._sums[pixel, filter], terms, residual)
+
+    def first_stage(self, pixel: int, filter: int, residual: Value | None) -> Value:
+        terms = self._terms_at(filter)
+        self._kept[pixel, filter] = self._epilogue.preactivation(self._sums[pixel, filter], terms, residual)
+        return self._epilogue.masked(self._kept[pixel, filter], terms)
+
+    def sum_channels(self, pixel: int) -> None:
+        """Comes between the stages. The fragment has all the filters, and four neighbouring lanes share each pixel."""
+
+        def summed(summand: Callable[[Value, Terms], Value]) -> Value:
+            left = self._epilogue.filters - self._sums.lane[1]
+            own = (
+                select(filter < left, summand(self._kept[pixel, filter], self._terms_at(filter)), 0.0)
+                for filter in self._sums.filter_offsets
+            )
+            return lanes_sum(reduce(operator.add, own), 4)
+
+        self._channel_sums[pixel] = self._epilogue.channel_sums(summed)
+
+    def second_stage(self, pixel: int, filter: int, _: Value | None) -> Value:
+        terms = {**self._terms_at(filter), **self._channel_sums.get(pixel, {})}
+        return self._epilogue.activate(self._kept[pixel, filter], terms)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 from tilewright.lang import Int, Value, Variable, f32, load, loop, pack, select, store, sync_warp
@@ -17,7 +18,7 @@ from tilewright.tiles.core.schedule import Tile
 from tilewright.tiles.core.spec import OutputSpec
 from tilewright.tiles.core.strided import Strided
 from tilewright.tiles.epilogue import stmatrix_store
-from tilewright.tiles.epilogue.epilogue import Epilogue, Outputs, term_names
+from tilewright.tiles.epilogue.epilogue import Epilogue, FragmentOutputs, Outputs, Terms, term_names
 from tilewright.tiles.epilogue.moments import ROWS_IN_FLIGHT, Distances, MomentParts, Moments
 from tilewright.tiles.epilogue.output_iterator import OutputIterator, Rectangle, shared_out
 
@@ -33,8 +34,10 @@ class WarpBuffer:
             # Otherwise each output just takes the place of its residual.
             if spec.residual.type.bytes != spec.type.bytes:
                 sizes["residual"] = self.rectangle.buffer_bytes(spec.residual.type)
+        if spec.preactivation:
+            sizes["preactivation table"] = self.rectangle.table_bytes
         sizes |= dict.fromkeys(term_names(spec), filters * f32.bytes)
-        self.offsets, self.bytes = {"residual": 0}, 0
+        self.offsets, self.bytes = {"residual": 0, "preactivation": 0}, 0
         for name, size in sizes.items():
             self.offsets[name] = self.bytes
             self.bytes += size
@@ -99,6 +102,9 @@ class WarpWriter:
 
         self._output = iterator("output", Strided("output", spec))
         self._residual = iterator("residual", Strided("residual", spec.residual)) if spec.residual else None
+        self._preactivation = None
+        if spec.preactivation:
+            self._preactivation = iterator("preactivation", Strided("preactivation", spec.preactivation))
         if self._residual:
             self._residual.clear_mask(~self._epilogue.adds_residual)
 
@@ -110,7 +116,7 @@ class WarpWriter:
         for fragment, outputs in zip(fragments, self._outputs(fragments, tile), strict=True):
             if fragment.origin[0] is not located:
                 located = fragment.origin[0]
-                for iterator in filter(None, (self._output, self._residual)):
+                for iterator in filter(None, (self._output, self._residual, self._preactivation)):
                     iterator.locate(self._pixels, tile, located)
             first_filter = tile.first_filter + fragment.origin[1]
             for piece in self._rectangle.pieces:
@@ -118,7 +124,10 @@ class WarpWriter:
                     sync_warp()
                     self._residual.load(piece, first_filter)
                     sync_warp()
-                self._stage(fragment, outputs, piece)
+                if self._preactivation or self._spec.sums_channels:
+                    self._stage_in_two_stages(fragment, outputs, piece, first_filter)
+                else:
+                    self._stage(self._spec, fragment, outputs, piece)
                 sync_warp()
                 self._output.store(piece, first_filter)
                 if self._moment_parts:
@@ -133,7 +142,23 @@ class WarpWriter:
     def finish(self) -> None:
         """Nothing is left in flight."""
 
-    def _outputs(self, fragments: Sequence[Fragment], tile: Tile) -> list[Outputs]:
+    def _stage_in_two_stages(
+        self, fragment: Fragment, outputs: FragmentOutputs, piece: range, first_filter: Value
+    ) -> None:
+        """A preactivation leaves through the buffer first."""
+        if self._preactivation:
+            self._stage(self._spec, fragment, outputs.first_stage, piece)
+            sync_warp()
+            self._preactivation.store(piece, first_filter)
+            sync_warp()
+        else:
+            for pixel, filter in (each for each in fragment.registers if each[0] in piece):
+                outputs.first_stage(pixel, filter, self._staged_residual(self._spec, fragment, piece, pixel, filter))
+        for pixel in sorted({pixel for pixel, _ in fragment.registers if pixel in piece}):
+            outputs.sum_channels(pixel)
+        self._stage(replace(self._spec, residual=None), fragment, outputs.second_stage, piece)
+
+    def _outputs(self, fragments: Sequence[Fragment], tile: Tile) -> list[FragmentOutputs]:
         """The fragments have the same filters, and a thread has many of them. Holding all their terms would spill, so
         the lanes share the loading, and each term is read from shared memory when it is needed."""
         epilogue, first_filter, type = self._epilogue, tile.first_filter + fragments[0].origin[1], self._epilogue.type
@@ -143,25 +168,36 @@ class WarpWriter:
                 store(slots[name] + filter * type.bytes, term.to(type), wanted)
         sync_warp()
 
-        def output(fragment: Fragment, pixel: int, filter: int, residual: Value | None) -> Value:
+        def terms_at(fragment: Fragment, filter: int) -> Terms:
             own = fragment.lane[1] * type.bytes
-            terms = {name: load(type, slot + own + filter * type.bytes) for name, slot in slots.items()}
-            return epilogue.apply(fragment[pixel, filter], terms, residual)
+            return {name: load(type, slot + own + filter * type.bytes) for name, slot in slots.items()}
 
-        return [partial(output, fragment) for fragment in fragments]
+        return [FragmentOutputs(epilogue, fragment, partial(terms_at, fragment)) for fragment in fragments]
 
-    def _stage(self, fragment: Fragment, outputs: Outputs, piece: range) -> None:
-        def slot(iterator: OutputIterator, pixel: int, filter: int) -> Value:
-            return iterator.slot(*fragment.lane) + iterator.offset_bytes(pixel - piece.start, filter)
+    def _slot(self, iterator: OutputIterator, fragment: Fragment, piece: range, pixel: int, filter: int) -> Value:
+        return iterator.slot(*fragment.lane) + iterator.offset_bytes(pixel - piece.start, filter)
+
+    def _staged_residual(
+        self, spec: OutputSpec, fragment: Fragment, piece: range, pixel: int, filter: int
+    ) -> Value | None:
+        if not (spec.residual and self._residual):
+            return None
+        return load(self._residual.type, self._slot(self._residual, fragment, piece, pixel, filter))
+
+    def _stage(self, spec: OutputSpec, fragment: Fragment, outputs: Outputs, piece: range) -> None:
+        """`spec` says whether residuals wait in the buffer."""
 
         def output(pixel: int, filter: int) -> Value:
-            residual = load(self._residual.type, slot(self._residual, pixel, filter)) if self._residual else None
+            residual = self._staged_residual(spec, fragment, piece, pixel, filter)
             return outputs(pixel, filter, residual).to(self._output.type)
 
         width = 2 if self._output.type.bytes < 4 and (0, 1) in fragment.registers else 1
         for pixel, filter in fragment.registers:
             if pixel in piece and filter % width == 0:
-                store(slot(self._output, pixel, filter), pack([output(pixel, filter + each) for each in range(width)]))
+                store(
+                    self._slot(self._output, fragment, piece, pixel, filter),
+                    pack([output(pixel, filter + each) for each in range(width)]),
+                )
 
 
 class FilterRowWriter(WarpWriter):
@@ -169,12 +205,12 @@ class FilterRowWriter(WarpWriter):
 
     _shares_filters = False
 
-    def _outputs(self, fragments: Sequence[Fragment], tile: Tile) -> list[Outputs]:
+    def _outputs(self, fragments: Sequence[Fragment], tile: Tile) -> list[FragmentOutputs]:
         return [self._epilogue.outputs(fragment, tile) for fragment in fragments]
 
-    def _stage(self, fragment: Fragment, outputs: Outputs, piece: range) -> None:
+    def _stage(self, spec: OutputSpec, fragment: Fragment, outputs: Outputs, piece: range) -> None:
         if not stmatrix_store.fits(self._spec):
-            return super()._stage(fragment, outputs, piece)
+            return super()._stage(spec, fragment, outputs, piece)
         corner = self._output.slot(*stmatrix_store.lane_row(self._lane))
         for first in piece[:: stmatrix_store.SIDE]:
-            stmatrix_store.stage(corner + self._output.offset_bytes(first - piece.start, 0), self._spec, outputs, first)
+            stmatrix_store.stage(corner + self._output.offset_bytes(first - piece.start, 0), spec, outputs, first)

@@ -14,7 +14,7 @@ from tilewright.lang.reductions import lanes_sum
 from tilewright.problem import Problem
 from tilewright.tiles.core.divide import Divisor
 from tilewright.tiles.core.fragment import Fragment
-from tilewright.tiles.core.pixels import STRIP_WIDTH, LinearPixels, Strips
+from tilewright.tiles.core.pixels import STRIP_WIDTH, BoxedPixels
 from tilewright.tiles.core.sample_terms import SampleTerms
 from tilewright.tiles.core.schedule import Tile
 from tilewright.tiles.core.spec import OutputSpec
@@ -32,9 +32,7 @@ def _group_filters(problem: Problem) -> int:
 class NormSums:
     """For one block of 64 filters of a tile. Making it starts the loads of its terms."""
 
-    def __init__(
-        self, spec: OutputSpec, parts: MomentParts, pixels: LinearPixels | Strips, tile: Tile, sums: Fragment
-    ) -> None:
+    def __init__(self, spec: OutputSpec, parts: MomentParts, pixels: BoxedPixels, tile: Tile, sums: Fragment) -> None:
         assert spec.norm
         self._type, self._derivative = spec.type, spec.norm.activation
         self._parts, self._pixels, self._tile, self._column = parts, pixels, tile, sums.lane[0]

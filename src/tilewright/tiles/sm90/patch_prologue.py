@@ -11,7 +11,6 @@ What TMA has filled with zeros is not stored again, so padding stays zero. The a
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Sequence
 
@@ -23,6 +22,7 @@ from tilewright.targets.nvidia.swizzle import CHUNK_BYTES, swizzled
 from tilewright.targets.nvidia.threads import LANES, WARPGROUP_WARPS
 from tilewright.tiles.core.sample_terms import SampleTerms
 from tilewright.tiles.core.spec import InputSpec
+from tilewright.tiles.core.thread_map import digits
 from tilewright.tiles.epilogue.epilogue import through_prologue
 from tilewright.tiles.sm90.pipeline import TransformPipeline
 from tilewright.tiles.sm90.roles import CooperativeRoles
@@ -47,6 +47,12 @@ def patch_cycles(activation: Activation | None, patch_bytes: int) -> float:
     names = [name for name, *_ in activation.steps if name != "constant"] if activation else []
     each_value = max(1.5 * (4 + len(names)), 9 * sum(name in _SPECIAL for name in names))
     return ceil_div(patch_bytes, WARPS * LANES * CHUNK_BYTES) * CHUNK_CHANNELS * each_value
+
+
+def _inside(position: Sequence[Value], sizes: Sequence[Value], exists: Value) -> Value:
+    for at, size in zip(position, sizes, strict=False):
+        exists &= (at >= 0) & (at < size)
+    return exists
 
 
 class PatchPrologue:
@@ -78,11 +84,10 @@ class PatchPrologue:
 
     def apply(self, source: Source, first_channel: Value, slice_tap: Sequence[Value]) -> None:
         """To the next patch, which the loader was given these arguments for."""
-        column, row, *slices, sample = self._loader.corner(source, slice_tap)
+        *corner, sample = self._loader.corner(source, slice_tap)
         channel, layout, step = first_channel + self._chunk * CHUNK_CHANNELS, self._loader.layout, self._pixel_step
-        width, height, *depth = self._loader.window.input_size
-        in_volume = [(at >= 0) & (at < size) for at, size in zip(slices, depth, strict=True)]
-        exists = functools.reduce(operator.and_, in_volume, (channel < self._channels) & (sample < self._samples))
+        sizes = self._loader.window.input_size
+        exists = _inside(corner[2:], sizes[2:], (channel < self._channels) & (sample < self._samples))
         loaded = {
             name: [each.load(sample, channel, exists, index) for index in range(CHUNK_CHANNELS)]
             for name, each in self._terms.items()
@@ -105,6 +110,6 @@ class PatchPrologue:
                     each.set(chunk_at(offset + CHUNKS_AT_ONCE * step))
                 for offset, chunk in zip(offsets, chunks, strict=True):
                     pixel = self._first_pixel + offset
-                    across, down = column + pixel % layout.pitch, row + pixel // layout.pitch
-                    inside = (across >= 0) & (across < width) & (down >= 0) & (down < height) & (pixel < layout.rows)
-                    store(start + offset * self._row_bytes, self._transformed(chunk, terms), exists & inside)
+                    position = [*map(operator.add, corner, digits(pixel, self._loader.size))]
+                    inside = _inside(position, sizes, exists & (pixel < layout.rows))
+                    store(start + offset * self._row_bytes, self._transformed(chunk, terms), inside)

@@ -13,7 +13,7 @@ from tilewright.lang.reductions import lanes_sum
 from tilewright.problem import ceil_div
 from tilewright.targets.nvidia import wgmma
 from tilewright.targets.nvidia.swizzle import swizzled
-from tilewright.tiles.core.pixels import STRIP_WIDTH, LinearPixels, Strips
+from tilewright.tiles.core.pixels import STRIP_WIDTH, BoxedPixels
 from tilewright.tiles.core.schedule import Tile
 from tilewright.tiles.epilogue.moments import ROWS_IN_FLIGHT, Distances, MomentParts, Moments
 from tilewright.tiles.sm90.roles import CooperativeRoles
@@ -29,7 +29,7 @@ class StagedMoments:
         type: Type,
         roles: CooperativeRoles,
         parts: MomentParts,
-        pixels: LinearPixels | Strips,
+        pixels: BoxedPixels,
         tile: Tile,
         first_filter: Value,
         buffer: Value,

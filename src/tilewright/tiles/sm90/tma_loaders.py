@@ -16,7 +16,7 @@ from tilewright.problem import Ints, Problem, Tensor, layer_of
 from tilewright.targets.nvidia import tma, wgmma
 from tilewright.targets.nvidia.tensor_map import Im2colMap
 from tilewright.tiles.core.divide import Divisor, unravel
-from tilewright.tiles.core.pixels import STRIP_WIDTH, LinearPixels, Strips
+from tilewright.tiles.core.pixels import STRIP_WIDTH, LinearPixels, Segments, Strips
 from tilewright.tiles.core.schedule import Tile
 from tilewright.tiles.core.smem_layouts import KMajor, MnMajor
 from tilewright.tiles.core.spec import KernelSpec, WeightSpec
@@ -176,11 +176,16 @@ class WgradTmaLoader:
             tma.load_im2col(self._map, destination, stage.full, [channel, *corner], offsets, self.blocks)
 
 
+def patch_size(spec: KernelSpec, pixels: int) -> Ints:
+    """The sides of the inputs that a strip's taps read in one slice, the fastest first."""
+    strip = (STRIP_WIDTH, pixels // STRIP_WIDTH) if spec.rank > 1 else (pixels,)
+    each_axis = zip(strip, spec.window.taps[::-1], spec.window.dilation[::-1], strict=False)
+    return tuple(size + (taps - 1) * dilation for size, taps, dilation in each_axis)
+
+
 def patch_layout(spec: KernelSpec, pixels: int, depth: int) -> KMajor:
-    """The inputs that a strip's taps read in one slice, row by row."""
-    down, across = ((spec.window.taps[axis] - 1) * spec.window.dilation[axis] for axis in (-2, -1))
-    width = STRIP_WIDTH + across
-    return KMajor(width * (pixels // STRIP_WIDTH + down), depth, spec.itemsize, pitch=width)
+    size = patch_size(spec, pixels)
+    return KMajor(math.prod(size), depth, spec.itemsize, pitch=size[0] if spec.rank > 1 else wgmma.GROUP_ROWS)
 
 
 class PatchLoader:
@@ -188,30 +193,30 @@ class PatchLoader:
 
     blocks = 1
 
-    def __init__(self, spec: KernelSpec, depth: int, strips: Strips) -> None:
+    def __init__(self, spec: KernelSpec, depth: int, strips: Strips | Segments) -> None:
         self._strips, self._access = strips, spec.input
         self._dilation, self.window = spec.window.dilation, Window(spec.window)
-        self.layout = layout = patch_layout(spec, strips.pixels, depth)
-        self._map = _box_map(
-            spec, "input", lambda problem: problem.input, depth, layout.pitch, layout.rows // layout.pitch
-        )
+        self.size, self.layout = patch_size(spec, strips.pixels), patch_layout(spec, strips.pixels, depth)
+        self._map = _box_map(spec, "input", lambda problem: problem.input, depth, *self.size)
 
     def locate(self, tile: Tile) -> Source:
         *position, sample = self._strips.origin(tile.pixels)
         return Source([*self.window.corner(position), sample], 0)
 
     def corner(self, source: Source, slice_tap: Sequence[Value]) -> list[Value]:
-        """The position of a patch's first input, and then its sample. `slice_tap` is empty in two dimensions."""
-        column, row, *slices, sample = source.coordinates
-        slices = [at + tap * self._dilation[0] for at, tap in zip(slices, slice_tap, strict=True)]
-        return [column, row, *slices, sample]
+        """The position of a patch's first input, and then its sample. Only a 3-D layer has a `slice_tap`."""
+        *position, sample = source.coordinates
+        slices = [at + tap * self._dilation[0] for at, tap in zip(position[2:], slice_tap, strict=True)]
+        return [*position[:2], *slices, sample]
 
     def load(self, stage: Stage, source: Source, channel: Value, slice_tap: Sequence[Value]) -> None:
         at = self._access.map_coordinates(channel, self.corner(source, slice_tap))
         tma.load(self._map, stage[self].address, stage.full, at)
 
     def tap_offset(self, row: Int, column: Int) -> Int:
-        """The pixel of the patch at which a tap's view of it begins."""
+        """The pixel of the patch at which a tap's view of it begins. A 1-D layer's taps count as rows."""
+        if len(self.size) == 1:
+            return row * self._dilation[0]
         return row * (self._dilation[-2] * self.layout.pitch) + column * self._dilation[-1]
 
 

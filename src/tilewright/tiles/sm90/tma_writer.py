@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 from tilewright.lang import Int, Value, Variable, select, shared, sync_warp, thread_index, when
@@ -18,7 +19,7 @@ from tilewright.targets.nvidia.swizzle import swizzled
 from tilewright.targets.nvidia.tensor_map import TensorMap
 from tilewright.tiles.core.access import Access
 from tilewright.tiles.core.fragment import Fragment
-from tilewright.tiles.core.pixels import LinearPixels, Strips
+from tilewright.tiles.core.pixels import BoxedPixels
 from tilewright.tiles.core.schedule import Tile
 from tilewright.tiles.core.spec import OutputSpec
 from tilewright.tiles.core.tensor_maps import box_map, declare_map
@@ -69,7 +70,7 @@ class TmaWriter:
         self,
         spec: OutputSpec,
         tiling: HopperTiling,
-        pixels: LinearPixels | Strips,
+        pixels: BoxedPixels,
         roles: CooperativeRoles,
         parts: MomentParts | None,
     ) -> None:
@@ -79,6 +80,8 @@ class TmaWriter:
         self._piece_bytes = self._piece_pixels * wgmma.ROWS * spec.type.bytes
         self._map = declare_map("output_map", lambda problem: self._tensor_map(problem.output))
         self._staging, self._group_rows = Staging(roles, self._group_bytes), tiling.group_shape[0]
+        if spec.preactivation:
+            self._preactivation_map = declare_map("preactivation_map", lambda p: self._tensor_map(p.preactivation))
         if spec.residual:
             self._residual_map = declare_map("residual_map", lambda p: self._tensor_map(p.residual or p.output))
             barriers = shared("residual_landed", CONSUMER_GROUPS * mbarrier.BYTES)
@@ -94,22 +97,43 @@ class TmaWriter:
     @contextmanager
     def storing(self, fragments: Sequence[Fragment], tile: Tile) -> Iterator[Callable[[], None] | None]:
         """Encloses the mainloop that fills the fragments, and gives it the load of any residual to start."""
-        outputs = [self._epilogue.outputs(fragment, tile) for fragment in fragments]
+        epilogues = [self._epilogue.outputs(fragment, tile) for fragment in fragments]
         norm_sums = self._norm_sums(fragments, tile)
         yield partial(self._load_residual, tile, self._passes[0]) if self._spec.residual else None
-        if norm_sums:
-            outputs = [sums.watching(each) for sums, each in zip(norm_sums, outputs, strict=True)]
-        stage = self._stager()
+        if self._spec.preactivation:
+            first, second = zip(*((each.first_stage, each.second_stage) for each in epilogues), strict=True)
+            self._store(self._spec, first, tile, self._preactivation_map, self._spec.preactivation, None)
+            self._store(replace(self._spec, residual=None), second, tile, self._map, self._spec, self._parts)
+        elif norm_sums:
+            watched = [sums.watching(each) for sums, each in zip(norm_sums, epilogues, strict=True)]
+            self._store(self._spec, watched, tile, self._map, self._spec, None)
+            for sums in norm_sums:
+                sums.finish()
+        else:
+            self._store(self._spec, epilogues, tile, self._map, self._spec, self._parts)
+
+    def _store(
+        self,
+        spec: OutputSpec,
+        outputs: Sequence[Outputs],
+        tile: Tile,
+        map: Value,
+        to: Access,
+        parts: MomentParts | None,
+    ) -> None:
+        """One tensor's tile. `spec` says whether residuals come into the buffer first."""
+        stage = self._stager(spec)
         for pieces in self._passes:
-            self._wait_for_buffer(tile, pieces)
+            if spec.residual:
+                self._wait_for_residual(tile, pieces)
+            else:
+                self._staging.wait_until_free()
             for slot, (block, pixel) in enumerate(pieces):
                 for step in range(0, self._piece_pixels, stmatrix_store.SIDE):
                     stage(slot * self._piece_bytes, step, outputs[block], pixel + step)
-                if self._parts and not norm_sums:
-                    self._add_moments(self._parts, tile, block, pixel, self._staging.address + slot * self._piece_bytes)
-            self._staging.send(self._map, self._copies(self._spec, tile, pieces))
-        for sums in norm_sums:
-            sums.finish()
+                if parts:
+                    self._add_moments(parts, tile, block, pixel, self._staging.address + slot * self._piece_bytes)
+            self._staging.send(map, self._copies(to, tile, pieces))
 
     def _norm_sums(self, fragments: Sequence[Fragment], tile: Tile) -> list[NormSums]:
         if not (self._spec.norm and self._parts):
@@ -132,8 +156,8 @@ class TmaWriter:
     def _map_coordinates(self, access: Access, filter: Value, pixel: Sequence[Int]) -> list[Int]:
         return access.map_coordinates(filter, pixel)
 
-    def _stager(self) -> Stager:
-        spec, (pixel, filter) = self._spec, stmatrix_store.lane_row(self._roles.lane)
+    def _stager(self, spec: OutputSpec) -> Stager:
+        pixel, filter = stmatrix_store.lane_row(self._roles.lane)
         filter += self._roles.warp_in_group * wgmma.WARP_ROWS
         row_bytes = wgmma.ROWS * spec.type.bytes
         offset = swizzled(pixel * row_bytes + filter * spec.type.bytes, row_bytes)
@@ -152,15 +176,12 @@ class TmaWriter:
         with when(self._roles.leads_group()):
             tma.wait_for_stores()
             mbarrier.arrive_expecting(self._landed, self._group_bytes)
-            for buffer, (first, *rest) in self._copies(self._spec.tensors[-1], tile, pieces):
+            for buffer, (first, *rest) in self._copies(self._spec.residual or self._spec, tile, pieces):
                 at = [select(self._epilogue.adds_residual, first, _NOWHERE), *rest]
                 tma.load(self._residual_map, buffer, self._landed, at)
 
-    def _wait_for_buffer(self, tile: Tile, pieces: Sequence[Piece]) -> None:
-        """Until the pass before has left it, and this one's residual has come."""
-        if not self._spec.residual:
-            self._staging.wait_until_free()
-            return
+    def _wait_for_residual(self, tile: Tile, pieces: Sequence[Piece]) -> None:
+        """It comes once the pass before has left the buffer."""
         if pieces is not self._passes[0]:
             self._load_residual(tile, pieces)
         mbarrier.wait(self._landed, self._phase)
@@ -179,6 +200,6 @@ class PlaneTmaWriter(TmaWriter):
     def _map_coordinates(self, access: Access, filter: Value, pixel: Sequence[Int]) -> list[Int]:
         return [pixel[0], filter, *pixel[1:]]
 
-    def _stager(self) -> Stager:
-        spec, rows = self._spec, self._staging.square_addresses(self._spec.type, self._piece_pixels)
+    def _stager(self, spec: OutputSpec) -> Stager:
+        rows = self._staging.square_addresses(self._spec.type, self._piece_pixels)
         return lambda piece, step, *square: stmatrix_store.stage_planes(rows[step] + piece, spec, *square)

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 import torch
-from torch.fx import Node, map_arg
+from torch.fx import Node
 
 from tilewright.autograd import operators
 from tilewright.kernels.core.plan import Plan
@@ -17,6 +17,7 @@ from tilewright.ops.op_call import OpCall, Tensors
 from tilewright.ops.request import Structure
 from tilewright.planning.candidates import candidates
 from tilewright.problem import Tensor
+from tilewright.problem.activations import TERMS, Activation
 from tilewright.runtime import emulation
 from tilewright.runtime.arrays import PyTorch
 from tilewright.runtime.engines import engine_for
@@ -58,6 +59,13 @@ class CallNode:
         engine = None if why_not_there(result) else engine_for(result.device.index, emulation.chip)
         return engine.chip if engine and 0 < hint(result.numel()) < torch.inf else None
 
+    @property
+    def is_plain_float(self) -> bool:
+        """Whether it is a call of the backend's own making, or one just like those."""
+        options, dtype = self.op_call.options, value(self.tensors[INPUT]).dtype
+        has_named_types = options["in_layout"] or dtype.itemsize == 1 or value(self.node).dtype != dtype
+        return not has_named_types and value(self.tensors[INPUT]).dim() == self.operation.rank + 2
+
     def replacing(self, position: int, tensor: Any) -> list[Any]:
         return [*self.tensors[:position], tensor, *self.tensors[position + 1 :]]
 
@@ -80,9 +88,5 @@ def call_nodes(graph: Any) -> list[CallNode]:
     return [CallNode(node) for node in graph.nodes if node.target in OURS]
 
 
-def new_node(before: Node, target: Any, *arguments: Any) -> Node:
-    """A call of one of PyTorch's operators, with its value."""
-    with before.graph.inserting_before(before), value(before).fake_mode:
-        node = before.graph.call_function(target, arguments)
-        node.meta["val"] = target(*map_arg(arguments, value))
-    return node
+def with_activation(op_call: OpCall, activation: Activation | None, terms: Sequence[Any]) -> OpCall:
+    return op_call._replace(activation=activation, further={**op_call.further, **dict(zip(TERMS, terms, strict=False))})

@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from tilewright.problem.activations import Activation
 from tilewright.torch.inductor.pointwise import activations_from
-from tilewright.torch.nodes import CONVERT, base, measurers, readers, same, value
+from tilewright.torch.nodes import CONVERT, base, is_for_each_channel, measurers, readers, same, value
 
 _aten = torch.ops.aten
 _ADD, _SUBTRACT, _MULTIPLY, _DIVIDE = _aten.add.Tensor, _aten.sub.Tensor, _aten.mul.Tensor, _aten.div.Tensor
@@ -38,10 +38,11 @@ class Chain:
     steps: tuple[tuple[Any, Any], ...] = ()
     residual: tuple[Node, tuple[Node, ...]] | None = None
     activation: Activation | None = None
+    activation_terms: tuple[Node, ...] = ()
 
     @property
     def operands(self) -> list[Node]:
-        terms = [operand for _, operand in self.steps if isinstance(operand, Node)]
+        terms = [operand for _, operand in self.steps if isinstance(operand, Node)] + [*self.activation_terms]
         return [*terms, self.residual[0]] if self.residual else terms
 
     @property
@@ -124,11 +125,6 @@ def _viewed(chain: Chain, node: Node) -> Chain | None:
     return replace(chain, end=node, axis=axis, views=(*chain.views, node))
 
 
-def _is_for_each_channel(chain: Chain, operand: Any) -> bool:
-    first = value(chain.end).dim() - operand.dim()
-    return all(axis == chain.axis or same(size, 1) for axis, size in enumerate(operand.shape, first))
-
-
 def _combined(chain: Chain, node: Node) -> Chain | None:
     if node.target not in (_ADD, _SUBTRACT, _MULTIPLY, _DIVIDE) or node.kwargs:
         return None
@@ -143,7 +139,7 @@ def _combined(chain: Chain, node: Node) -> Chain | None:
         return step if in_order and other != 0 else None
     if not isinstance(operand := value(other), torch.Tensor) or operand.device != value(own).device:
         return None
-    if _is_for_each_channel(chain, operand):
+    if is_for_each_channel(operand, value(own), chain.axis):
         return step if in_order else None
     if node.target != _ADD or chain.residual or (chain.views and not same(operand.shape, value(own).shape)):
         return None
@@ -167,8 +163,8 @@ def _chains(chain: Chain | None) -> Iterator[Chain]:
     while chain:
         yield chain
         yield from (
-            replace(chain, end=end, activation=found)
-            for end, found in activations_from(chain.end, value(chain.head).dtype)
+            replace(chain, end=each.end, activation=each.activation, activation_terms=each.terms)
+            for each in activations_from(chain.end, value(chain.head).dtype, chain.axis)
         )
         chain = _longer(chain)
 
@@ -180,4 +176,6 @@ def _is_whole(chain: Chain) -> bool:
 
 def longest(head: Node, has_bias: bool) -> Chain:
     found = filter(_is_whole, _chains(Chain(head, head, 1, has_bias)))
-    return max(found, key=lambda each: (each.end, each.activation is None, -len(each.steps)))
+    return max(
+        found, key=lambda each: (each.end, each.activation is None, -len(each.activation_terms), -len(each.steps))
+    )

@@ -16,7 +16,7 @@ from tilewright.problem.norm import MOMENTS
 from tilewright.torch.inductor.call_nodes import RESIDUAL, CallNode
 from tilewright.torch.inductor.gradients import takes_a_residual
 from tilewright.torch.inductor.norm_fusion import NormNode
-from tilewright.torch.nodes import PADDED, lies_as, value
+from tilewright.torch.nodes import FPROPS, lies_as, value
 
 
 @dataclass
@@ -36,7 +36,7 @@ class Handover:
 
 def _producer(input: Node) -> CallNode | None:
     """The dense, channels-last convolution that gives this image. The others would only take a pass of their own."""
-    if input.target != torch.ops.aten.permute.default or input.args[0].target not in PADDED:
+    if input.target != torch.ops.aten.permute.default or input.args[0].target not in FPROPS:
         return None
     options, rank = (layer := CallNode(input.args[0])).op_call.options, layer.operation.rank
     is_logical = [each % value(input).dim() for each in input.args[1]] == [0, rank + 1, *range(1, rank + 1)]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._inductor import ir
+from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
 from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
@@ -17,8 +17,10 @@ from torch.utils._pytree import tree_map, tree_map_only
 
 from tilewright.autograd.norms import ARGUMENT_NAMES, NORM
 from tilewright.problem.norm import RUNNING
+from tilewright.torch.inductor.concatenations import copied, new_buffer, remove_concatenations, slice_of
 from tilewright.torch.inductor.handovers import Handover, handovers
 from tilewright.torch.inductor.norm_fusion import NormNode
+from tilewright.torch.inductor.preactivations import fuse_later_activations, preactivation
 from tilewright.torch.inductor.site_ir import (
     SiteKernel,
     Stored,
@@ -27,8 +29,10 @@ from tilewright.torch.inductor.site_ir import (
     layout_of,
     new_tensor,
     operand_of,
+    view_of,
 )
 from tilewright.torch.inductor.sites import Call, LeftLayer, NormCall, Weights
+from tilewright.torch.inductor.strides import expose_noop_copies
 from tilewright.torch.inductor.weights import Use, WeightBatch, weight_batches
 from tilewright.torch.layer import Layer
 from tilewright.torch.nodes import NORMS, OURS, is_saved, strided_view, value
@@ -62,19 +66,41 @@ def _lower_call(
     stored: Stored,
     name: str,
     examples: Sequence[Any],
-    moments: Handover | None,
+    further_results: Sequence[Handover],
     stopped_by: str,
     *lowered: Any,
 ) -> Any:
-    buffers, arguments = buffers_and_arguments(stored, examples, lowered)
-    written = []
-    if moments:
-        moments.lowered = new_tensor(moments.example)
-        written.append(stored.laid_out(moments.lowered, moments.example)[0])
-    definition = arguments, operand_of(result), stopped_by
-    site = SiteKernel(layout_of(result), [*buffers, *written], Call, definition, name, examples[0].dtype)
+    """After its arguments may come the place for its result. Otherwise the site allocates that."""
+    buffers, arguments = buffers_and_arguments(stored, examples, lowered[: len(examples)])
+    for each in further_results:
+        each.lowered = new_tensor(each.example)
+    written = [stored.laid_out(each.lowered, each.example)[0] for each in further_results]
+    layout, out = layout_of(result), operand_of(result)
+    if places := lowered[len(examples) :]:
+        layout, (buffer, out) = ir.NoneLayout(device=result.device), stored.laid_out(places[0], result)
+        written.append(buffer)
+    site = SiteKernel(layout, [*buffers, *written], Call, (arguments, out, stopped_by), name, examples[0].dtype)
     site.writes_to(written)
-    return ir.TensorBox.create(site)
+    return places[0] if places else ir.TensorBox.create(site)
+
+
+def _lower_handover(result: Any, handover: Handover, call: Any) -> Any:
+    return handover.lowered
+
+
+def _lower_slice(result: Any, buffer: Any, *written: Any) -> Any:
+    return view_of(buffer, result)
+
+
+def _lower_copy(result: Any, place: Any, source: Any) -> Any:
+    return lowering.copy_(place, source)
+
+
+_OF_CONCATENATIONS: dict[Any, Callable[..., Any]] = {
+    new_buffer: new_tensor,
+    slice_of: _lower_slice,
+    copied: _lower_copy,
+}
 
 
 def _lower_norm(
@@ -88,7 +114,7 @@ def _lower_norm(
     *lowered: Any,
 ) -> list[Any]:
     """A site can allocate only one result, so this one fills empty tensors, or the arguments that are `in_place`."""
-    buffers, arguments = buffers_and_arguments(stored, given, lowered)
+    buffers, arguments = buffers_and_arguments(stored, given, lowered[: len(given)])
     results = [
         lowered[in_place[index]] if index in in_place else new_tensor(each) for index, each in enumerate(examples)
     ]
@@ -158,7 +184,28 @@ def _prepare_weights(batch: WeightBatch, examples: Mapping[Node, list[Any]]) -> 
         call.update_arg(position, node)
 
 
+def _take_place(node: Node, result: Node | None) -> bool:
+    """If a result has a place in a concatenation's buffer, that becomes its node's last argument."""
+    if place := result and result.meta.get("place"):
+        node.args = *node.args, place
+    return bool(place)
+
+
+def _lower_norms(graph: Any, stored: Stored, moments: Mapping[Node, Handover]) -> None:
+    for node in [each for each in graph.nodes if each.target in NORMS]:
+        name, given, results = node.target._opname, map_arg(node.args, value), [*value(node)]
+        in_place, output = _update_in_place(NormNode(node)), NormNode(node).result(0)
+        if _take_place(node, output):
+            in_place[0], results[0] = len(given), value(output)
+        fixed = name, given, in_place, moments.get(node), node.meta.get("stopped_by", "")
+        node.target = _lowering(_lower_norm, results, stored, *fixed)
+
+
 def launch_directly(graph: Any) -> None:
+    """It starts with the fusions that no operator can stand for: further results, and results inside other tensors."""
+    fuse_later_activations(graph)
+    remove_concatenations(graph)
+    expose_noop_copies(graph)
     calls = [node for node in graph.nodes if node.target in OURS]
     for node in calls:
         node.args, node.kwargs = (*node.args, *node.kwargs.values()), {}
@@ -166,12 +213,19 @@ def launch_directly(graph: Any) -> None:
     examples = {node: [*map_arg(node.args, value)] for node in calls}
     for batch in weight_batches(graph):
         _prepare_weights(batch, examples)
+    seconds = {node.args[0]: node for node in graph.find_nodes(op="call_function", target=preactivation)}
     for node in calls:
-        name, stopped_by = OURS[node.target].name, node.meta.get("stopped_by", "")
-        node.target = _lowering(_lower_call, value(node), stored, name, examples[node], moments.get(node), stopped_by)
-    for node in [each for each in graph.nodes if each.target in NORMS]:
-        fixed = node.target._opname, map_arg(node.args, value), _update_in_place(NormNode(node)), moments.get(node)
-        node.target = _lowering(_lower_norm, value(node), stored, *fixed, node.meta.get("stopped_by", ""))
-    for node in [each for each in graph.nodes if "left_with_pytorch" in each.meta]:
-        _count_left_layer(node)
+        further = [moments[node]] if node in moments else []
+        if second := seconds.get(node):
+            further.insert(0, Handover(value(second)))
+            second.target = _lowering(_lower_handover, value(second), further[0])
+        fixed = OURS[node.target].name, examples[node], further, node.meta.get("stopped_by", "")
+        _take_place(node, node)
+        node.target = _lowering(_lower_call, value(node), stored, *fixed)
+    _lower_norms(graph, stored, moments)
+    for node in list(graph.nodes):
+        if node.op == "call_function" and node.target in _OF_CONCATENATIONS:
+            node.target = _lowering(_OF_CONCATENATIONS[node.target], value(node))
+        elif "left_with_pytorch" in node.meta:
+            _count_left_layer(node)
     graph.eliminate_dead_code()

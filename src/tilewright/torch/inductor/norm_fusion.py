@@ -15,8 +15,9 @@ from torch.fx import Node, map_arg
 from tilewright.autograd.norms import ARGUMENT_NAMES, NORM, NORM_BACKWARD, as_text, read
 from tilewright.ops.describe import checks
 from tilewright.problem.norm import IMAGES
-from tilewright.torch.inductor.pointwise import activations_from, derivative_at
-from tilewright.torch.nodes import CONVERT, CONVOLUTIONS, erase_unread, lies_as, measurers, readers, value
+from tilewright.torch.inductor.pointwise import activations_from
+from tilewright.torch.inductor.slopes import derivative_at
+from tilewright.torch.nodes import CONVERT, CONVOLUTIONS, erase_unread, lies_as, measurers, value
 
 _CLONE = torch.ops.aten.clone.default
 
@@ -150,9 +151,9 @@ def _fuse(forward: NormNode) -> None:
         forward.move_before(end)
         forward.change(residual=residual)
     dtypes, activation = (value(forward["input"]).dtype, value(output).dtype), None
-    for node, found in [*activations_from(end, dtypes[0])] if readers(end) and not measurers(end) else []:
-        if value(node).dtype in dtypes and lies_as(node, output):
-            end, activation = node, found if found.steps else None
+    for branch in [*activations_from(end, dtypes[0])] if not measurers(end) else []:
+        if value(branch.end).dtype in dtypes and lies_as(branch.end, output):
+            end, activation = branch.end, branch.activation if branch.activation.steps else None
     if end is not output:
         forward.change_options(activation=activation, out_dtype=checks.dtype_name(value(end).dtype))
         end.replace_all_uses_with(output)

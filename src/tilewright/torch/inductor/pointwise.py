@@ -1,26 +1,44 @@
-"""Finds an activation in a graph. Inductor has broken those up, so it is any run of arithmetic on one value."""
+"""Finds an activation in a graph. Inductor has broken those up, so it is any run of arithmetic on one value.
+
+After a convolution that arithmetic may also take terms for each channel, and sum over the channels.
+"""
 
 from __future__ import annotations
 
 import math
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.fx import Node
 
 from tilewright.problem import activations
-from tilewright.problem.activations import Activation
-from tilewright.torch.nodes import CONVERT, readers, same, value
+from tilewright.problem.activations import TERMS, Activation, channel_mean
+from tilewright.torch.nodes import CONVERT, is_for_each_channel, readers, same, value
 
 _aten = torch.ops.aten
+
+MOST_NODES = 64
 
 
 def _erf(x: Any) -> Any:
     size = 1 - 2 * activations.normal_tail(x * math.sqrt(2))
     return np.where(x < 0, -size, size)
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    if abs(exponent) == 0.5:
+        return np.sqrt(base) if exponent > 0 else 1 / np.sqrt(base)
+    # The logarithm would make a NaN of this one negative number too.
+    return np.where(base == -math.inf, math.inf, base) ** exponent if exponent % 1 else base**exponent
+
+
+def _variance_and_mean(x: Any, _: Any) -> tuple[Any, Any]:
+    distance = x - (mean := channel_mean(x))
+    return channel_mean(distance * distance), mean
 
 
 # As Inductor spells it. Our own takes half the steps.
@@ -33,14 +51,28 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **{getattr(_aten, name): activations.NAMED[name] for name in ("relu", "sigmoid")},
     _aten.div: operator.truediv,
     _aten.reciprocal: lambda x: 1 / x,
+    _aten.rsqrt: lambda x: 1 / np.sqrt(x),
     _aten.bitwise_and: operator.and_,
     _aten.bitwise_or: operator.or_,
     _aten.clamp_min: np.maximum,
     _aten.clamp_max: np.minimum,
     _aten.erf: _erf,
+    _aten.pow.Tensor_Scalar: _power,
     CONVERT.overloadpacket: lambda x, dtype: x,
 }
 
+_REDUCTIONS: dict[Any, Callable[..., Any]] = {
+    _aten.sum.dim_IntList: lambda x, *_: np.sum(x, axis=-1, keepdims=True),
+    _aten.mean.dim: lambda x, *_: channel_mean(x),
+    _aten.var_mean.correction: _variance_and_mean,
+    _aten.var.correction: lambda *arguments: _variance_and_mean(*arguments)[0],
+}
+
+# They come with reductions, and change no value.
+_PASSING: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys((_aten.expand.default, _aten.clone.default), lambda x, *_: x),
+    operator.getitem: operator.getitem,
+}
 
 _COMPARISONS = _aten.lt, _aten.le, _aten.gt, _aten.ge
 
@@ -48,110 +80,118 @@ _COMPARISONS = _aten.lt, _aten.le, _aten.gt, _aten.ge
 _ROUGH = _aten.erf, _aten.sin, _aten.cos, _aten.log, _aten.log2
 
 
-def _is_fp32_arithmetic(node: Node, dtype: Any) -> bool:
+def _packet(node: Node) -> Any:
+    return getattr(node.target, "overloadpacket", None)
+
+
+def is_fp32_arithmetic(node: Node, dtype: Any) -> bool:
     """Whether the epilogue computes the same as this node, but for rounding to the layer's own `dtype`.
 
     Masks add as a logical or, other types have their own rounding, and keywords change what an operation means.
     """
-    packet = getattr(node.target, "overloadpacket", None)
-    if packet not in _FUNCTIONS or node.kwargs:
+    if not (node.target in _FUNCTIONS or _packet(node) in _FUNCTIONS) or node.kwargs:
         return False
-    if packet in (_aten.bitwise_and, _aten.bitwise_or):
+    if _packet(node) in (_aten.bitwise_and, _aten.bitwise_or):
         return bool(value(node).dtype == torch.bool)
-    return packet in _COMPARISONS or value(node).dtype in (dtype, torch.float32)
+    return _packet(node) in _COMPARISONS or value(node).dtype in (dtype, torch.float32)
 
 
-def _followed(values: dict[Node, Any], nodes: Sequence[Node]) -> Any:
+def followed(values: dict[Node, Any], nodes: Sequence[Node]) -> Any:
     """The last node's value, from those that the nodes start with."""
+    functions = _FUNCTIONS | _REDUCTIONS | _PASSING
     for node in nodes:
-        values[node] = _FUNCTIONS[node.target.overloadpacket](*torch.fx.map_arg(node.args, values.__getitem__))
+        function = functions.get(node.target) or functions[_packet(node)]
+        values[node] = function(*torch.fx.map_arg(node.args, values.__getitem__))
     return values[nodes[-1]]
 
 
-def _is_too_rough(nodes: Sequence[Node], dtype: Any) -> bool:
-    return dtype == torch.float32 and any(node.target.overloadpacket in _ROUGH for node in nodes)
+def is_too_rough(nodes: Sequence[Node], dtype: Any) -> bool:
+    def is_rough(node: Node) -> bool:
+        return _packet(node) in _ROUGH or (_packet(node) is _aten.pow and node.args[1] % 1 and abs(node.args[1]) != 0.5)
+
+    return dtype == torch.float32 and any(map(is_rough, nodes))
 
 
-def _traced(start: Node, nodes: list[Node], dtype: Any) -> Activation | None:
-    try:
-        found = activations.traced(lambda argument: _followed({start: argument}, nodes))
-    except TypeError:
-        return None
-    return activations.named("gelu") if found == _GELU else None if _is_too_rough(nodes, dtype) else found
+class Branch(NamedTuple):
+    """Arithmetic on one tensor: its `nodes` in order, of which nothing else reads any but the last."""
+
+    nodes: list[Node]
+    activation: Activation
+    terms: tuple[Node, ...]
+
+    @property
+    def end(self) -> Node:
+        return self.nodes[-1]
 
 
-def activations_from(start: Node, dtype: Any) -> Iterator[tuple[Node, Activation]]:
-    """Each node that is a function of `start` alone, and through which all of `start`'s uses go.
+class _Finder:
+    """For a `start` whose channels lie along `axis`. Without one, there are no terms for each channel and no sums."""
 
-    `dtype` is that of the layer's result.
-    """
-    nodes: list[Node] = []
-    waiting = set(readers(start))
-    while waiting:
-        node = min(waiting)
-        if not _is_fp32_arithmetic(node, dtype) or not {start, *nodes}.issuperset(node.all_input_nodes):
-            return
-        nodes.append(node)
-        waiting.remove(node)
-        if not waiting and (activation := _traced(start, nodes, dtype)):
-            yield node, activation
-        waiting.update(readers(node))
+    def __init__(self, start: Node, dtype: Any, axis: int | None) -> None:
+        self._start, self._dtype, self._axis, self._example = start, dtype, axis, value(start)
+        # For each node that is a function of the start, all those on the way to it.
+        self._ways: dict[Node, set[Node]] = {start: set()}
 
+    def _is_term(self, node: Node) -> bool:
+        term = node.meta.get("val")
+        if self._axis is None or not isinstance(term, torch.Tensor) or not term.is_floating_point():
+            return False
+        fits = term.device == self._example.device and term.itemsize in (2, 4)
+        return fits and is_for_each_channel(term, self._example, self._axis)
 
-def _is_constant(node: Node) -> bool:
-    return (
-        node.target == _aten.full.default and isinstance(node.args[1], int | float) and value(node).is_floating_point()
-    )
-
-
-def _functions_of(start: Node, dtype: Any) -> set[Node]:
-    """The nodes that are arithmetic on `start` alone, and that node itself."""
-    found, waiting = {start}, set(start.users)
-    while waiting:
-        waiting.remove(node := min(waiting))
-        if _is_fp32_arithmetic(node, dtype) and all(
-            each in found or _is_constant(each) for each in node.all_input_nodes
-        ):
-            found.add(node)
-            waiting.update(node.users)
-    return found
-
-
-def _cut(end: Node, own: set[Node], dtype: Any) -> tuple[Node, list[Node]] | None:
-    """The one other tensor from which, with its `own` nodes, `end` is worked out, and the nodes on the way.
-
-    It goes back from `end` for as long as that takes in more of those nodes, and nothing else reads what it passes.
-    """
-    found, nodes, others, has_more = None, list[Node](), {end}, False
-    while others and _is_fp32_arithmetic(node := max(others), dtype) and (node is end or set(node.users) <= set(nodes)):
-        nodes.append(node)
-        has_more |= not own.isdisjoint(node.all_input_nodes)
-        others = others - {node} | {each for each in node.all_input_nodes if each not in own and not _is_constant(each)}
-        if has_more and len(others) == 1:
-            found, has_more = (max(others), nodes.copy()), False
-    return found
-
-
-def derivative_at(end: Node, start: Node, dtype: Any) -> tuple[Node, Activation] | None:
-    """If `end` is arithmetic on `start` and one other tensor of its shape, that tensor and that function.
-
-    It is then the gradient before an activation whose argument is `start`, and the other is the gradient after it.
-    """
-    if not (found := _cut(end, own := _functions_of(start, dtype), dtype)):
-        return None
-    gradient, nodes = found
-    for node in sorted(own - {start}, reverse=True):
-        if any(user in nodes for user in node.users):
-            nodes.append(node)
-    nodes.sort()
-    example = gradient.meta.get("val")
-    fits = isinstance(example, torch.Tensor) and example.dtype in (dtype, torch.float32)
-    if not fits or not same(value(gradient).shape, value(start).shape) or _is_too_rough(nodes, dtype):
-        return None
-    constants = {each: each.args[1] for node in nodes for each in node.all_input_nodes if _is_constant(each)}
-    try:
-        return gradient, activations.traced_derivative(
-            lambda x, g: _followed(constants | {start: x, gradient: g}, nodes)
+    def _is_channel_sum(self, node: Node) -> bool:
+        if node.target not in _REDUCTIONS or len(node.args) < 2 or node.args[1] is None:
+            return False
+        summed, axes, *keeps = node.args
+        is_kept = (
+            node.kwargs == {"correction": 0, "keepdim": True} if "var" in node.target.__name__ else keeps == [True]
         )
-    except TypeError:
-        return None
+        is_whole = same(value(summed).shape, self._example.shape) and value(summed).is_floating_point()
+        is_plain = is_whole and is_kept and node.kwargs.get("dtype") in (None, torch.float32)
+        return is_plain and [each % self._example.dim() for each in axes] == [self._axis]
+
+    def _follows(self, node: Node) -> bool:
+        if node.target in _PASSING:
+            is_wider = node.target == _aten.expand.default and not same(value(node).shape, self._example.shape)
+            return self._axis is not None and node.args[0] in self._ways and not is_wider
+        is_known = all(each in self._ways or self._is_term(each) for each in node.all_input_nodes)
+        return is_known and (is_fp32_arithmetic(node, self._dtype) or self._is_channel_sum(node))
+
+    def _branch(self, end: Node) -> Branch | None:
+        nodes, result = sorted(self._ways[end]), value(end)
+        is_closed = all(reader in self._ways[end] for node in nodes[:-1] for reader in readers(node))
+        if not is_closed or end.target in _PASSING or not same(getattr(result, "shape", ()), self._example.shape):
+            return None
+        inputs = (each for node in nodes if node.target not in _PASSING for each in node.all_input_nodes)
+        terms = tuple(dict.fromkeys(each for each in inputs if each not in self._ways))
+        if len(terms) > len(TERMS) or is_too_rough(nodes, self._dtype):
+            return None
+
+        def function(x: Any, *given: Any) -> Any:
+            return followed(defaultdict(int, zip((self._start, *terms), (x, *given), strict=True)), nodes)
+
+        try:
+            found = activations.traced(function, *TERMS[: len(terms)])
+        except TypeError:
+            return None
+        return Branch(nodes, activations.named("gelu") if found == _GELU else found, terms)
+
+    def branches(self) -> Iterator[Branch]:
+        waiting = set(readers(self._start))
+        while waiting and len(self._ways) < MOST_NODES:
+            waiting.remove(node := min(waiting))
+            if self._follows(node):
+                self._ways[node] = {node}.union(*(self._ways.get(each, ()) for each in node.all_input_nodes))
+                waiting.update(readers(node))
+                if branch := self._branch(node):
+                    yield branch
+
+
+def branches(start: Node, dtype: Any, axis: int | None = None) -> Iterator[Branch]:
+    """Each function of `start` that an epilogue can compute, in the graph's order. `dtype` is the layer's."""
+    return _Finder(start, dtype, axis).branches()
+
+
+def activations_from(start: Node, dtype: Any, axis: int | None = None) -> Iterator[Branch]:
+    """Those through which all of `start`'s uses go."""
+    return (each for each in branches(start, dtype, axis) if set(readers(start)) <= set(each.nodes))

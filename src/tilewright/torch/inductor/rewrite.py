@@ -10,32 +10,28 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch._guards import detect_fake_mode
-from torch._inductor.decomposition import select_decomp_table
-from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch.fx import Node, map_arg
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from tilewright.autograd import operators
-from tilewright.autograd.front import perform
 from tilewright.autograd.norms import NORM
 from tilewright.ops.describe import OPERATIONS
 from tilewright.ops.op_call import OpCall
 from tilewright.ops.request import DEFAULTS
+from tilewright.problem import VECTOR_BYTES
 from tilewright.runtime import emulation
 from tilewright.runtime.engines import engine_for
+from tilewright.torch.inductor.call_nodes import CallNode, with_activation
 from tilewright.torch.inductor.chains import Chain, longest, read_by
+from tilewright.torch.inductor.editing import Editor
 from tilewright.torch.inductor.gradients import Gradients, fold_gradient_sums
 from tilewright.torch.inductor.norm_fusion import NormNode
 from tilewright.torch.inductor.prologues import fuse_prologues
+from tilewright.torch.inductor.shuffles import fold_shuffle
 from tilewright.torch.inductor.timing import is_timed, why_slower
 from tilewright.torch.layer import Layer, why_not_faster, why_not_ours
-from tilewright.torch.nodes import CONVOLUTIONS, NORMS, OURS, PADDED, base, erase_unread, hint, is_saved, same, value
+from tilewright.torch.nodes import CONVOLUTIONS, LAYERS, NORMS, OURS, base, hint, is_saved, same, value
 
 _aten = torch.ops.aten
-
-# The operators whose results' strides follow from their operands'.
-_FOLLOWING_LAYOUTS = "aten", "prims", "tilewright"
 
 # By whether the channels come last. A product has no such choice.
 _LAYOUTS = {True: "NHWC", False: "NCHW", None: None}
@@ -58,6 +54,12 @@ def _laid_out(tensor: Any, last: bool) -> Any:
     return tensor.movedim(1, -1).contiguous().movedim(-1, 1) if last else tensor.contiguous()
 
 
+def _suits_tma(image: Any) -> bool:
+    """Whether its channels are adjacent, in aligned rows. They may be a slice of more."""
+    starts = image.storage_offset(), *(stride for axis, stride in enumerate(image.stride()) if axis != 1)
+    return same(image.stride(1), 1) and all(same(each * image.itemsize % VECTOR_BYTES, 0) for each in starts)
+
+
 def _is_stored(node: Node) -> bool:
     """Otherwise Inductor computes it, and writes it in any layout at little cost."""
     return node.op != "call_function"
@@ -76,13 +78,13 @@ class _Rewriter:
         # Channels-last is faster, but pays for its conversions only where convolutions follow each other.
         self._connected = _in_a_row(nodes, lambda node: node.users)
         self._connected |= _in_a_row(nodes[::-1], lambda node: node.all_input_nodes)
-        self._changed: set[Node] = set()
+        self._editor = Editor(graph)
 
     def run(self) -> None:
         for node in list(self._graph.nodes):
             if node._erased:
                 continue
-            self._refresh(node)
+            self._editor.refresh(node)
             if node.target == _aten.convolution_backward.default:
                 self._replace_gradients(node)
             elif node.target in CONVOLUTIONS:
@@ -91,10 +93,8 @@ class _Rewriter:
                 self._replace_product(node)
             elif node.target in NORMS:
                 self._lay_out_norm(NormNode(node))
-        self._graph.eliminate_dead_code()
         # A residual may come from a layer that was replaced after the one that adds it.
-        for node in self._graph.nodes:
-            self._refresh(node)
+        self._editor.refresh_all()
 
     def _takes(self, node: Node, layer: Layer, third: Any) -> bool:
         """Whether we run this layer. If not, the node keeps the reason, for `report`."""
@@ -106,33 +106,6 @@ class _Rewriter:
             node.meta["left_with_pytorch"] = layer, "_backward" if is_backward else "", why
         return not why
 
-    def _refresh(self, node: Node) -> None:
-        """A new layout carries on through the operations that follow it, as far as strides.py lets it."""
-        plain = node.target is operator.getitem or getattr(node.target, "namespace", None) in _FOLLOWING_LAYOUTS
-        if plain and not self._changed.isdisjoint(node.all_input_nodes) and "unbacked_bindings" not in node.meta:
-            arguments, keywords = map_arg((node.args, node.kwargs), value)
-            with detect_fake_mode(arguments):
-                was, node.meta["val"] = node.meta.get("val"), node.target(*arguments, **keywords)
-            if not (isinstance(was, torch.Tensor) and same(was.stride(), value(node).stride())):
-                self._changed.add(node)
-
-    def _traced(self, function: Callable[..., Any], operands: Sequence[Node], before: Node) -> Any:
-        """The nodes for what `function` returns. It gets a tensor for each operand, by node."""
-        operands = list(dict.fromkeys(operands))
-        examples = [value(each).detach() for each in operands]
-        with detect_fake_mode(examples), torch.no_grad():
-            tracing = make_fx(lambda *given: function(dict(zip(operands, given, strict=True))), select_decomp_table())
-            piece = tracing(*examples)
-        view_to_reshape(piece)
-        with self._graph.inserting_before(before):
-            inputs = dict(zip(piece.graph.find_nodes(op="placeholder"), operands, strict=True))
-            return self._graph.graph_copy(piece.graph, inputs)
-
-    def _put(self, new: Node, old: Node) -> None:
-        old.replace_all_uses_with(new)
-        self._changed.add(new)
-        erase_unread(old)
-
     def _fuse(self, chain: Chain, op_call: OpCall, operands: Sequence[Any], last: bool | None = None) -> None:
         """The operands are the two factors and the bias. An image's result has its channels `last` or first."""
 
@@ -140,32 +113,35 @@ class _Rewriter:
             first, second, bias = (each and tensors[each] for each in operands)
             shift, alpha, bias = chain.terms(first, bias, tensors)
             residual = chain.residual_in(tensors)
-            if last and not _is_stored(operands[0]):
+            if last and not _is_stored(operands[0]) and not _suits_tma(first):
                 first = _laid_out(first, last)
             if last is not None and residual is not None:
                 residual = residual[(None,) * (first.dim() - residual.dim())].movedim(1, -1 if last else 1)
-            own = op_call._replace(activation=chain.activation, further={"shift": shift}).with_options(
-                out_layout=_LAYOUTS[last]
+            own = op_call._replace(further={"shift": shift}).with_options(out_layout=_LAYOUTS[last])
+            own = with_activation(
+                own, chain.activation, [tensors[each].flatten().float() for each in chain.activation_terms]
             )
-            result = perform(own.request([first, second, bias, alpha, residual]))
+            scales, alpha = (alpha, 1.0) if isinstance(alpha, torch.Tensor) else (None, alpha)
+            result = operators.run(own._replace(alpha=alpha), [first, second, bias, scales, residual])
             return result.movedim(-1, 1) if last else result
 
-        results = [self._traced(fused, [*filter(None, operands), *chain.operands], before=chain.end)]
+        results = [self._editor.traced(fused, [*filter(None, operands), *chain.operands], before=chain.end)]
         call = results[0] if results[0].target in OURS else results[0].args[0]
         call.meta["stopped_by"] = chain.stopped_by
         with self._graph.inserting_before(chain.end):
             for view in chain.views:
-                self._changed.add(results[-1])
+                self._editor.changed.add(results[-1])
                 results.append(self._graph.call_function(view.target, (results[-1], *view.args[1:])))
-                self._refresh(results[-1])
+                self._editor.refresh(results[-1])
         for node in chain.measurers:
             node.update_arg(0, next(each for each in results if same(value(each).shape, value(node.args[0]).shape)))
-        self._put(results[-1], chain.end)
+        self._editor.put(results[-1], chain.end)
+        fold_shuffle(self._editor, CallNode(call))
 
     def _replace_convolution(self, node: Node) -> None:
         operands, arguments = node.args[:3], map_arg(node.args, value)
-        if node.target in PADDED:
-            op_call, (input, weight, _, *fused) = operators.read(PADDED[node.target], arguments)
+        if node.target in LAYERS:
+            op_call, (input, weight, _, *fused) = operators.read(OURS[node.target], arguments)
             named = (op_call.options[name] for name in ("in_layout", "out_layout", "out_dtype"))
             is_bare = op_call.alpha == 1 and all(
                 each is None for each in (*fused, *op_call.further.values(), op_call.activation, *named)
@@ -177,7 +153,7 @@ class _Rewriter:
             if not self._takes(node, layer, arguments[2]):
                 return
             op_call = layer.op_call
-        pays = op_call.operation.rank > 1 and node in self._connected
+        pays = node in self._connected
         self._fuse(
             longest(node, has_bias=operands[2] is not None), op_call, operands, pays or _is_channels_last(value(node))
         )
@@ -194,15 +170,15 @@ class _Rewriter:
             self._fuse(chain, OpCall(OPERATIONS["matmul"], DEFAULTS), [a, b, *bias, None][:3])
 
     def _copied(self, image: Node, last: bool, before: Node) -> Any:
-        return self._traced(lambda tensors: _laid_out(tensors[image], last), [image], before)
+        return self._editor.traced(lambda tensors: _laid_out(tensors[image], last), [image], before)
 
     def _lay_out_norm(self, norm: NormNode) -> None:
         """Its images all lie alike, and between convolutions channels-last, although PyTorch would have copied them."""
         copy = norm["input"]
         if copy.target == _aten.clone.default and _serves_only_norms(copy):
-            self._put(copy.args[0], copy)
+            self._editor.put(copy.args[0], copy)
         input = norm["input"]
-        pays = value(input).dim() > 3 and norm.node in self._connected and not _is_stored(input)
+        pays = norm.node in self._connected and not _is_stored(input)
         last = pays or _is_channels_last(value(input))
         for image in dict.fromkeys(filter(None, norm.images)):
             if not (value(image).movedim(1, -1) if last else value(image)).is_contiguous():
@@ -210,7 +186,7 @@ class _Rewriter:
         norm.change()
         if norm.node.target == NORM and (output := norm.result(0)):
             norm.node.meta["stopped_by"] = read_by(output)
-        self._changed.update(norm.node.users)
+        self._editor.changed.update(norm.node.users)
 
     def _replace_gradients(self, node: Node) -> None:
         operands, (gradient, *arguments, _) = node.args[:3], map_arg(node.args, value)
@@ -234,8 +210,10 @@ class _Rewriter:
                 _laid_out(gradient, last), _laid_out(input, last) if copies_input else input, weight
             )
 
-        for new, old in zip(self._traced(computed, operands, before=node), gradients.replaced.values(), strict=True):
-            self._put(new, old)
+        for new, old in zip(
+            self._editor.traced(computed, operands, before=node), gradients.replaced.values(), strict=True
+        ):
+            self._editor.put(new, old)
 
 
 def rewrite(graph: Any, always: bool) -> None:

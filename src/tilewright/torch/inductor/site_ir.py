@@ -135,3 +135,9 @@ def buffers_and_arguments(
 def new_tensor(example: Any) -> Any:
     layout = layout_of(example)
     return lowering.empty_strided(layout.size, layout.stride, dtype=example.dtype, device=example.device)
+
+
+def view_of(buffer: Any, example: Any) -> Any:
+    """The view of a whole buffer that the example is of its own."""
+    layout = layout_of(example)
+    return lowering.as_strided(buffer, layout.size, layout.stride, _expression(example.storage_offset()))

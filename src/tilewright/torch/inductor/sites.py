@@ -129,7 +129,7 @@ class Site(ABC):
 class Call(Site):
     """One of our operations. Its definition gives the operator's arguments, the output, and what ended the fusion.
 
-    If its problem has moments, a call also passes a buffer for those, just before the output.
+    A call also passes a buffer for any preactivation and for any moments, just before the output.
     """
 
     def __init__(self, graph: Mapping[str, Any], device: str, definition: Any, name: str, dtype: Any) -> None:
@@ -148,8 +148,7 @@ class Call(Site):
         prepared = call.prepared_for(structure, signatures, precision, cudnn_preferences())
         record = call_record(op_call, prepared, [each.without_memory() for each in (*operands[:2], out)], stopped_by)
         offsets_bytes = [each.offset_bytes for each in operands]
-        if prepared.problem.epilogue.moments:
-            offsets_bytes.insert(-1, 0)
+        offsets_bytes[-1:-1] = [0] * len(prepared.problem.epilogue.results)
         return Binding(prepared.compute, numbers, offsets_bytes, record), needed_by(prepared.pieces)
 
 

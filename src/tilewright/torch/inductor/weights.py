@@ -16,6 +16,7 @@ from tilewright.kernels.passes.many_jobs import capacity
 from tilewright.kernels.passes.repack import PACKED
 from tilewright.ops.op_call import OpCall
 from tilewright.problem import Ints, Tensor, channels_last, round_up
+from tilewright.problem.activations import TERMS
 from tilewright.problem.elementwise import Job
 from tilewright.torch.inductor.call_nodes import ALPHA, BIAS, INPUT, WEIGHT, CallNode, call_nodes, described
 from tilewright.torch.inductor.formulas import Source, as_job
@@ -26,8 +27,8 @@ MOST_BYTES = 32 << 20
 
 ALIGNMENT_BYTES = 256
 
-# Among an operator's arguments: the bias, alpha and shift.
-_TERMS = BIAS, ALPHA, 9
+# Among an operator's arguments: the bias and alpha, and then the shift and the activation's terms.
+_TERMS = BIAS, ALPHA, *range(9, 10 + len(TERMS))
 
 
 class Use(NamedTuple):
@@ -73,7 +74,7 @@ def _prefers_channels_last(layer: CallNode) -> bool:
     if weight.lies_as(last):
         return False
     # Layers that differ only in what they fuse are asked about once.
-    options = layer.op_call.options | {"in_activation": None, "statistics": None}
+    options = layer.op_call.options | {"in_activation": None, "preactivation": False, "statistics": None}
     bare = OpCall(layer.operation, options, precision=layer.op_call.precision)
     plans = layer.best_plans(bare, [layer.tensors[INPUT], last])
     return all(each.name != PACKED for plan in plans for each in plan.workspace)
