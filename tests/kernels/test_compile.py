@@ -102,6 +102,14 @@ FORMS = {
         )
         if plan.config["prologue_in_loader"]
     ],
+    "two stages": lambda: [
+        plan
+        for filters, activation in ((128, "silu"), (96, "rms_norm"))
+        for plan in layer(
+            8, 32, 34, 34, filters, 3, 3, residual=(8, filters, 32, 32), activation=activation, preactivation=True
+        )
+        if plan.kernel == "halo" and plan.config["activation_in_epilogue"]
+    ],
     "int8": lambda: layer(1, 128, 9, 9, 160, 3, 3, dtype=torch.int8, out_dtype=torch.int8, activation="relu"),
     "fp8": lambda: layer(1, 128, 9, 9, 128, 3, 3, dtype=torch.float8_e4m3fn, out_dtype=torch.float16),
     "depthwise": lambda: layer(1, 64, 28, 28, 64, 7, 7, groups=64, padding=3),

@@ -164,12 +164,13 @@ class Epilogue:
 
 
 class FragmentOutputs:
-    """A thread's `Outputs`, in one stage or in two. `terms_at` takes a filter's offset in the fragment."""
+    """A thread's `Outputs`, in one stage or in two. `terms_at` takes a filter's offset in the fragment.
+
+    Between the stages the preactivations wait in shared memory, rounded, where residuals would.
+    """
 
     def __init__(self, epilogue: Epilogue, sums: Fragment, terms_at: Callable[[int], Terms]) -> None:
         self._epilogue, self._sums, self._terms_at = epilogue, sums, terms_at
-        # Each takes the place of its sum in the registers.
-        self._kept: dict[tuple[int, int], Value] = {}
         self._channel_sums: dict[int, Terms] = {}
 
     def __call__(self, pixel: int, filter: int, residual: Value | None) -> Value:
@@ -178,22 +179,22 @@ class FragmentOutputs:
 
     def first_stage(self, pixel: int, filter: int, residual: Value | None) -> Value:
         terms = self._terms_at(filter)
-        self._kept[pixel, filter] = self._epilogue.preactivation(self._sums[pixel, filter], terms, residual)
-        return self._epilogue.masked(self._kept[pixel, filter], terms)
+        return self._epilogue.masked(self._epilogue.preactivation(self._sums[pixel, filter], terms, residual), terms)
 
-    def sum_channels(self, pixel: int) -> None:
+    def sum_channels(self, pixel: int, staged: Callable[[int, int], Value]) -> None:
         """Comes between the stages. The fragment has all the filters, and four neighbouring lanes share each pixel."""
 
         def summed(summand: Callable[[Value, Terms], Value]) -> Value:
             left = self._epilogue.filters - self._sums.lane[1]
             own = (
-                select(filter < left, summand(self._kept[pixel, filter], self._terms_at(filter)), 0.0)
+                select(filter < left, summand(staged(pixel, filter).to(f32), self._terms_at(filter)), 0.0)
                 for filter in self._sums.filter_offsets
             )
             return lanes_sum(reduce(operator.add, own), 4)
 
         self._channel_sums[pixel] = self._epilogue.channel_sums(summed)
 
-    def second_stage(self, pixel: int, filter: int, _: Value | None) -> Value:
+    def second_stage(self, pixel: int, filter: int, preactivation: Value | None) -> Value:
+        assert preactivation is not None
         terms = {**self._terms_at(filter), **self._channel_sums.get(pixel, {})}
-        return self._epilogue.activate(self._kept[pixel, filter], terms)
+        return self._epilogue.activate(preactivation.to(f32), terms)

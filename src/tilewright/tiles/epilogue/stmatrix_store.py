@@ -38,14 +38,19 @@ def _store(store: Instruction, address: Value, type: Type, values: Sequence[Valu
 
 
 def _stage(
-    load: Instruction, store: Instruction, address: Value, spec: OutputSpec, outputs: Outputs, first_pixel: int
+    load: Instruction,
+    store: Instruction,
+    address: Value,
+    type: Type,
+    waiting: Type | None,
+    outputs: Outputs,
+    first_pixel: int,
 ) -> None:
-    """Puts a square of outputs in the place of their residuals, if they have any."""
-    residuals: Sequence[Value | None] = [None] * len(OFFSETS)
-    if spec.residual:
-        residuals = unpack(load(address), spec.residual.type)
-    values = [outputs(first_pixel + p, k, residual) for (p, k), residual in zip(OFFSETS, residuals, strict=True)]
-    _store(store, address, spec.type, values)
+    """Puts a square of outputs in the place of any values that are `waiting` there for them, such as residuals."""
+    staged: Sequence[Value | None] = unpack(load(address), waiting) if waiting else [None] * len(OFFSETS)
+    _store(
+        store, address, type, [outputs(first_pixel + p, k, each) for (p, k), each in zip(OFFSETS, staged, strict=True)]
+    )
 
 
 stage = partial(_stage, stmatrix.load_transposed, stmatrix.store_transposed)

@@ -8,7 +8,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 
 from tilewright.lang import Int, Value, Variable, f32, load, loop, pack, select, store, sync_warp
@@ -127,7 +126,7 @@ class WarpWriter:
                 if self._preactivation or self._spec.sums_channels:
                     self._stage_in_two_stages(fragment, outputs, piece, first_filter)
                 else:
-                    self._stage(self._spec, fragment, outputs, piece)
+                    self._stage(fragment, outputs, piece, self._residual)
                 sync_warp()
                 self._output.store(piece, first_filter)
                 if self._moment_parts:
@@ -145,18 +144,14 @@ class WarpWriter:
     def _stage_in_two_stages(
         self, fragment: Fragment, outputs: FragmentOutputs, piece: range, first_filter: Value
     ) -> None:
-        """A preactivation leaves through the buffer first."""
+        self._stage(fragment, outputs.first_stage, piece, self._residual)
+        sync_warp()
         if self._preactivation:
-            self._stage(self._spec, fragment, outputs.first_stage, piece)
-            sync_warp()
             self._preactivation.store(piece, first_filter)
             sync_warp()
-        else:
-            for pixel, filter in (each for each in fragment.registers if each[0] in piece):
-                outputs.first_stage(pixel, filter, self._staged_residual(self._spec, fragment, piece, pixel, filter))
         for pixel in sorted({pixel for pixel, _ in fragment.registers if pixel in piece}):
-            outputs.sum_channels(pixel)
-        self._stage(replace(self._spec, residual=None), fragment, outputs.second_stage, piece)
+            outputs.sum_channels(pixel, partial(self._staged, self._output, fragment, piece))
+        self._stage(fragment, outputs.second_stage, piece, self._output)
 
     def _outputs(self, fragments: Sequence[Fragment], tile: Tile) -> list[FragmentOutputs]:
         """The fragments have the same filters, and a thread has many of them. Holding all their terms would spill, so
@@ -177,19 +172,15 @@ class WarpWriter:
     def _slot(self, iterator: OutputIterator, fragment: Fragment, piece: range, pixel: int, filter: int) -> Value:
         return iterator.slot(*fragment.lane) + iterator.offset_bytes(pixel - piece.start, filter)
 
-    def _staged_residual(
-        self, spec: OutputSpec, fragment: Fragment, piece: range, pixel: int, filter: int
-    ) -> Value | None:
-        if not (spec.residual and self._residual):
-            return None
-        return load(self._residual.type, self._slot(self._residual, fragment, piece, pixel, filter))
+    def _staged(self, iterator: OutputIterator, fragment: Fragment, piece: range, pixel: int, filter: int) -> Value:
+        return load(iterator.type, self._slot(iterator, fragment, piece, pixel, filter))
 
-    def _stage(self, spec: OutputSpec, fragment: Fragment, outputs: Outputs, piece: range) -> None:
-        """`spec` says whether residuals wait in the buffer."""
+    def _stage(self, fragment: Fragment, outputs: Outputs, piece: range, waiting: OutputIterator | None) -> None:
+        """Each output is made from its value among those that are `waiting` in shared memory."""
 
         def output(pixel: int, filter: int) -> Value:
-            residual = self._staged_residual(spec, fragment, piece, pixel, filter)
-            return outputs(pixel, filter, residual).to(self._output.type)
+            staged = self._staged(waiting, fragment, piece, pixel, filter) if waiting else None
+            return outputs(pixel, filter, staged).to(self._output.type)
 
         width = 2 if self._output.type.bytes < 4 and (0, 1) in fragment.registers else 1
         for pixel, filter in fragment.registers:
@@ -208,9 +199,15 @@ class FilterRowWriter(WarpWriter):
     def _outputs(self, fragments: Sequence[Fragment], tile: Tile) -> list[FragmentOutputs]:
         return [self._epilogue.outputs(fragment, tile) for fragment in fragments]
 
-    def _stage(self, spec: OutputSpec, fragment: Fragment, outputs: Outputs, piece: range) -> None:
+    def _stage(self, fragment: Fragment, outputs: Outputs, piece: range, waiting: OutputIterator | None) -> None:
         if not stmatrix_store.fits(self._spec):
-            return super()._stage(spec, fragment, outputs, piece)
+            return super()._stage(fragment, outputs, piece, waiting)
         corner = self._output.slot(*stmatrix_store.lane_row(self._lane))
         for first in piece[:: stmatrix_store.SIDE]:
-            stmatrix_store.stage(corner + self._output.offset_bytes(first - piece.start, 0), spec, outputs, first)
+            stmatrix_store.stage(
+                corner + self._output.offset_bytes(first - piece.start, 0),
+                self._spec.type,
+                waiting.type if waiting else None,
+                outputs,
+                first,
+            )

@@ -9,10 +9,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 
-from tilewright.lang import Int, Value, Variable, select, shared, sync_warp, thread_index, when
+from tilewright.lang import Int, Type, Value, Variable, select, shared, sync_warp, thread_index, when
 from tilewright.problem import Tensor
 from tilewright.targets.nvidia import mbarrier, tma, wgmma
 from tilewright.targets.nvidia.swizzle import swizzled
@@ -38,8 +37,9 @@ _NOWHERE = -wgmma.ROWS
 # A piece's block of 64 filters, and its first pixel.
 Piece = tuple[int, int]
 
-# Takes a piece's offset in the buffer, a square's first pixel in the piece, the outputs, and that pixel in them.
-Stager = Callable[[int, int, Outputs, int], None]
+# Takes a piece's offset in the buffer, a square's first pixel in the piece, the type of any values that wait there, the
+# outputs, and that pixel in them.
+Stager = Callable[[int, int, Type | None, Outputs, int], None]
 
 
 def takes(spec: OutputSpec) -> bool:
@@ -100,40 +100,27 @@ class TmaWriter:
         epilogues = [self._epilogue.outputs(fragment, tile) for fragment in fragments]
         norm_sums = self._norm_sums(fragments, tile)
         yield partial(self._load_residual, tile, self._passes[0]) if self._spec.residual else None
-        if self._spec.preactivation:
-            first, second = zip(*((each.first_stage, each.second_stage) for each in epilogues), strict=True)
-            self._store(self._spec, first, tile, self._preactivation_map, self._spec.preactivation, None)
-            self._store(replace(self._spec, residual=None), second, tile, self._map, self._spec, self._parts)
-        elif norm_sums:
-            watched = [sums.watching(each) for sums, each in zip(norm_sums, epilogues, strict=True)]
-            self._store(self._spec, watched, tile, self._map, self._spec, None)
-            for sums in norm_sums:
-                sums.finish()
-        else:
-            self._store(self._spec, epilogues, tile, self._map, self._spec, self._parts)
-
-    def _store(
-        self,
-        spec: OutputSpec,
-        outputs: Sequence[Outputs],
-        tile: Tile,
-        map: Value,
-        to: Access,
-        parts: MomentParts | None,
-    ) -> None:
-        """One tensor's tile. `spec` says whether residuals come into the buffer first."""
-        stage = self._stager(spec)
+        outputs: Sequence[Outputs] = [*map(NormSums.watching, norm_sums, epilogues)] or epilogues
+        stage, waiting = self._stager(), self._spec.residual.type if self._spec.residual else None
         for pieces in self._passes:
-            if spec.residual:
-                self._wait_for_residual(tile, pieces)
-            else:
+            self._wait_for_buffer(tile, pieces)
+            if preactivation := self._spec.preactivation:
+                for slot, piece in enumerate(pieces):
+                    self._stage_piece(stage, slot, piece, waiting, epilogues[piece[0]].first_stage)
+                self._staging.send(self._preactivation_map, self._copies(preactivation, tile, pieces))
                 self._staging.wait_until_free()
             for slot, (block, pixel) in enumerate(pieces):
-                for step in range(0, self._piece_pixels, stmatrix_store.SIDE):
-                    stage(slot * self._piece_bytes, step, outputs[block], pixel + step)
-                if parts:
-                    self._add_moments(parts, tile, block, pixel, self._staging.address + slot * self._piece_bytes)
-            self._staging.send(map, self._copies(to, tile, pieces))
+                last = (self._spec.type, epilogues[block].second_stage) if preactivation else (waiting, outputs[block])
+                self._stage_piece(stage, slot, (block, pixel), *last)
+                if self._parts and not norm_sums:
+                    self._add_moments(self._parts, tile, block, pixel, self._staging.address + slot * self._piece_bytes)
+            self._staging.send(self._map, self._copies(self._spec, tile, pieces))
+        for sums in norm_sums:
+            sums.finish()
+
+    def _stage_piece(self, stage: Stager, slot: int, piece: Piece, waiting: Type | None, outputs: Outputs) -> None:
+        for step in range(0, self._piece_pixels, stmatrix_store.SIDE):
+            stage(slot * self._piece_bytes, step, waiting, outputs, piece[1] + step)
 
     def _norm_sums(self, fragments: Sequence[Fragment], tile: Tile) -> list[NormSums]:
         if not (self._spec.norm and self._parts):
@@ -156,13 +143,13 @@ class TmaWriter:
     def _map_coordinates(self, access: Access, filter: Value, pixel: Sequence[Int]) -> list[Int]:
         return access.map_coordinates(filter, pixel)
 
-    def _stager(self, spec: OutputSpec) -> Stager:
-        pixel, filter = stmatrix_store.lane_row(self._roles.lane)
+    def _stager(self) -> Stager:
+        spec, (pixel, filter) = self._spec, stmatrix_store.lane_row(self._roles.lane)
         filter += self._roles.warp_in_group * wgmma.WARP_ROWS
         row_bytes = wgmma.ROWS * spec.type.bytes
         offset = swizzled(pixel * row_bytes + filter * spec.type.bytes, row_bytes)
         row = (self._staging.address + offset).named("staging_row")
-        return lambda piece, step, *square: stmatrix_store.stage(row + (piece + step * row_bytes), spec, *square)
+        return lambda piece, step, *square: stmatrix_store.stage(row + (piece + step * row_bytes), spec.type, *square)
 
     def _copies(self, access: Access, tile: Tile, pieces: Sequence[Piece]) -> Iterator[tuple[Value, list[Int]]]:
         """Where each piece lies in the buffer, and in the tensor."""
@@ -180,8 +167,11 @@ class TmaWriter:
                 at = [select(self._epilogue.adds_residual, first, _NOWHERE), *rest]
                 tma.load(self._residual_map, buffer, self._landed, at)
 
-    def _wait_for_residual(self, tile: Tile, pieces: Sequence[Piece]) -> None:
-        """It comes once the pass before has left the buffer."""
+    def _wait_for_buffer(self, tile: Tile, pieces: Sequence[Piece]) -> None:
+        """Until the pass before has left it, and this one's residual has come."""
+        if not self._spec.residual:
+            self._staging.wait_until_free()
+            return
         if pieces is not self._passes[0]:
             self._load_residual(tile, pieces)
         mbarrier.wait(self._landed, self._phase)
@@ -200,6 +190,6 @@ class PlaneTmaWriter(TmaWriter):
     def _map_coordinates(self, access: Access, filter: Value, pixel: Sequence[Int]) -> list[Int]:
         return [pixel[0], filter, *pixel[1:]]
 
-    def _stager(self, spec: OutputSpec) -> Stager:
-        rows = self._staging.square_addresses(self._spec.type, self._piece_pixels)
-        return lambda piece, step, *square: stmatrix_store.stage_planes(rows[step] + piece, spec, *square)
+    def _stager(self) -> Stager:
+        spec, rows = self._spec, self._staging.square_addresses(self._spec.type, self._piece_pixels)
+        return lambda piece, step, *square: stmatrix_store.stage_planes(rows[step] + piece, spec.type, *square)
