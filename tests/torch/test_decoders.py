@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 import tilewright as tw
 from tilewright.cli.bench import networks
 from tilewright.cli.bench.architectures import UNet3d, esrgan
-from tilewright.torch.inductor import attention
+from tilewright.torch.inductor import attention, transposes
 
 
 class Layers(nn.Module):
@@ -53,12 +53,21 @@ def conv(channels, filters, taps=3, rank=2, **options):
     return getattr(nn, f"Conv{rank}d")(channels, filters, taps, **{"padding": taps // 2} | options)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_dense_blocks_and_upsampling(rewritten, dynamic):
-    left = check(rewritten, esrgan(blocks=2, width=16, growth=8), (2, 3, 5, 7), dynamic=dynamic)
+def test_dense_blocks_and_upsampling(rewritten):
+    left = check(rewritten, esrgan(blocks=2, width=16, growth=8), (2, 3, 5, 7))
     assert all("flip" in each for each in left.split() if "cat" in each)
     assert "index" not in left
     assert fused().count("conv_transpose2d bias activation") == 2
+
+
+@torch.no_grad()
+def test_a_new_size_needs_no_new_graph(rewritten):
+    model = esrgan(blocks=1, width=8, growth=8).to(rewritten.device).half()
+    compiled = torch.compile(model, backend="tilewright", dynamic=True)
+    compiled(rewritten.randn(2, 3, 5, 7))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        torch.testing.assert_close(compiled(x := rewritten.randn(3, 3, 6, 4)), model(x), atol=1e-3, rtol=1e-2)
+    assert "conv_transpose2d bias activation" in fused()
 
 
 def test_a_u_nets_norms_write_into_its_skips(rewritten):
@@ -91,8 +100,10 @@ def causal(first, second, x, cache):
     return second(torch.cat([cache, x], 2)), x[:, :, -2:].clone()
 
 
-def test_a_causal_cache(rewritten):
-    check(rewritten, Layers(causal, conv(8, 8, rank=1), conv(8, 8, rank=1, padding=0)), (2, 8, 9), (2, 8, 2))
+def test_a_causal_cache_is_transposed_by_our_kernel(rewritten, monkeypatch):
+    monkeypatch.setattr(transposes, "LEAST_BYTES", 0)
+    model = Layers(causal, conv(40, 40, 1, rank=3), conv(40, 8, 3, rank=3, padding=(0, 1, 1)))
+    assert not check(rewritten, model, (2, 40, 3, 6, 12), (2, 40, 2, 6, 12))
 
 
 def test_shuffles(rewritten):
@@ -198,10 +209,12 @@ def test_an_image_decoder(rewritten, monkeypatch):
     assert "conv_transpose2d bias" in fused()
 
 
-def test_a_video_decoder(rewritten):
+def test_a_video_decoder(rewritten, monkeypatch):
+    """By its third chunk, the lengths of its caches have become symbols, and so has its padding."""
+    monkeypatch.setattr(transposes, "LEAST_BYTES", 0)
     sizes = {"base_dim": 8, "z_dim": 4, "dim_mult": [1, 2], "num_res_blocks": 0, "temperal_downsample": [True]}
     model = networks.with_real_norms(networks.video_vae_in_one_graph(**sizes))
-    check(rewritten, model, (1, 4, 2, 3, 4), call=networks.decoded, part="decoder")
+    assert "pad" not in check(rewritten, model, (1, 4, 3, 2, 4), call=networks.decoded, part="decoder")
     assert "conv3d bias residual preactivation activation" in fused()
     assert "conv_transpose2d bias preactivation activation" in fused()
 

@@ -43,6 +43,13 @@ def lies_as(node: Any, other: Node) -> bool:
     return isinstance(first, torch.Tensor) and same((*first.shape, *first.stride()), (*second.shape, *second.stride()))
 
 
+def is_dense(tensor: Any) -> bool:
+    """Whether its elements fill their memory, in any order of dimensions."""
+    axes = sorted(zip(tensor.shape, tensor.stride(), strict=True), key=lambda axis: hint(axis[1]))
+    sizes, strides = [size for size, _ in axes], [stride for _, stride in axes]
+    return all(same(sizes[index], 1) or same(stride, math.prod(sizes[:index])) for index, stride in enumerate(strides))
+
+
 def is_for_each_channel(term: Any, image: Any, axis: int) -> bool:
     """Whether a tensor broadcasts to an image, and varies only along that axis of it."""
     if (first := image.dim() - term.dim()) < 0:

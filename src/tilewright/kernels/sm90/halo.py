@@ -32,7 +32,7 @@ from tilewright.tiles.epilogue.fallback import exact_fragment
 from tilewright.tiles.epilogue.moments import Slots, set_count
 from tilewright.tiles.sm90 import patch_prologue
 from tilewright.tiles.sm90.pipeline import Pipeline, ResidentPipeline, TransformPipeline
-from tilewright.tiles.sm90.roles import BUSY_PRODUCER_BUDGET, TMA_BUDGET, RegisterBudget, roles_for
+from tilewright.tiles.sm90.roles import TMA_BUDGET, RegisterBudget, roles_for
 from tilewright.tiles.sm90.taps import Tap, TapRanges
 from tilewright.tiles.sm90.tma_loaders import PatchLoader, Source, filter_loader, patch_layout, patch_size
 from tilewright.tiles.sm90.warpgroup_gemm import WarpgroupGemm
@@ -51,7 +51,7 @@ class Config(HopperTiling):
 
 
 def _budget(spec: KernelSpec) -> RegisterBudget:
-    return BUSY_PRODUCER_BUDGET if spec.input.prologue else TMA_BUDGET
+    return patch_prologue.BUDGET if spec.input.prologue else TMA_BUDGET
 
 
 def _fittings(problem: Problem, spec: KernelSpec, tiling: HopperTiling, chip: Chip) -> Iterator[Config]:

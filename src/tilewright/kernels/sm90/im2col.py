@@ -37,9 +37,9 @@ from tilewright.tiles.core.tiling import HopperTiling
 from tilewright.tiles.core.window import Window
 from tilewright.tiles.epilogue.fallback import exact_fragment
 from tilewright.tiles.epilogue.moments import Slots, linear_set_tiles
-from tilewright.tiles.sm90.bias_summer import SUMMING_WARPS, BiasSummer, sharers
+from tilewright.tiles.sm90.bias_summer import SUMMING_BUDGET, SUMMING_WARPS, BiasSummer, sharers
 from tilewright.tiles.sm90.pipeline import Pipeline
-from tilewright.tiles.sm90.roles import BUSY_PRODUCER_BUDGET, TMA_BUDGET, roles_for
+from tilewright.tiles.sm90.roles import TMA_BUDGET, roles_for
 from tilewright.tiles.sm90.taps import LiveTaps, mean_live_taps, skips_terms
 from tilewright.tiles.sm90.tma_loaders import filter_loader, im2col_corners, run_loader
 from tilewright.tiles.sm90.warpgroup_gemm import WarpgroupGemm
@@ -140,7 +140,7 @@ FPROP = Fprop(
 def _bias_parts(problem: Problem, config: Config) -> int:
     """The gradient must arrive with its filters adjacent, and the consumers must have registers to spare."""
     spec = spec_of(problem)
-    fits = common.consumer_registers(spec, config) <= BUSY_PRODUCER_BUDGET.consumer_registers
+    fits = common.consumer_registers(spec, config) <= SUMMING_BUDGET.consumer_registers
     return sharers(problem, config) if fits and not spec.input.suits_tma else 0
 
 
@@ -149,7 +149,7 @@ WGRADS = Wgrad(as_gemm, bias_parts=_bias_parts), WgradBySample(FPROP), WgradInCh
 
 @algorithm(configs, work, FPROP, Phased(FPROP, can_describe), *WGRADS)
 def im2col(spec: KernelSpec, config: Config, chip: Chip) -> None:
-    roles = roles_for(config, BUSY_PRODUCER_BUDGET if spec.sums_bias else TMA_BUDGET)
+    roles = roles_for(config, SUMMING_BUDGET if spec.sums_bias else TMA_BUDGET)
     runs, window = LinearPixels(spec.window, config.pixels), Window(spec.window)
     schedule = Schedule(spec, config, runs, lambda problem: common.channel_blocks(problem, config))
     schedule.launch_persistent(roles.threads, chip.sms)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from tilewright.lang import Int, Type, Value, element_type, i64, load, parameter, pointer
+from tilewright.lang import Type, Value, element_type, i64, load, parameter, pointer, u32x4, unpack
 from tilewright.problem import Problem, Tensor
 
 # Each array's name and type.
@@ -27,7 +27,14 @@ class SampleTerms:
         self._sample_bytes = parameter(f"{name}_sample_bytes", lambda problem: stride_bytes(problem, 0), i64)
         self._column_bytes = parameter(f"{name}_column_bytes", lambda problem: stride_bytes(problem, 1), i64)
 
-    def load(self, sample: Value, column: Value, exists: Value, further: Int = 0) -> Value:
-        """The term so many columns `further` on, in its own type, so that nothing waits for the load yet."""
-        address = self._start + sample.to(i64) * self._sample_bytes + column.to(i64) * self._column_bytes
-        return load(self._type, address + self._column_bytes * further, exists)
+    def _address(self, sample: Value, column: Value) -> Value:
+        return self._start + sample.to(i64) * self._sample_bytes + column.to(i64) * self._column_bytes
+
+    def load(self, sample: Value, column: Value, exists: Value) -> Value:
+        """In its own type, so that nothing waits for the load yet."""
+        return load(self._type, self._address(sample, column), exists)
+
+    def load_run(self, sample: Value, column: Value, exists: Value, count: int) -> list[Value]:
+        """So many terms, which must be adjacent and fill aligned vectors."""
+        start, offsets = self._address(sample, column), range(0, count * self._type.bytes, u32x4.bytes)
+        return [term for offset in offsets for term in unpack(load(u32x4, start + offset, exists), self._type)]

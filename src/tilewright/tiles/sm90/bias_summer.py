@@ -23,12 +23,15 @@ from tilewright.tiles.core.spec import KernelSpec
 from tilewright.tiles.core.tiling import Tiling
 from tilewright.tiles.epilogue.bias_parts import BiasParts
 from tilewright.tiles.sm90.pipeline import Loader, Pipeline
-from tilewright.tiles.sm90.roles import CooperativeRoles
+from tilewright.tiles.sm90.roles import CooperativeRoles, RegisterBudget
 
 # All of the producers' warps but the first, which starts the copies.
 SUMMING_WARPS = WARPGROUP_WARPS - 1
 
 CHUNK_FILTERS, LOADS_IN_FLIGHT = 8, 3
+
+# The producers get more registers than they need for TMA alone.
+SUMMING_BUDGET = RegisterBudget(producer_groups=1, producer_registers=72, consumer_registers=216)
 
 
 def _block_sharers(tiling: Tiling) -> int:

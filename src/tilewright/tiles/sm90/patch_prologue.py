@@ -6,40 +6,61 @@ A thread keeps to one 16-byte chunk of the channels, so it loads its terms once 
     chunk      0 .. 7       0 .. 7             0 .. 7
     pixels     0, 8, 16 ..  1, 9, 17 ..        7, 15, 23 ..
 
-What TMA has filled with zeros is not stored again, so padding stays zero. The arithmetic is that of the separate pass.
+The arithmetic is that of the separate pass. A patch at an image's edge then gets the zeros of its padding back.
 """
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
+from functools import reduce
 
-from tilewright.lang import Value, Variable, f32, load, loop, pack, parameter, store, u32x4, unpack
+from tilewright.lang import (
+    Value,
+    Variable,
+    constant,
+    f32,
+    load,
+    loop,
+    pack,
+    parameter,
+    select,
+    store,
+    u32,
+    u32x4,
+    unpack,
+    when,
+)
 from tilewright.problem import Problem, ceil_div
 from tilewright.problem.activations import Activation
 from tilewright.targets.nvidia import stmatrix
 from tilewright.targets.nvidia.swizzle import CHUNK_BYTES, swizzled
 from tilewright.targets.nvidia.threads import LANES, WARPGROUP_WARPS
+from tilewright.tiles.core.access import run_bytes
 from tilewright.tiles.core.sample_terms import SampleTerms
 from tilewright.tiles.core.spec import InputSpec
 from tilewright.tiles.core.thread_map import digits
 from tilewright.tiles.epilogue.epilogue import through_prologue
 from tilewright.tiles.sm90.pipeline import TransformPipeline
-from tilewright.tiles.sm90.roles import CooperativeRoles
+from tilewright.tiles.sm90.roles import CooperativeRoles, RegisterBudget
 from tilewright.tiles.sm90.tma_loaders import PatchLoader, Source
 
 # The first two of the producers' warps start the copies.
 FIRST_WARP = 2
 WARPS = WARPGROUP_WARPS - FIRST_WARP
 
-CHUNK_CHANNELS, CHUNKS_AT_ONCE = 8, 2
+BUDGET = RegisterBudget(producer_groups=1, producer_registers=88, consumer_registers=208)
+
+CHUNK_CHANNELS, CHUNKS_IN_FLIGHT = 8, 4
 
 # Those of an activation's steps that take the special function unit, and so eight cycles of a warp.
 _SPECIAL = "divide", "exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "tanh", "sin", "cos", "floor", "rint"
 
 
 def takes(problem: Problem) -> bool:
-    return problem.input.itemsize == 2 and problem.groups == 1 and problem.channels % CHUNK_CHANNELS == 0
+    terms = problem.prologue.terms.values() if problem.prologue else ()
+    in_vectors = problem.channels % CHUNK_CHANNELS == 0 and all(run_bytes(each, 1) == CHUNK_BYTES for each in terms)
+    return in_vectors and problem.input.itemsize == 2 and problem.groups == 1
 
 
 def patch_cycles(activation: Activation | None, patch_bytes: int) -> float:
@@ -49,10 +70,9 @@ def patch_cycles(activation: Activation | None, patch_bytes: int) -> float:
     return ceil_div(patch_bytes, WARPS * LANES * CHUNK_BYTES) * CHUNK_CHANNELS * each_value
 
 
-def _inside(position: Sequence[Value], sizes: Sequence[Value], exists: Value) -> Value:
-    for at, size in zip(position, sizes, strict=False):
-        exists &= (at >= 0) & (at < size)
-    return exists
+def _inside(position: Sequence[Value], sizes: Sequence[Value]) -> Value:
+    """A negative index, taken as unsigned, is past every size."""
+    return reduce(operator.and_, (at.to(u32) < size.to(u32) for at, size in zip(position, sizes, strict=False)))
 
 
 class PatchPrologue:
@@ -82,34 +102,40 @@ class PatchPrologue:
         values = through_prologue(self._activation, values, terms.get("in_scale"), terms.get("in_shift"))
         return pack([stmatrix.pack(self._type, *pair) for pair in zip(values[::2], values[1::2], strict=True)])
 
+    def _transform(self, start: Value, pixels: Value, terms: dict[str, list[Value]]) -> None:
+        """This thread's chunks, as far as so many pixels past its first."""
+        step = self._pixel_step
+        # While wgmma keeps shared memory busy, a load from it waits long, so each starts a whole turn early. The
+        # compiler would move it back down past the stores, if it could tell that they go elsewhere.
+        source = start + parameter("zero", lambda _: 0)
+
+        def chunk_at(offset: Value | int) -> Value:
+            return load(u32x4, source + offset * self._row_bytes, pixels > offset)
+
+        ahead = [Variable("next_chunk", chunk_at(index * step)) for index in range(CHUNKS_IN_FLIGHT)]
+        for first in loop(0, self._loader.layout.rows, CHUNKS_IN_FLIGHT * step, "patch_pixel"):
+            for index, chunk in enumerate(ahead):
+                offset = first + index * step
+                store(start + offset * self._row_bytes, self._transformed(chunk.frozen(), terms), pixels > offset)
+                chunk.set(chunk_at(offset + CHUNKS_IN_FLIGHT * step))
+
+    def _restore_padding(self, start: Value, pixels: Value, corner: Sequence[Value]) -> None:
+        sizes, patch_size = self._loader.window.input_size, self._loader.size
+        last = [at + (size - 1) for at, size in zip(corner, patch_size, strict=False)]
+        with when(~_inside([*corner[:2], *last], [*sizes[:2], *sizes[:2]])):
+            for offset in loop(0, self._loader.layout.rows, self._pixel_step, "patch_pixel"):
+                position = [*map(operator.add, corner, digits(self._first_pixel + offset, patch_size))]
+                zeros = pack([constant(0, u32)] * 4)
+                store(start + offset * self._row_bytes, zeros, (pixels > offset) & ~_inside(position, sizes))
+
     def apply(self, source: Source, first_channel: Value, slice_tap: Sequence[Value]) -> None:
         """To the next patch, which the loader was given these arguments for."""
         *corner, sample = self._loader.corner(source, slice_tap)
-        channel, layout, step = first_channel + self._chunk * CHUNK_CHANNELS, self._loader.layout, self._pixel_step
-        sizes = self._loader.window.input_size
-        exists = _inside(corner[2:], sizes[2:], (channel < self._channels) & (sample < self._samples))
-        loaded = {
-            name: [each.load(sample, channel, exists, index) for index in range(CHUNK_CHANNELS)]
-            for name, each in self._terms.items()
-        }
+        channel, slices = first_channel + self._chunk * CHUNK_CHANNELS, self._loader.window.input_size[2:]
+        exists = _inside([channel, sample, *corner[2:]], [self._channels, self._samples, *slices])
+        loaded = {name: each.load_run(sample, channel, exists, CHUNK_CHANNELS) for name, each in self._terms.items()}
+        pixels = select(exists, self._loader.layout.rows - self._first_pixel, 0).named("own_pixels")
         with self._pipeline.transformer_wait() as stage:
-            terms = {name: [each.to(f32) for each in values] for name, values in loaded.items()}
             start = stage[self._loader].address + self._offset
-
-            def chunk_at(offset: Value | int) -> Value:
-                return load(u32x4, start + offset * self._row_bytes, self._first_pixel + offset < layout.rows)
-
-            # While wgmma keeps shared memory busy a load from it waits long, so each starts a turn early.
-            ahead = [Variable("next_chunk", chunk_at(index * step)) for index in range(CHUNKS_AT_ONCE)]
-            for first in loop(0, layout.rows, CHUNKS_AT_ONCE * step, "patch_pixel"):
-                offsets, chunks = (
-                    [first + index * step for index in range(CHUNKS_AT_ONCE)],
-                    [each.frozen() for each in ahead],
-                )
-                for each, offset in zip(ahead, offsets, strict=True):
-                    each.set(chunk_at(offset + CHUNKS_AT_ONCE * step))
-                for offset, chunk in zip(offsets, chunks, strict=True):
-                    pixel = self._first_pixel + offset
-                    position = [*map(operator.add, corner, digits(pixel, self._loader.size))]
-                    inside = _inside(position, sizes, exists & (pixel < layout.rows))
-                    store(start + offset * self._row_bytes, self._transformed(chunk, terms), inside)
+            self._transform(start, pixels, {name: [each.to(f32) for each in terms] for name, terms in loaded.items()})
+            self._restore_padding(start, pixels, corner)

@@ -43,9 +43,6 @@ class RegisterBudget:
 # One warpgroup issues the TMA copies, and needs few registers for that.
 TMA_BUDGET = RegisterBudget(producer_groups=1, producer_registers=40, consumer_registers=232)
 
-# Its idle warps also work on the stages.
-BUSY_PRODUCER_BUDGET = RegisterBudget(producer_groups=1, producer_registers=72, consumer_registers=216)
-
 
 def check_hopper() -> None:
     if (target := tracer().chip.target) != "sm90":

@@ -17,11 +17,11 @@ from torch.fx import Node
 from tilewright.autograd.norms import NORM
 from tilewright.problem import VECTOR_BYTES
 from tilewright.torch.inductor.call_nodes import INPUT, CallNode, call_nodes
-from tilewright.torch.inductor.editing import Editor
+from tilewright.torch.inductor.editing import Editor, before_copy, marked_node
 from tilewright.torch.nodes import LAYERS, base, depends_on_data, same, value
 
 _aten = torch.ops.aten
-_CAT, _CLONE, _PERMUTE = _aten.cat.default, _aten.clone.default, _aten.permute.default
+_CAT, _PERMUTE = _aten.cat.default, _aten.permute.default
 _SPLITS = _aten.split.Tensor, _aten.split_with_sizes.default
 
 
@@ -56,9 +56,7 @@ def _whole_splits(pieces: Sequence[Node], axis: int) -> Iterator[Node]:
 def _pieces(cat: Node) -> list[Node]:
     """Through copies, splits and inner concatenations."""
     found, axis = list[Node](), _axis(cat)
-    for piece in _whole_splits(cat.args[0], axis):
-        while piece.target == _CLONE:
-            piece = piece.args[0]
+    for piece in map(before_copy, _whole_splits(cat.args[0], axis)):
         found += _pieces(piece) if piece.target == _CAT and _axis(piece) == axis else [piece]
     return found
 
@@ -114,26 +112,20 @@ class _Buffer:
             self._example = whole.new_empty(whole.movedim(1, -1).shape).movedim(-1, 1)
         self._buffer: Node | None = None
 
-    def _node(self, before: Node, target: Any, example: Any, *arguments: Node) -> Node:
-        with before.graph.inserting_before(before):
-            node = before.graph.call_function(target, arguments)
-        node.meta["val"] = example
-        return node
-
     def _slice(self, before: Node, first: int, stop: int, *written: Node) -> Node:
         if self._buffer is None:
-            self._buffer = self._node(before, new_buffer, self._example)
+            self._buffer = marked_node(before, new_buffer, self._example)
         elif self._buffer > before:
             before.prepend(self._buffer)
         with self._example.fake_mode:
             view = _aten.slice(self._example, self._axis, self._starts[first], self._starts[stop])
-        return self._node(before, slice_of, view, self._buffer, *written)
+        return marked_node(before, slice_of, view, self._buffer, *written)
 
     def _write(self, index: int, before: Node) -> Node:
         piece = self._pieces[index]
         if not (result := _writer(piece, self._axis)):
             place = self._slice(before, index, index + 1)
-            return self._node(before, copied, value(place), place, piece)
+            return marked_node(before, copied, value(place), place, piece)
         call = result.args[0] if result.target is operator.getitem else result
         place = result.meta["place"] = self._slice(call, index, index + 1)
         with self._example.fake_mode:
@@ -159,14 +151,7 @@ class _Buffer:
 def _skip_copies_of_slices(graph: Any) -> None:
     """A layer that was given a channels-last copy of a concatenation reads the slice itself."""
     for layer in (each for each in call_nodes(graph) if each.node.target in LAYERS):
-        nodes = [layer.tensors[INPUT]]
-        for target in (_PERMUTE, _CLONE, _PERMUTE):
-            nodes.append(nodes[-1].args[0] if nodes[-1].target == target else nodes[-1])
-        first, *_, source = nodes
-        is_copy = len(set(nodes)) == 4 and [nodes[2].args[1][each] for each in first.args[1]] == [
-            *range(value(first).dim())
-        ]
-        if is_copy and source.target is slice_of:
+        if (source := before_copy(layer.tensors[INPUT])).target is slice_of:
             layer.change(layer.op_call, layer.replacing(INPUT, source))
 
 

@@ -98,3 +98,22 @@ def hoist(nodes: Sequence[Node], before: Node) -> bool:
     for node in sorted(late):
         before.prepend(node)
     return True
+
+
+def marked_node(before: Node, target: Any, example: Any, *arguments: Node) -> Node:
+    """A node whose target is only a mark, which lowering.py replaces."""
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(target, arguments)
+    node.meta["val"] = example
+    return node
+
+
+def before_copy(node: Node) -> Node:
+    """The tensor of which a node is only a copy, perhaps in another layout. Otherwise the node itself."""
+    if node.target == _aten.clone.default:
+        return before_copy(node.args[0])
+    if node.target != _aten.permute.default or (copy := node.args[0]).target != _aten.clone.default:
+        return node
+    moved, axes = copy.args[0], [*range(value(node).dim())]
+    is_undone = moved.target == node.target and [axes[moved.args[1][each]] for each in node.args[1]] == axes
+    return before_copy(moved.args[0]) if is_undone else node

@@ -31,8 +31,9 @@ from tilewright.torch.inductor.site_ir import (
     operand_of,
     view_of,
 )
-from tilewright.torch.inductor.sites import Call, LeftLayer, NormCall, Weights
+from tilewright.torch.inductor.sites import Call, LeftLayer, NormCall, Operand, Transpose, Weights
 from tilewright.torch.inductor.strides import expose_noop_copies
+from tilewright.torch.inductor.transposes import as_matrices, take_transposes, transposed
 from tilewright.torch.inductor.weights import Use, WeightBatch, weight_batches
 from tilewright.torch.layer import Layer
 from tilewright.torch.nodes import NORMS, OURS, is_saved, strided_view, value
@@ -94,6 +95,16 @@ def _lower_slice(result: Any, buffer: Any, *written: Any) -> Any:
 
 def _lower_copy(result: Any, place: Any, source: Any) -> Any:
     return lowering.copy_(place, source)
+
+
+def _lower_transpose(result: Any, stored: Stored, image: Any, place: Any, source: Any) -> Any:
+    buffers, (read, written) = buffers_and_arguments(stored, [image, result], [source, place])
+    definition = (
+        Operand(read.dtype, *as_matrices(image, result), read.offset_bytes),
+        Operand(written.dtype, *as_matrices(result, image), written.offset_bytes),
+    )
+    SiteKernel(ir.NoneLayout(device=result.device), buffers, Transpose, definition).writes_to(buffers[1:])
+    return place
 
 
 _OF_CONCATENATIONS: dict[Any, Callable[..., Any]] = {
@@ -205,6 +216,7 @@ def launch_directly(graph: Any) -> None:
     """It starts with the fusions that no operator can stand for: further results, and results inside other tensors."""
     fuse_later_activations(graph)
     remove_concatenations(graph)
+    take_transposes(graph)
     expose_noop_copies(graph)
     calls = [node for node in graph.nodes if node.target in OURS]
     for node in calls:
@@ -226,6 +238,8 @@ def launch_directly(graph: Any) -> None:
     for node in list(graph.nodes):
         if node.op == "call_function" and node.target in _OF_CONCATENATIONS:
             node.target = _lowering(_OF_CONCATENATIONS[node.target], value(node))
+        elif node.target is transposed:
+            node.target = _lowering(_lower_transpose, value(node), stored, value(node.args[1]))
         elif "left_with_pytorch" in node.meta:
             _count_left_layer(node)
     graph.eliminate_dead_code()

@@ -11,7 +11,7 @@ from torch.fx import Node
 from tilewright.ops.operation import OpKind
 from tilewright.torch.inductor.call_nodes import CallNode, call_nodes, with_activation
 from tilewright.torch.inductor.chains import read_by
-from tilewright.torch.inductor.editing import Editor, hoist, new_node, whole_views
+from tilewright.torch.inductor.editing import Editor, hoist, marked_node, new_node, whole_views
 from tilewright.torch.inductor.pointwise import Branch, branches
 from tilewright.torch.nodes import NORMS, OURS, base, readers, same, value
 
@@ -21,9 +21,8 @@ _aten = torch.ops.aten
 _NOWHERE = -1
 
 
-def preactivation(call: Any) -> Any:
-    """The target of a node that stands for a call's second output, until lowering.py gives it the real one."""
-    return torch.empty_like(call)
+def preactivation(call: Any) -> None:
+    """Marks a node that stands for a call's second output."""
 
 
 class Found(NamedTuple):
@@ -75,9 +74,7 @@ def _takes_all(layer: CallNode, found: Found) -> bool:
 
 def _fuse(editor: Editor, layer: CallNode, alike: list[Found]) -> None:
     call, (_, branch) = layer.node, alike[0]
-    with call.graph.inserting_after(call), value(call).fake_mode:
-        second = call.graph.call_function(preactivation, (call,))
-        second.meta["val"] = value(call)
+    second = marked_node(call.next, preactivation, value(call), call)
     call.replace_all_uses_with(second, lambda user: user is not second)
     terms = (
         editor.traced(lambda given: [given[each].flatten().float() for each in branch.terms], branch.terms, call)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch.fx import map_arg
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from tilewright.api import conv
 from tilewright.torch.inductor.user_calls import (
@@ -48,6 +49,7 @@ def _keyword_for(node: Any) -> tuple[Any, dict[str, Any]] | None:
     if scales is None:
         is_exact = all(same(before * factor, after) for (before, after), factor in zip(sizes, factors, strict=True))
     else:
+        scales = map_arg(scales, lambda each: guard_scalar(example(each)))
         is_exact = factors == (tuple(scales) if isinstance(scales, Sequence) else (scales,) * len(factors))
     return (input, {"upsample": factors}) if is_exact else None
 

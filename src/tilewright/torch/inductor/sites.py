@@ -20,6 +20,7 @@ import torch
 from tilewright.autograd import norms, operators
 from tilewright.autograd.operators import cudnn_preferences
 from tilewright.kernels.passes.many_jobs import Batch
+from tilewright.kernels.passes.transpose import TransposePlan
 from tilewright.ops.describe import OPERATIONS
 from tilewright.ops.describe.norm import describe_norm
 from tilewright.ops.execute import call
@@ -31,7 +32,7 @@ from tilewright.runtime import emulation
 from tilewright.runtime.arrays import PyTorch, Signature
 from tilewright.runtime.engines import GpuEngine, engine_for
 from tilewright.runtime.memo import remember
-from tilewright.targets import H100
+from tilewright.targets import H100, Chip
 from tilewright.torch.layer import Layer, call_record
 from tilewright.torch.norm import fused_norm_record
 
@@ -176,19 +177,41 @@ class NormCall(Site):
         return Binding(prepared.compute, [*numbers.values()], offsets_bytes, record), needed_by(prepared.pieces)
 
 
-class Weights(Site):
+class _Pass(Site):
+    """A small kernel with one plan, no workspace and no record."""
+
+    def _launching(self, plan_on: Callable[[Chip], Any], offsets_bytes: Sequence[int]) -> tuple[Binding, list[Needed]]:
+        # A graph that was compiled inside `emulate` may be called outside it.
+        engine = engine_for(_kind.gpu(self._device), emulation.chip or H100)
+        assert engine is not None
+        plan, stream = plan_on(engine.chip), _kind.stream_getter(self._device)
+        starter = functools.cache(lambda: engine.starter(plan.launches, *plan.arrays))
+        return Binding(lambda operands: starter()(operands, stream()), (), offsets_bytes, None), [(engine, plan)]
+
+
+class Weights(_Pass):
     """One launch of jobs on the graph's weights. Its definition gives the jobs, and each source's offset."""
 
     name = "prepare_weights"
 
     def _bind(self, definition: Any, remainders: Ints) -> tuple[Binding, list[Needed]]:
         jobs, offsets_bytes = definition
-        # A graph that was compiled inside `emulate` may be called outside it.
-        engine = engine_for(_kind.gpu(self._device), emulation.chip or H100)
-        assert engine is not None
-        batch, stream = Batch(jobs, engine.chip), _kind.stream_getter(self._device)
-        starter = functools.cache(lambda: engine.starter(batch.launches, *batch.arrays))
-        return Binding(lambda operands: starter()(operands, stream()), (), [*offsets_bytes, 0], None), [(engine, batch)]
+        return self._launching(functools.partial(Batch, jobs), [*offsets_bytes, 0])
+
+
+class Transpose(_Pass):
+    """A copy between channels-first and channels-last. Its definition gives the source and the destination."""
+
+    name = "transpose"
+
+    def _bind(self, definition: Any, remainders: Ints) -> tuple[Binding, list[Needed]]:
+        signatures = [
+            each.signature(self._device, rest) for each, rest in zip(definition, remainders or (0, 0), strict=True)
+        ]
+        source, destination = call.described_arrays(["source", "destination"], signatures).values()
+        return self._launching(
+            functools.partial(TransposePlan, source, destination), [each.offset_bytes for each in definition]
+        )
 
 
 class LeftLayer(Site):

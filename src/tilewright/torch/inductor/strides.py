@@ -16,7 +16,18 @@ from torch._inductor import lowering
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
-from tilewright.torch.nodes import CONVOLUTIONS, NORMS, OURS, base, depends_on_data, hint, same, strided_view, value
+from tilewright.torch.nodes import (
+    CONVOLUTIONS,
+    NORMS,
+    OURS,
+    base,
+    depends_on_data,
+    hint,
+    is_dense,
+    same,
+    strided_view,
+    value,
+)
 
 _aten = torch.ops.aten
 
@@ -56,6 +67,15 @@ def _seen_by(node: Node, shows_results: bool) -> list[Node]:
     return [each for each in visible if isinstance(each, Node) and base(each) is not each]
 
 
+def _to_restore(seen: Node, reader: Node) -> Node:
+    """All of the tensor that is viewed, unless the view is a dense result that shares its memory with no other."""
+    if reader.op != "output" or not isinstance(value(seen), torch.Tensor) or base(seen).op == "placeholder":
+        return base(seen)
+    sharers = [each for each in tree_leaves(reader.args) if isinstance(each, Node) and base(each) is base(seen)]
+    is_smaller = hint(value(seen).numel()) < hint(value(base(seen)).numel())
+    return seen if len(sharers) == len(seen.users) == 1 and is_smaller and is_dense(value(seen)) else base(seen)
+
+
 def _restore(node: Node) -> None:
     """Gives all of a node's users a copy with its present order of dimensions."""
     tensor, graph, users = value(node), node.graph, list(node.users)
@@ -78,7 +98,7 @@ def _restore_where_seen(graph: Any, moved: set[Node], shows_results: bool) -> No
     seen: dict[Node, None] = {}
     for node in graph.nodes:
         inputs = moved.intersection(node.all_input_nodes)
-        seen |= dict.fromkeys(base(each) for each in _seen_by(node, shows_results) if each in inputs)
+        seen |= dict.fromkeys(_to_restore(each, node) for each in _seen_by(node, shows_results) if each in inputs)
         if inputs or node.target in CONVOLUTIONS or node.target in NORMS:
             moved.add(node)
     for node in seen:

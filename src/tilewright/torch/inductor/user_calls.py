@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_leaves
 
@@ -62,7 +63,7 @@ def holds_still(input: Any, way: Sequence[Any]) -> bool:
 def _visible_strides(function: Callable[..., Any], examples: Sequence[Any], differentiated: bool) -> list[Any]:
     """Those of a function's result and of its gradients, but for dimensions of size one."""
     leaves = [each.detach().requires_grad_(differentiated and each.requires_grad) for each in examples]
-    with examples[0].fake_mode, torch.enable_grad():
+    with examples[0].fake_mode, enable_python_dispatcher(), torch.enable_grad():
         tensors = [result := function(*leaves)]
         if wanted := [each for each in leaves if each.requires_grad]:
             tensors += torch.autograd.grad(result, wanted, torch.empty_like(result))
