@@ -120,3 +120,10 @@ def test_the_resnet_example(tmp_path):
     done = python(ROOT / "examples/resnet50.py", cwd=tmp_path, gpu=True)
     assert "53 convolutions ran on tilewright" in done.stdout, done.stderr
     assert "The top five are PyTorch's" in done.stdout
+
+
+@pytest.mark.gpu
+def test_the_decode_example(tmp_path):
+    done = python(ROOT / "examples/decode.py", "--size", 512, cwd=tmp_path, gpu=True)
+    assert done.returncode == 0, done.stderr
+    assert float(re.search(r"PSNR against eager PyTorch: (\S+) dB", done.stdout)[1]) > 50

@@ -8,7 +8,7 @@ from tilewright.api.public import explain
 from tilewright.custom.jit import autotune, jit
 from tilewright.custom.launch import launch
 from tilewright.emulator import KernelFault
-from tilewright.models import disable, enable, report, warmup
+from tilewright.models import disable, enable, report, sharded, warmup
 from tilewright.ops.describe.layouts import from_layout, to_layout
 from tilewright.planning.preferences import force, prefer, tuning
 from tilewright.runtime.emulation import emulate
@@ -38,6 +38,7 @@ __all__ = [
     "matmul",
     "prefer",
     "report",
+    "sharded",
     "tiles",
     "to_layout",
     "tuning",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from tilewright.ops.execute.precompile import compile_all, deferring, needed_by
@@ -27,6 +27,16 @@ def disable() -> None:
     """Gives the layers back to PyTorch."""
     if override := sys.modules.get("tilewright.torch.eager.override"):
         override.disable()
+
+
+def sharded() -> AbstractContextManager[Any]:
+    """Inside this, PyTorch's convolutions, norms, nearest upsampling and attention take a DTensor as ours do.
+
+    It may be sharded by sample or along a spatial axis. That holds in compiled code too, on this thread.
+    """
+    from tilewright.torch.sharding import Sharded
+
+    return Sharded()
 
 
 def report() -> Report:

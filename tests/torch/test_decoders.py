@@ -14,7 +14,8 @@ from torch.utils._pytree import tree_leaves
 import tilewright as tw
 from tilewright.cli.bench import networks
 from tilewright.cli.bench.architectures import UNet3d, esrgan
-from tilewright.torch.inductor import attention, transposes
+from tilewright.torch import attention
+from tilewright.torch.inductor import transposes
 
 
 class Layers(nn.Module):
@@ -190,7 +191,8 @@ def test_training_through_upsampling(rewritten):
 @pytest.mark.parametrize("heads_inside", [False, True])
 def test_a_wide_attention(kernels, heads_inside, monkeypatch):
     """Its scores are far larger than fp16 could hold exactly, and its last chunk is a short one."""
-    monkeypatch.setattr(attention, "MOST_CHUNK_BYTES", 16000)
+    monkeypatch.setattr(attention, "CHUNK_BYTES", 16000)
+    monkeypatch.setattr(attention, "LEAST_CHUNK_QUERIES", 1)
     query, key, value = (kernels.randn(1, 1 + (not kernels.run), tokens, 16, scale=8) for tokens in (140, 21, 21))
     ours = torch.ops.tilewright.attention(query, key, value, 0.25, heads_inside)
     exact = F.scaled_dot_product_attention(query.double(), key.double(), value.double())

@@ -7,7 +7,7 @@ from typing import Any
 
 from tilewright.ops.describe import checks
 from tilewright.ops.describe.norm import NormOptions
-from tilewright.ops.execute.dispatch import concerns_pytorch
+from tilewright.ops.execute.dispatch import concerns_pytorch, is_sharded
 from tilewright.ops.execute.norm_call import execute_norm
 from tilewright.ops.request import hashable_activation
 
@@ -33,6 +33,10 @@ def group_norm(
     options = NormOptions(checks.integer("num_groups", num_groups, least=1), activation=activation)
     arrays = {"input": input, "weight": weight, "bias": bias, "residual": residual}
     if concerns_pytorch([each for each in arrays.values() if each is not None] or [input]):
+        if is_sharded([*arrays.values()]):
+            from tilewright.autograd.sharded.norms import through_shards
+
+            return through_shards(options, float(eps), [*arrays.values()])
         from tilewright.autograd import norms
 
         return norms.through_pytorch(options, float(eps), [*arrays.values()])

@@ -11,7 +11,7 @@ from typing import Any, Concatenate, ParamSpec
 from tilewright.kernels.core.plan import Plan
 from tilewright.ops.describe import operation_for
 from tilewright.ops.execute import call
-from tilewright.ops.execute.dispatch import dispatch
+from tilewright.ops.execute.dispatch import dispatch, is_sharded
 from tilewright.ops.execute.padded_dgrad import dispatch_dgrad
 from tilewright.ops.operation import Operation, OpKind
 from tilewright.ops.request import Request
@@ -23,6 +23,11 @@ _definitions: dict[Callable[..., Any], tuple[Operation, Callable[..., Request]]]
 
 
 def _through_pytorch(request: Request) -> Any:
+    (operation, *_), _, arrays, _ = request
+    if operation.kind in (OpKind.FPROP, OpKind.TRANSPOSED) and is_sharded(arrays):
+        from tilewright.autograd.sharded import layers
+
+        return layers.through_shards(request)
     from tilewright.autograd import front
 
     return front.through_pytorch(request)

@@ -21,12 +21,11 @@ from tilewright.problem.norm import Norm
 from tilewright.runtime import dlpack
 
 _TERMS = "Tensor? weight, Tensor? bias, Tensor? residual"
+_LAST = "str options, Tensor? moments=None"
 _RUNNING = "Tensor? running_mean, Tensor? running_variance"
+operators.library.define(f"norm(Tensor input, {_TERMS}, {_RUNNING}, float eps, float? momentum, {_LAST}) -> Tensor[]")
 operators.library.define(
-    f"norm(Tensor input, {_TERMS}, {_RUNNING}, float eps, float? momentum, str options) -> Tensor[]"
-)
-operators.library.define(
-    f"norm_backward(Tensor input, {_TERMS}, Tensor mean, Tensor rstd, Tensor gradient, str options) -> Tensor[]"
+    f"norm_backward(Tensor input, {_TERMS}, Tensor mean, Tensor rstd, Tensor gradient, {_LAST}) -> Tensor[]"
 )
 
 NORM, NORM_BACKWARD = torch.ops.tilewright.norm.default, torch.ops.tilewright.norm_backward.default
@@ -39,12 +38,17 @@ def as_text(options: NormOptions) -> str:
     return operators.as_text(NormOptions._fields, options)
 
 
+def options_from(text: str) -> NormOptions:
+    options = operators.from_text(text)
+    return NormOptions(**{name: options[name] for name in NormOptions._fields if name in options})
+
+
 def read(operator: Any, arguments: Sequence[Any]) -> tuple[NormOptions, dict[str, float], dict[str, Any]]:
     """The options, and the numbers and tensors that are not None."""
-    given = {name: each for name, each in zip(ARGUMENT_NAMES[operator], arguments, strict=True) if each is not None}
-    options = operators.from_text(given.pop("options"))
+    given = {name: each for name, each in zip(ARGUMENT_NAMES[operator], arguments, strict=False) if each is not None}
+    options = options_from(given.pop("options"))
     numbers = {name: given.pop(name) for name in _NUMBERS if name in given}
-    return NormOptions(**{name: options[name] for name in NormOptions._fields if name in options}), numbers, given
+    return options, numbers, given
 
 
 def described(operator: Any, arguments: Sequence[Any]) -> Norm:
@@ -95,16 +99,19 @@ def _differentiable_gradients(context: Any, tensors: Sequence[Any], gradient: An
     return [*map(torch.func.vjp(output, present)[1](gradient)[0].get, range(len(tensors)))]
 
 
+def backward_options(options: NormOptions) -> NormOptions:
+    slope = derivative(forward) if (forward := activations.resolved(options.activation)) else None
+    return options._replace(activation=slope, out_dtype=None)
+
+
 def _backward(context: Any, gradients: Sequence[Any]) -> tuple[Any, ...]:
-    (*tensors, mean, rstd), gradient, activation = context.saved_tensors, gradients[0], context.options.activation
+    (*tensors, mean, rstd), gradient = context.saved_tensors, gradients[0]
     if gradient is None:
-        return (None,) * len(ARGUMENT_NAMES[NORM])
+        return (None,) * len(context.needs_input_grad)
     if torch.is_grad_enabled() or 0 in gradient.shape:
         found = _differentiable_gradients(context, tensors, gradient)
     else:
-        slope = derivative(forward) if (forward := activations.resolved(activation)) else None
-        options = context.options._replace(activation=slope, out_dtype=None)
-        found = NORM_BACKWARD(*tensors, mean, rstd, gradient, as_text(options))
+        found = NORM_BACKWARD(*tensors, mean, rstd, gradient, as_text(backward_options(context.options)))
     found = [*found[:3], found[3] if tensors[3] is not None else gradient]
     return tuple(
         found[index] if needed and index < 4 else None for index, needed in enumerate(context.needs_input_grad)

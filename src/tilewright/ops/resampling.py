@@ -35,6 +35,7 @@ def _summed_taps(kind: ArrayKind, weight: Any, factors: Ints, groups: int) -> An
 def _checked(name: str, request: Request, ones: tuple[str, ...]) -> tuple[OpCall, list[Any], Any, ArrayKind]:
     """The options that are among the `ones` must be 1."""
     op_call, (input, weight, *others), out = OpCall.of(request)
+    weight = weight.full_tensor() if hasattr(weight, "device_mesh") else weight
     options, rank, (weight, kind) = op_call.options, op_call.operation.rank, dlpack.with_kind("weight", weight)
     if options["padding_mode"] != "zeros" or options["in_layout"]:
         raise ValueError(f"{name} takes only zeros as padding, and no in_layout")

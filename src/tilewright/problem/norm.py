@@ -34,6 +34,7 @@ class Norm:
 
     `moments` are what a convolution's epilogue has given for each set and channel: the input's, or the backward sums.
     `terms` are the scale and the shift, as (2, sets, C), for a convolution's prologue to apply.
+    Either pass may give its `own_moments` in the place of all other results.
     A norm that `is_frozen` takes the running statistics in place of the input's own, in both passes. In the backward
     pass the `activation` is the derivative of the forward one.
     """

@@ -19,7 +19,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_file
 from tilewright.autograd.operators import cudnn_preferences
 from tilewright.runtime import emulation
 from tilewright.runtime.engines import why_no_kernels
-from tilewright.torch.inductor.attention import replace_attention
+from tilewright.torch.attention import replace_attention
 from tilewright.torch.inductor.lowering import launch_directly
 from tilewright.torch.inductor.norm_fusion import fuse_norms
 from tilewright.torch.inductor.norms import decompositions, replace_instance_norms

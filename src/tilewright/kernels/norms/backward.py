@@ -107,7 +107,7 @@ def merge_channel_sums(chip: Chip, is_long: bool, parts: Array, moments: Array) 
     """Adds up what a convolution has left: `parts` is (sets times channels, parts, sums or more)."""
     threads, block = start_merging(chip, is_long, parts.shape[0]), lang.block_index()
     totals = _block_sums(parts.shape[1], threads, lambda index, mask: parts.load_vector((block, index, 0), SUMS, mask))
-    moments.store_vector((block, 0), totals, lang.thread_index() == 0)
+    moments.store_vector((block, 0), totals * 2, lang.thread_index() == 0)
 
 
 def norm_input_gradient(

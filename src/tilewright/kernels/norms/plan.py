@@ -113,6 +113,14 @@ class NormPlan:
         mean, variance = map(_as_row, self._named(*RUNNING).values())
         return terms | self._named("eps") | {"mean": mean, "variance": variance}
 
+    def _summing(self) -> Launch:
+        kernel: Any = forward.norm_moments
+        images, others = self._named("input"), {}
+        if self.problem.is_backward:
+            kernel, images = backward.norm_sums, self._named("input", "gradient", "residual", "residual_gradient")
+            others = self._terms(self.problem.tensors) | {"derivative": self.problem.activation}
+        return walking(kernel, self._layout, self._layout.summing, images, self.chip, parts=self._parts, **others)
+
     def _terms_to_fill(self) -> dict[str, Tensor]:
         if not (terms := self.problem.tensors.get("terms")):
             return {}
@@ -129,7 +137,7 @@ class NormPlan:
                 results = dict(zip(("mean", "rstd"), self._pair, strict=True)) | saved
             if not (parts := problem.tensors.get("moments")):
                 parts = self._parts
-                yield walking(forward.norm_moments, layout, layout.summing, self._named("input"), chip, parts=parts)
+                yield self._summing()
             running = self._named("eps", "momentum", *RUNNING, *(f"new_{name}" for name in RUNNING))
             others = {name: by_element(each) for name, each in (running | self._terms_to_fill()).items()} | results
             yield merging(forward.norm_statistics, by_group(parts, self._groups), chip, **others)
@@ -162,8 +170,7 @@ class NormPlan:
         others = self._terms(problem.tensors) | {"derivative": problem.activation}
         if self._needs_scratch:
             if not self._named("moments"):
-                images = self._named("input", "gradient", "residual", "residual_gradient")
-                yield walking(backward.norm_sums, layout, layout.summing, images, chip, parts=self._parts, **others)
+                yield self._summing()
             yield self._merging_sums()
         images = self._named("input", "gradient", "input_gradient")
         if stored := problem.tensors.get("residual_gradient"):
@@ -173,6 +180,13 @@ class NormPlan:
         if "input_gradient" in images:
             yield walking(backward.norm_input_gradient, layout, layout.streaming, images, chip, **others)
 
+    def _own_moments(self, moments: Tensor) -> list[Launch]:
+        parts = by_group(self._parts, channels := moments.size // MOMENTS)
+        merge = backward.merge_channel_sums if self.problem.is_backward else forward.merge_moments
+        return [self._summing(), merging(merge, parts, self.chip, moments=_dense(moments, channels, MOMENTS))]
+
     @cached_property
     def launches(self) -> list[Launch]:
+        if moments := self.problem.tensors.get("own_moments"):
+            return self._own_moments(moments)
         return [*self._backward()] if self.problem.is_backward else [*self._forward()]

@@ -10,20 +10,21 @@ from tilewright.kernels.norms.layout import MOST_EXTENT
 from tilewright.ops.describe import checks
 from tilewright.ops.describe.images import suggests_channels_last
 from tilewright.problem import Tensor, activations, channels_last, row_major
-from tilewright.problem.norm import RUNNING, Norm
+from tilewright.problem.norm import MOMENTS, RUNNING, Norm
 
 
 class NormOptions(NamedTuple):
     """As in `Norm`, but an activation may still be a name. `out_dtype` is the output's, if not the input's own.
 
-    A norm that `gives_terms` leaves its output to a convolution's prologue.
+    A norm `gives` its "output", or the "terms" for a convolution's prologue. In either pass it may give only the
+    "moments" of a shard, which another call takes once they have been merged with those of other shards.
     """
 
     groups: int
     across_samples: bool = False
     activation: Any = None
     out_dtype: str | None = None
-    gives_terms: bool = False
+    gives: str = "output"
 
 
 def image_like(name: str, input: Tensor, dtype: str) -> Tensor:
@@ -56,7 +57,7 @@ def _forward_results(options: NormOptions, tensors: Mapping[str, Tensor]) -> lis
     statistics = [Tensor.dense(name, "float32", shape, row_major(len(shape))) for name in ("mean", "rstd")]
     running = [tensors[name] for name in RUNNING if "momentum" in tensors]
     updated = [_vector(f"new_{each.name}", each.dtype, *each.shape) for each in running]
-    if options.gives_terms:
+    if options.gives == "terms":
         sets = 1 if options.across_samples else input.shape[0]
         return [Tensor.dense("terms", "float32", (2, sets, input.shape[1]), row_major(3)), *statistics, *updated]
     return [image_like("output", input, options.out_dtype or input.dtype), *statistics, *updated]
@@ -76,5 +77,10 @@ def describe_norm(options: NormOptions, tensors: Mapping[str, Tensor]) -> Norm:
     """The tensors are those that `Norm` calls its inputs, with the numbers first."""
     _check(options.groups, tensors)
     activation = activations.of_one_value("a norm's activation", options.activation)
-    results = _backward_results(tensors) if "gradient" in tensors else _forward_results(options, tensors)
+    if options.gives == "moments":
+        samples, channels, *_ = tensors["input"].shape
+        shape = 1 if options.across_samples else samples, channels, MOMENTS
+        results = [Tensor.dense("own_moments", "float32", shape, row_major(len(shape)))]
+    else:
+        results = _backward_results(tensors) if "gradient" in tensors else _forward_results(options, tensors)
     return Norm(options.groups, options.across_samples, activation, tuple(tensors.values()), tuple(results))

@@ -43,6 +43,11 @@ def concerns_pytorch(arrays: Sequence[Any]) -> bool:
     )
 
 
+def is_sharded(tensors: Sequence[Any]) -> bool:
+    """Whether any is a DTensor, whose module few programs load."""
+    return any(hasattr(each, "device_mesh") for each in tensors)
+
+
 def dispatch(request: Request, through_pytorch: Perform) -> Any:
     structure, numbers, arrays, precision = request
     if concerns_pytorch(arrays):

@@ -178,8 +178,16 @@ def _through_prologue(prologue: PrologueSpec, input: NDArray[Any], terms: Mappin
     return np.broadcast_to(value, input.shape).astype(input.dtype)
 
 
-def _norm_sums(norm: NormGradient, gradient: NDArray[Any], terms: Mapping[str, Any]) -> tuple[Any, Any]:
+def moments_of(image: NDArray[Any], sets: int) -> NDArray[Any]:
+    """(sets, channels, MOMENTS), for an image whose channels come last."""
+    values = image.astype(np.float64).reshape(sets, -1, image.shape[-1])
+    count, variance = values.shape[1], values.var(1)
+    return np.stack(np.broadcast_arrays(count, values.mean(1), variance * count, variance), axis=-1)
+
+
+def _norm_sums(norm: NormGradient, gradient: NDArray[Any], terms: Mapping[str, Any]) -> NDArray[Any]:
     """The gradient is (sets, pixels, channels)."""
+    gradient = gradient.astype(np.float64)
     mean, rstd, weight, bias = (
         terms[each.name].astype(np.float64).repeat(gradient.shape[2] // each.shape[1], axis=2) if each else missing
         for each, missing in zip(norm[:4], (0, 1, 1, 0), strict=True)
@@ -187,7 +195,7 @@ def _norm_sums(norm: NormGradient, gradient: NDArray[Any], terms: Mapping[str, A
     normed = (terms["residual"].reshape(gradient.shape) - mean) * rstd
     if norm.derivative:
         gradient = norm.derivative.follow(normed * weight + bias, partial(getattr, np), float, gradient)
-    return gradient.sum(1), (gradient * normed).sum(1)
+    return np.stack([gradient.sum(1), (gradient * normed).sum(1)] * 2, axis=-1)
 
 
 def _convolve(problem: Problem, operands: Sequence[Any]) -> None:
@@ -207,10 +215,11 @@ def _convolve(problem: Problem, operands: Sequence[Any]) -> None:
                 )
             _store(problem, _preactivation(problem, sums, terms, tile), terms, tile)
         if moments := problem.epilogue.moments:
-            values = output.reshape(moments.shape[0], -1, problem.filters).astype(np.float64)
-            found = values.shape[1], values.mean(1), values.var(1) * values.shape[1], values.var(1)
-            found = _norm_sums(norm, values, terms) * 2 if (norm := problem.epilogue.norm) else found
-            memory_of(moments, operands[-2])[...] = np.stack(np.broadcast_arrays(*found), axis=-1)
+            norm, sets = problem.epilogue.norm, moments.shape[0]
+            values = output.reshape(sets, -1, problem.filters)
+            memory_of(moments, operands[-2])[...] = (
+                _norm_sums(norm, values, terms) if norm else moments_of(values, sets)
+            )
 
 
 def _weight_gradient(layer: Problem, addresses: Sequence[int]) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.ops.execute.host import memory_of
-from tilewright.problem.norm import Norm
+from tilewright.ops.execute.host import memory_of, moments_of
+from tilewright.problem.norm import MOMENTS, Norm
 
 Values = Mapping[str, Any]
 
@@ -19,7 +19,6 @@ class _Grouped:
 
     def __init__(self, problem: Norm, given: Values) -> None:
         self._problem, self._given = problem, given
-        self.shared = (0, 2, 3) if problem.across_samples else (2, 3)
         self.input, self.weight, self.bias = self.image("input"), self._terms("weight", 1.0), self._terms("bias", 0.0)
 
     def image(self, name: str) -> Any:
@@ -41,13 +40,19 @@ class _Grouped:
 
 def _forward(problem: Norm, given: Values) -> Iterator[tuple[str, Any]]:
     norm = _Grouped(problem, given)
-    mean, variance = (function(norm.input, norm.shared, keepdims=True) for function in (np.mean, np.var))
+    moments = moments_of(np.moveaxis(given["input"], 1, -1), problem.sets)
+    yield "own_moments", moments
+    # Each group's parts are merged by Chan's formula.
+    parts = given.get("moments", moments).astype(np.float64).reshape(problem.sets, problem.groups, -1, 1, MOMENTS)
+    counts, means, m2 = (parts[..., index] for index in range(3))
+    mean = (counts * means).sum(2, keepdims=True) / (count := counts.sum(2, keepdims=True))
+    variance = (m2 + counts * (means - mean) ** 2).sum(2, keepdims=True) / count
     rstd = 1 / np.sqrt(variance + given["eps"])
     yield from {"output": norm.through_activation((norm.input - mean) * rstd), "mean": mean, "rstd": rstd}.items()
     scale = np.broadcast_to(rstd * norm.weight, (problem.sets, *norm.input.shape[1:3], 1))
     yield "terms", np.stack([scale, norm.bias - mean * scale])
     if (momentum := given.get("momentum")) is not None:
-        unbiased = variance * problem.group_size / (problem.group_size - 1)
+        unbiased = variance * count / (count - 1)
         for name, latest in (("running_mean", mean), ("running_variance", unbiased)):
             yield f"new_{name}", (1 - momentum) * given[name].astype(np.float64) + momentum * latest.ravel()
 
@@ -57,11 +62,13 @@ def _backward(problem: Norm, given: Values) -> Iterator[tuple[str, Any]]:
     mean, rstd = (given[name].astype(np.float64).reshape(-1, problem.groups, 1, 1) for name in ("mean", "rstd"))
     normed = (norm.input - mean) * rstd
     gradient = norm.through_activation(normed, norm.image("gradient"))
-    weighted = gradient * norm.weight
-    a, b = (each.mean(norm.shared, keepdims=True) for each in (weighted, weighted * normed))
-    yield "input_gradient", rstd * (weighted - a - b * normed)
-    yield "weight_gradient", (gradient * normed).sum((0, 3))
-    yield "bias_gradient", gradient.sum((0, 3))
+    own = [each.sum((0, 3) if problem.across_samples else 3, keepdims=True) for each in (gradient, gradient * normed)]
+    yield "own_moments", (sums := np.stack(own * 2, axis=-1))
+    plain, weighted = (given.get("moments", sums).reshape(sums.shape)[..., index] for index in range(2))
+    a, b = ((each * norm.weight).sum(2, keepdims=True) / problem.group_size for each in (plain, weighted))
+    yield "input_gradient", rstd * (gradient * norm.weight - a - b * normed)
+    yield "weight_gradient", weighted.sum(0)
+    yield "bias_gradient", plain.sum(0)
     yield "residual_gradient", gradient
 
 

@@ -79,6 +79,6 @@ def handovers(graph: Any) -> dict[Node, Handover]:
     found: dict[Node, Handover] = {}
     for target, asks in ((NORM, _asks_for_moments), (NORM_BACKWARD, _asks_for_sums)):
         for norm in map(NormNode, graph.find_nodes(op="call_function", target=target)):
-            if layer := asks(norm):
+            if not norm["moments"] and norm.options.gives != "moments" and (layer := asks(norm)):
                 found[norm.node] = found.setdefault(layer, Handover.to(norm))
     return found

@@ -32,7 +32,7 @@ class NormNode:
         self.node = node
 
     def __getitem__(self, name: str) -> Any:
-        return self.node.args[ARGUMENT_NAMES[self.node.target].index(name)]
+        return (*self.node.args, None)[ARGUMENT_NAMES[self.node.target].index(name)]
 
     @property
     def options(self) -> Any:
@@ -140,7 +140,12 @@ def _fuse_derivative(forward: NormNode, backward: NormNode, start: Node, residua
 
 
 def _fuse(forward: NormNode) -> None:
-    if not (output := forward.result(_OUTPUT)) or forward.options.activation or forward["residual"]:
+    if (
+        not (output := forward.result(_OUTPUT))
+        or forward.options.activation
+        or forward["residual"]
+        or forward.options.gives != "output"
+    ):
         return
     _narrow_input(forward, backward := _backward_of(forward))
     end, residual = _added(forward, output) or (output, None)

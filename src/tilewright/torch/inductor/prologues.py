@@ -44,7 +44,7 @@ def _fuse_norm(norm: NormNode, layer: CallNode) -> None:
         return
     for each in measurers(terms):
         each.update_arg(0, input)
-    norm.change_options(gives_terms=True, activation=None)
+    norm.change_options(gives="terms", activation=None)
     scale, shift = (new_node(layer.node, torch.ops.aten.select.int, terms, 0, index) for index in range(2))
     layer.change(_with_prologue(layer, activation, scale, shift), layer.replacing(INPUT, input))
 
@@ -61,7 +61,8 @@ def _fuse_activation(source: Node, activation: Any, layer: CallNode) -> None:
 
 def fuse_prologues(graph: Any) -> None:
     for norm in map(NormNode, graph.find_nodes(op="call_function", target=NORM)):
-        if (output := norm.result(0)) and not norm["residual"] and (layer := _only_reader(output, norm["input"])):
+        output = norm.options.gives == "output" and not norm["residual"] and norm.result(0)
+        if output and (layer := _only_reader(output, norm["input"])):
             _fuse_norm(norm, layer)
     for producer in (each for each in call_nodes(graph) if each.node.target in LAYERS):
         for views, (nodes, activation, terms) in [*longest_branches(producer)]:

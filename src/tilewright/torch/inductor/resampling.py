@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,8 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch.fx import map_arg
 from torch.fx.experimental.symbolic_shapes import guard_scalar
+from torch.utils._pytree import tree_leaves
 
 from tilewright.api import conv
+from tilewright.ops.describe.window import integers
 from tilewright.torch.inductor.user_calls import (
     OUR_FUNCTIONS,
     are_sizes,
@@ -67,12 +71,17 @@ def _replayed(nodes: Sequence[Any], start: Any, x: Any) -> Any:
     return x
 
 
+def _way_from_resampling(*last: Any) -> list[Any]:
+    way = [*last]
+    while way[0].op == "call_method" and way[0].target in _CASTS:
+        way.insert(0, way[0].args[0])
+    return way
+
+
 def _fold(node: Any, always: bool) -> None:
     mode = (keywords := dict(node.kwargs)).pop("padding_mode", "zeros")
     first, weight, bias, *window = conv_arguments(*node.args, **keywords)
-    way = [first, node]
-    while way[0].op == "call_method" and way[0].target in _CASTS:
-        way.insert(0, way[0].args[0])
+    way = _way_from_resampling(first, node)
     if mode != "zeros" or not are_sizes(window) or not (found := _keyword_for(way[0])):
         return
     (input, keyword), function = found, OUR_FUNCTIONS.get(node.target, node.target)
@@ -100,8 +109,29 @@ def _fold(node: Any, always: bool) -> None:
     node.graph.erase_node(way[0])
 
 
+def _is_sharded(node: Any, name: str) -> bool:
+    """Whether it calls this function of sharding.py, which only a distributed program has loaded."""
+    return node.target is getattr(sys.modules.get("tilewright.torch.sharding"), name, name + " is not loaded")
+
+
+def _fold_sharded(node: Any) -> None:
+    first, weight, _, stride, padding, dilation, _ = conv_arguments(*node.args, **node.kwargs)
+    if not _is_sharded((way := _way_from_resampling(first, node))[0], "enlarge") or not are_sizes(
+        (stride, padding, dilation)
+    ):
+        return
+    (input, factors), pads = way[0].args, integers("padding", padding, example(weight).dim() - 2, least=0)
+    fits = all(map(operator.lt, pads, example(weight).shape[2:])) and max(tree_leaves((stride, dilation))) == 1
+    if fits and holds_still(input, way):
+        node.kwargs = {**node.kwargs, "upsample": factors}
+        way[0].replace_all_uses_with(input)
+        node.graph.erase_node(way[0])
+
+
 def fold_resampling(graph: Any, always: bool) -> None:
     """It comes after padding.py, whose calls are ours already. The user's own calls of ours have been traced into."""
     for node in graph.nodes:
         if node.op == "call_function" and node.target in (*OUR_FUNCTIONS, conv.conv1d, conv.conv2d, conv.conv3d):
             _fold(node, always)
+        elif node.op == "call_function" and _is_sharded(node, "convolve"):
+            _fold_sharded(node)

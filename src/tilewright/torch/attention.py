@@ -19,24 +19,24 @@ from tilewright.kernels.passes import softmax
 from tilewright.problem import VECTOR_BYTES, ceil_div, round_up
 from tilewright.runtime import emulation
 from tilewright.runtime.engines import engine_for
-from tilewright.torch.inductor.user_calls import example
 from tilewright.torch.layer import why_not_ours
 from tilewright.torch.nodes import hint, same
 
 WIDEST_FLASH_HEAD = 256
 
-# A chunk's scores and shares.
-MOST_CHUNK_BYTES = 48 << 20
+# A chunk's scores and shares take so much, unless that leaves so few queries that reading the keys would set the pace.
+CHUNK_BYTES, LEAST_CHUNK_QUERIES = 48 << 20, 512
 
 # Fewer pairs of a query and a key are quicker in PyTorch's one launch.
 LEAST_PAIRS = 2048 * 2048
 
 _softmax = jit(softmax.softmax)
 
-operators.library.define("attention(Tensor query, Tensor key, Tensor value, float scale, bool heads_inside) -> Tensor")
+operators.library.define("attention(Tensor query, Tensor key, Tensor value, float? scale, bool heads_inside) -> Tensor")
+ATTENTION = torch.ops.tilewright.attention.default
 
 
-def _result(query: Any, key: Any, value: Any, scale: float, heads_inside: bool) -> Any:
+def _result(query: Any, key: Any, value: Any, scale: float | None, heads_inside: bool) -> Any:
     """The operands are (samples, heads, tokens, width). In memory the heads may lie inside the tokens."""
     samples, heads, tokens, _ = query.shape
     if heads_inside:
@@ -44,15 +44,15 @@ def _result(query: Any, key: Any, value: Any, scale: float, heads_inside: bool) 
     return query.new_empty(samples, heads, tokens, value.shape[-1])
 
 
-def _attention(query: Any, key: Any, value: Any, scale: float, heads_inside: bool) -> Any:
+def _attention(query: Any, key: Any, value: Any, scale: float | None, heads_inside: bool) -> Any:
     result, (samples, heads, queries, _), keys = (
         _result(query, key, value, scale, heads_inside),
         query.shape,
         key.shape[2],
     )
     pitch = round_up(keys, VECTOR_BYTES // query.itemsize)
-    chunks = ceil_div(queries * pitch * (4 + query.itemsize), MOST_CHUNK_BYTES)
-    rows = min(round_up(ceil_div(queries, chunks), 128), queries)
+    chunks = ceil_div(queries * pitch * (4 + query.itemsize), CHUNK_BYTES)
+    rows = min(max(round_up(ceil_div(queries, chunks), 128), LEAST_CHUNK_QUERIES), queries)
     all_scores, all_shares = (
         query.new_empty(rows, pitch, dtype=each)[:, :keys] for each in (torch.float32, query.dtype)
     )
@@ -60,7 +60,7 @@ def _attention(query: Any, key: Any, value: Any, scale: float, heads_inside: boo
         key_columns, values = key[head].T, value[head]
         for chunk, out in zip(query[head].split(rows), result[head].split(rows), strict=True):
             scores, shares = (each if len(chunk) == rows else each[: len(chunk)] for each in (all_scores, all_shares))
-            matmul(chunk, key_columns, alpha=scale, out=scores)
+            matmul(chunk, key_columns, alpha=query.shape[3] ** -0.5 if scale is None else scale, out=scores)
             _softmax(scores, shares)
             matmul(shares, values, alpha=1 / softmax.SCALE, out=out)
     return result
@@ -70,7 +70,7 @@ operators.library.impl("attention", torch.no_grad()(_attention), "CompositeExpli
 torch.library.register_fake("tilewright::attention", _result, lib=operators.library)
 
 
-def _arguments(
+def read_arguments(
     query: Any,
     key: Any,
     value: Any,
@@ -84,27 +84,37 @@ def _arguments(
     return [query, key, value], scale, attn_mask is None and dropout_p == 0 and is_causal is False
 
 
-def _takes(result: Any, query: Any, key: Any, value: Any) -> bool:
-    """Our products only tie with cuBLAS on Hopper, and have no derivative here."""
+def is_quicker(query: Any, key: Any, value: Any) -> bool:
+    """Our products only tie with cuBLAS on Hopper, and have no derivative here. The tensors need no memory."""
     operands = query, key, value
-    if any(type(each) is not FakeTensor or each.dim() != 4 or each.dtype != result.dtype for each in operands):
+    if any(
+        each.dim() != 4 or each.dtype != query.dtype or (each.requires_grad and torch.is_grad_enabled())
+        for each in operands
+    ):
         return False
-    if result.requires_grad or result.itemsize != 2 or why_not_ours(*operands) or not isinstance(query.shape[3], int):
+    if query.itemsize != 2 or why_not_ours(*operands) or hint(query.shape[3]) <= WIDEST_FLASH_HEAD:
         return False
-    engine = engine_for(result.device.index, emulation.chip)
-    is_large = query.shape[3] > WIDEST_FLASH_HEAD and hint(query.shape[2]) * hint(key.shape[2]) >= LEAST_PAIRS
+    engine = engine_for(query.device.index, emulation.chip)
     is_alike = same((*query.shape[:2], *key.shape[:3]), (*key.shape[:2], *value.shape[:3]))
+    is_large = hint(query.shape[2]) * hint(key.shape[2]) >= LEAST_PAIRS
     return bool(is_large and is_alike and engine and engine.chip.target == "sm90")
 
 
+def quickest(query: Any, key: Any, value: Any, scale: float | None) -> Any:
+    if is_quicker(query, key, value):
+        return ATTENTION(query, key, value, scale, False)
+    return F.scaled_dot_product_attention(query, key, value, scale=scale)
+
+
 def replace_attention(graph: Any) -> None:
+    """In Dynamo's graph. The result keeps PyTorch's layout."""
     for node in [each for each in graph.nodes if each.target is F.scaled_dot_product_attention]:
-        operands, scale, is_plain = _arguments(*node.args, **node.kwargs)
-        result = example(node)
-        if not is_plain or not isinstance(scale, float | None) or not _takes(result, *map(example, operands)):
-            continue
-        heads_inside = not result.is_contiguous()
-        if not heads_inside or result.transpose(1, 2).is_contiguous():
-            scale = example(operands[0]).shape[3] ** -0.5 if scale is None else scale
-            node.target, node.kwargs = torch.ops.tilewright.attention.default, {}
-            node.args = *operands, scale, heads_inside
+        operands, scale, is_plain = read_arguments(*node.args, **node.kwargs)
+        result, *examples = (each.meta["example_value"] for each in (node, *operands))
+        is_plain &= isinstance(scale, float | None) and all(type(each) is FakeTensor for each in examples)
+        if is_plain and not result.requires_grad and result.dtype == examples[0].dtype:
+            heads_inside = not result.is_contiguous()
+            if is_quicker(*(each.detach() for each in examples)) and (
+                not heads_inside or result.transpose(1, 2).is_contiguous()
+            ):
+                node.target, node.args, node.kwargs = ATTENTION, (*operands, scale, heads_inside), {}

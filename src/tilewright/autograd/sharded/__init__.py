@@ -1,0 +1,1 @@
+"""Our operations on a DTensor that is sharded by sample, or along one spatial axis, or both."""
