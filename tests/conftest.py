@@ -93,7 +93,8 @@ def empty_cache(tmp_path, monkeypatch):
 @pytest.fixture
 def dear_passes(monkeypatch):
     """Planning then fuses whatever a kernel can, however small the layer."""
-    monkeypatch.setitem(cost.RATES, "sum_parts_launch_us", 1e3)
+    for name in ("sum_parts", "prologue"):
+        monkeypatch.setitem(cost.RATES, f"{name}_launch_us", 1e3)
 
 
 KERNEL_PLACES = ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)]

@@ -38,6 +38,9 @@ Shape = tuple[int, int, Literal["filters", "pixels"], bool]
 MAX_STAGES = 16
 ENOUGH_STAGES = 6
 
+# With 512 threads the compiler starts from 128 registers each, and refuses a wgmma whose sums would take nearly all.
+MAX_COLUMNS = 192
+
 # Tile sizes for the operand on wgmma's rows (with whether to ping-pong), and for the other.
 _FILTER_ROWS = ((64, True), (128, True), (128, False))
 _PIXEL_COLUMNS = (32, 64, 96, 112, 128, 144, 160, 176, 192, 208, 224, 256)
@@ -127,10 +130,9 @@ def wide_shapes(filters: int) -> Iterator[Shape]:
 
 
 def _whole_pixel_shapes(filters: int) -> Iterator[Shape]:
-    """Those in which a warp has all the filters of its pixels."""
-    for rows, pingpong in ((64, True), (128, True), (192, True), (256, True), (128, False), (256, False)):
-        if filters <= _PIXEL_COLUMNS[-1]:
-            yield round_up(filters, 32 if filters > 16 else 8), rows, "pixels", pingpong
+    """Those in which a warp has all the filters of its pixels. Only ping-pong hides so long an epilogue."""
+    for rows in _PIXEL_ROWS if filters <= _PIXEL_COLUMNS[-1] else ():
+        yield round_up(filters, 32 if filters > 16 else 8), rows, "pixels", True
 
 
 def has_two_stages(problem: Problem) -> bool:
@@ -142,6 +144,7 @@ def consumer_registers(spec: KernelSpec, tiling: HopperTiling) -> int:
     """The sums, and what addresses, cursors and the epilogue take. Threads that store need more than TMA does."""
     by_threads = 8 if tiling.on_rows == "filters" else 8 * spec.output.type.bytes
     by_threads += 8 if spec.output.residual else 0
+    by_threads += 16 if spec.input.prologue else 0
     fixed = 48 if spec.output.gives_moments else 40
     fixed += 8 if spec.output.preactivation or spec.output.sums_channels else 0
     fixed += 40 * tiling.group_shape[0] // wgmma.ROWS if spec.output.norm else 0

@@ -76,7 +76,8 @@ class HopperWork:
             store += tiling.store_passes * RATES.tma_residual_cycles if spec.output.residual else 0
         else:
             store = outputs * cost.thread_store_cycles(RATES, spec.output) + tiling.pixels * RATES.store_address_cycles
-        store *= 1 + bool(spec.output.preactivation) + spec.output.sums_channels / 2
+        further_stages = bool(spec.output.preactivation) + spec.output.sums_channels / 2
+        store += further_stages * outputs * RATES.store_cycles_along_vectors
         store += outputs * RATES.moment_cycles if spec.output.gives_moments else 0
         between_tiles = alone = mainloop + store
         if tiling.pingpong:

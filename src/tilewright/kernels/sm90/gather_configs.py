@@ -28,8 +28,6 @@ from tilewright.tiles.sm90.taps import mean_live_taps
 LEAST_CONSUMER_REGISTERS, MOST_CONSUMER_REGISTERS = 136, 176
 GATHERING_WARPS = 7
 
-# With 512 threads the compiler starts from 128 registers each, and refuses a wgmma whose sums would take nearly all.
-MAX_COLUMNS = 192
 BAND_WIDTHS = (48, 80, 144)
 MAX_PATCHES = 8
 
@@ -147,7 +145,7 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
             continue
         for tiling in common.tilings(folded, spec, depth, chip, ("none", "filters"), False, common.wide_shapes):
             if (
-                tiling.group_shape[1] <= MAX_COLUMNS
+                tiling.group_shape[1] <= common.MAX_COLUMNS
                 and common.consumer_registers(spec, tiling) <= MOST_CONSUMER_REGISTERS
             ):
                 yield from _fittings(folded, spec, tiling, fold, chip)

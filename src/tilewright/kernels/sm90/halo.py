@@ -5,7 +5,7 @@ Memory:   two pipelines. A patch is `depth` channels of a strip's inputs with th
           first pixel, so a 3x3 layer loads its input about 1.3 times and not 9. A filter stage is `depth` channels of
           one tap. Filters that fit stay resident.
 Barriers: each pipeline has its own producer, which fills a stage when it is empty. Consumers read it when it is full,
-          and empty it one step after its last use. With a prologue, two more warps transform each patch in between.
+          and empty it one step after its last use. With a prologue, more warps transform each patch in between.
 """
 
 from __future__ import annotations
@@ -58,6 +58,8 @@ def _fittings(problem: Problem, spec: KernelSpec, tiling: HopperTiling, chip: Ch
     patch = patch_layout(spec, tiling.pixels, tiling.depth)
     stage_bytes = common.stage_bytes(spec, tiling, tiling.filters)
     if max(patch_size(spec, tiling.pixels)) > MAX_BOX:
+        return
+    if spec.input.prologue and tiling.group_shape[1] > common.MAX_COLUMNS:
         return
     if common.consumer_registers(spec, tiling) > _budget(spec).consumer_registers:
         return

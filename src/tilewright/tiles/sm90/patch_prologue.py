@@ -1,10 +1,10 @@
-"""A prologue in the loader: the producers' idle warps apply it to each patch, in place, before wgmma reads that.
+"""A prologue in the loader: six of the producers' warps apply it to each patch, in place, before wgmma reads that.
 
 A thread keeps to one 16-byte chunk of the channels, so it loads its terms once for each patch:
 
-    thread     0 .. 7       8 .. 15      ...   56 .. 63         (64 channels)
+    thread     0 .. 7       8 .. 15      ...   184 .. 191        (64 channels)
     chunk      0 .. 7       0 .. 7             0 .. 7
-    pixels     0, 8, 16 ..  1, 9, 17 ..        7, 15, 23 ..
+    pixels     0, 24 ..     1, 25 ..           23, 47 ..
 
 The arithmetic is that of the separate pass. A patch at an image's edge then gets the zeros of its padding back.
 """
@@ -17,7 +17,6 @@ from functools import reduce
 
 from tilewright.lang import (
     Value,
-    Variable,
     constant,
     f32,
     load,
@@ -31,7 +30,7 @@ from tilewright.lang import (
     unpack,
     when,
 )
-from tilewright.problem import Problem, ceil_div
+from tilewright.problem import Problem, ceil_div, round_up
 from tilewright.problem.activations import Activation
 from tilewright.targets.nvidia import stmatrix
 from tilewright.targets.nvidia.swizzle import CHUNK_BYTES, swizzled
@@ -47,13 +46,14 @@ from tilewright.tiles.sm90.tma_loaders import PatchLoader, Source
 
 # The first two of the producers' warps start the copies.
 FIRST_WARP = 2
-WARPS = WARPGROUP_WARPS - FIRST_WARP
 
-BUDGET = RegisterBudget(producer_groups=1, producer_registers=88, consumer_registers=208)
+# A warp alone waits for its own instructions, and two were too few to keep up with wgmma.
+BUDGET = RegisterBudget(producer_groups=2, producer_registers=64, consumer_registers=192)
+WARPS = BUDGET.producer_groups * WARPGROUP_WARPS - FIRST_WARP
 
-CHUNK_CHANNELS, CHUNKS_IN_FLIGHT = 8, 4
+CHUNK_CHANNELS, CHUNKS_IN_FLIGHT = 8, 2
 
-# Those of an activation's steps that take the special function unit, and so eight cycles of a warp.
+# Those of an activation's steps that take the special function unit, which two of the warps may share.
 _SPECIAL = "divide", "exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "tanh", "sin", "cos", "floor", "rint"
 
 
@@ -64,10 +64,11 @@ def takes(problem: Problem) -> bool:
 
 
 def patch_cycles(activation: Activation | None, patch_bytes: int) -> float:
-    """What the warps take for one patch, counted from their instructions."""
+    """What the warps take for one patch, from an activation's steps and a few timings on an H100."""
     names = [name for name, *_ in activation.steps if name != "constant"] if activation else []
-    each_value = max(1.5 * (4 + len(names)), 9 * sum(name in _SPECIAL for name in names))
-    return ceil_div(patch_bytes, WARPS * LANES * CHUNK_BYTES) * CHUNK_CHANNELS * each_value
+    each_value = max(14 + 3 * len(names), 16 * sum(name in _SPECIAL for name in names))
+    chunks = round_up(ceil_div(patch_bytes, WARPS * LANES * CHUNK_BYTES), CHUNKS_IN_FLIGHT)
+    return chunks * CHUNK_CHANNELS * each_value
 
 
 def _inside(position: Sequence[Value], sizes: Sequence[Value]) -> Value:
@@ -104,20 +105,11 @@ class PatchPrologue:
 
     def _transform(self, start: Value, pixels: Value, terms: dict[str, list[Value]]) -> None:
         """This thread's chunks, as far as so many pixels past its first."""
-        step = self._pixel_step
-        # While wgmma keeps shared memory busy, a load from it waits long, so each starts a whole turn early. The
-        # compiler would move it back down past the stores, if it could tell that they go elsewhere.
-        source = start + parameter("zero", lambda _: 0)
-
-        def chunk_at(offset: Value | int) -> Value:
-            return load(u32x4, source + offset * self._row_bytes, pixels > offset)
-
-        ahead = [Variable("next_chunk", chunk_at(index * step)) for index in range(CHUNKS_IN_FLIGHT)]
-        for first in loop(0, self._loader.layout.rows, CHUNKS_IN_FLIGHT * step, "patch_pixel"):
-            for index, chunk in enumerate(ahead):
-                offset = first + index * step
-                store(start + offset * self._row_bytes, self._transformed(chunk.frozen(), terms), pixels > offset)
-                chunk.set(chunk_at(offset + CHUNKS_IN_FLIGHT * step))
+        for first in loop(0, self._loader.layout.rows, CHUNKS_IN_FLIGHT * self._pixel_step, "patch_pixel"):
+            offsets = [first + index * self._pixel_step for index in range(CHUNKS_IN_FLIGHT)]
+            places = [(start + offset * self._row_bytes, pixels > offset) for offset in offsets]
+            for (address, exists), chunk in [(place, load(u32x4, *place)) for place in places]:
+                store(address, self._transformed(chunk, terms), exists)
 
     def _restore_padding(self, start: Value, pixels: Value, corner: Sequence[Value]) -> None:
         sizes, patch_size = self._loader.window.input_size, self._loader.size

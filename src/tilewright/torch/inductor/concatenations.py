@@ -17,11 +17,11 @@ from torch.fx import Node
 from tilewright.autograd.norms import NORM
 from tilewright.problem import VECTOR_BYTES
 from tilewright.torch.inductor.call_nodes import INPUT, CallNode, call_nodes
-from tilewright.torch.inductor.editing import Editor, before_copy, marked_node
+from tilewright.torch.inductor.editing import Editor, before_copy, marked_node, whole_views
 from tilewright.torch.nodes import LAYERS, base, depends_on_data, same, value
 
 _aten = torch.ops.aten
-_CAT, _PERMUTE = _aten.cat.default, _aten.permute.default
+_CAT = _aten.cat.default
 _SPLITS = _aten.split.Tensor, _aten.split_with_sizes.default
 
 
@@ -81,20 +81,23 @@ def _can_be_shared(cat: Node) -> bool:
 
 
 def _writer(piece: Node, axis: int) -> Node | None:
-    """The node with our result of which this piece is the logical view, if its kernel can write into a slice."""
-    result, dimensions = piece, value(piece).dim()
-    if piece.target == _PERMUTE:
-        result = piece.args[0]
-        if [each % dimensions for each in piece.args[1]] != [0, dimensions - 1, *range(1, dimensions - 1)]:
-            return None
+    """The node with our channels-last result of which this piece is a whole view, if that can go into a slice."""
+    result, image = base(piece), value(piece).movedim(1, -1)
     is_norm = result.target is operator.getitem and result.args[0].target == NORM and result.args[1] == 0
     if not (is_norm or result.target in LAYERS) or "place" in result.meta or _is_seen(result):
         return None
     if result.target in LAYERS and CallNode(result).op_call.options["shuffle"] != 1:
         return None
+    if (way := next((each for each in whole_views(result) if [result, *each][-1] is piece), None)) is None:
+        return None
+    own = value(result).movedim(1, -1) if result is piece else value(result)
+    if not (image.is_contiguous() and own.is_contiguous() and same(own.shape[-1], image.shape[-1])):
+        return None
+    # A result with other dimensions than the piece, such as a batch of frames, needs a slice with no gaps.
+    if not same(own.shape, image.shape):
+        return result if axis == 2 and same(image.shape[0], 1) else None
     # Norms and statistics need evenly spaced pixels.
-    is_even = axis <= 2 or (not is_norm and len(result.users) == len(piece.users) == 1)
-    return result if is_even and value(piece).movedim(1, -1).is_contiguous() else None
+    return result if axis <= 2 or (not is_norm and all(len(each.users) == 1 for each in (result, *way))) else None
 
 
 def _run_in(pieces: list[Node], longer: list[Node]) -> int | None:
@@ -129,7 +132,9 @@ class _Buffer:
         call = result.args[0] if result.target is operator.getitem else result
         place = result.meta["place"] = self._slice(call, index, index + 1)
         with self._example.fake_mode:
-            place.meta["val"] = value(place) if result is piece else value(place).movedim(1, -1)
+            place.meta["val"] = (
+                value(place) if result is piece else value(place).movedim(1, -1).view(value(result).shape)
+            )
         # It is no argument of the operator, so until lowering only this keeps it alive.
         place.is_impure = lambda *_, **__: True
         result.meta["val"] = value(place)

@@ -72,8 +72,7 @@ def _to_restore(seen: Node, reader: Node) -> Node:
     if reader.op != "output" or not isinstance(value(seen), torch.Tensor) or base(seen).op == "placeholder":
         return base(seen)
     sharers = [each for each in tree_leaves(reader.args) if isinstance(each, Node) and base(each) is base(seen)]
-    is_smaller = hint(value(seen).numel()) < hint(value(base(seen)).numel())
-    return seen if len(sharers) == len(seen.users) == 1 and is_smaller and is_dense(value(seen)) else base(seen)
+    return seen if len(sharers) == len(seen.users) == 1 and is_dense(value(seen)) else base(seen)
 
 
 def _restore(node: Node) -> None:

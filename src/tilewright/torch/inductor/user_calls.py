@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from tilewright.api import conv
 from tilewright.torch.layer import why_not_faster, why_not_ours
-from tilewright.torch.nodes import same
+from tilewright.torch.nodes import hint, same
 
 OUR_FUNCTIONS = {torch.conv1d: conv.conv1d, torch.conv2d: conv.conv2d, torch.conv3d: conv.conv3d}
 
@@ -75,4 +75,5 @@ def _visible_strides(function: Callable[..., Any], examples: Sequence[Any], diff
 def keeps_strides(node: Any, theirs: Callable[..., Any], ours: Callable[..., Any], *operands: Any) -> bool:
     """Whether two functions of the input and the weight would show a program the same strides, in a node's place."""
     examples, differentiated = [*map(example, operands)], example(node).requires_grad
-    return same(*(_visible_strides(each, examples, differentiated) for each in (theirs, ours)))
+    first, second = ([*map(hint, _visible_strides(each, examples, differentiated))] for each in (theirs, ours))
+    return first == second
