@@ -1,11 +1,18 @@
 """Checks a norm, forward and backward, against float64."""
 
 import torch
+import torch.nn.functional as F
 from support import TOLERANCES, assert_close, guarded_allocations
 
 from tilewright.autograd.derivatives import activate
 from tilewright.autograd.norms import NORM, as_text
+from tilewright.ops.describe import OPERATIONS
 from tilewright.ops.describe.norm import NormOptions
+from tilewright.ops.execute import call
+from tilewright.ops.op_call import OpCall
+from tilewright.ops.request import DEFAULTS
+from tilewright.problem import activations
+from tilewright.problem.derivative import derivative
 
 
 def exact_norm(options, x, weight, bias, residual, running=(None, None)):
@@ -52,3 +59,26 @@ def check_norm(groups, *tensors, activation=None):
             scale = max(expected.grad.norm(), gradient.double().norm() / 4)
             assert (actual.grad - expected.grad).norm() <= TOLERANCES[actual.dtype] * scale
     return y
+
+
+def norm_sums_call(x, w, gradient, groups, across_samples):
+    """An input gradient that also gives a norm's backward sums, as the backend asks for it, and those sums."""
+    grouped = x.double().unflatten(1, (groups, -1))
+    variance, mean = torch.var_mean(grouped, [0, 2, 3, 4][not across_samples :], correction=0, keepdim=True)
+    weight, bias = torch.randn(2, x.shape[1], device=x.device)
+    terms = {"norm_mean": mean.float().squeeze(), "norm_rstd": variance.rsqrt().float().squeeze()}
+    options = DEFAULTS | {"size": tuple(x.shape), "stride": 1, "padding": w.shape[2] // 2, "dilation": 1, "groups": 1}
+    slope, further = derivative(activations.named("silu")), terms | {"norm_weight": weight, "norm_bias": bias}
+    structure, numbers, arrays, _ = OpCall(OPERATIONS["conv2d_input"], options, slope, further=further).request(
+        [gradient, w, None, None, x]
+    )
+
+    def check():
+        stored, view, _ = call.execute(structure, numbers, arrays, "ieee")
+        assert_close(stored, F.conv_transpose2d(gradient.double(), w.double(), padding=options["padding"]))
+        normed = ((grouped - mean) * variance.rsqrt()).flatten(1, 2)
+        before = torch.ops.aten.silu_backward(stored.double(), normed * weight[:, None, None] + bias[:, None, None])
+        exact = torch.stack([before, before * normed], -1).sum([0, 2, 3][not across_samples :])
+        assert (view._base[..., :2] - exact).norm() <= 2e-5 * exact.norm()
+
+    return call.plans(structure, arrays, "ieee"), check

@@ -15,9 +15,9 @@ import numpy as np
 import pytest
 import reference
 import torch
-from fusion import assert_statistics_of
+from fusion import CHANNEL_ACTIVATIONS, assert_statistics_of, through_prologue
 from nonfinite import assert_same_values, plant
-from norms import norm_operands
+from norms import norm_operands, norm_sums_call
 from support import Place, assert_close, check_conv, check_matmul, command, enabled, exact_conv, guarded_allocations
 
 import tilewright as tw
@@ -28,6 +28,7 @@ from tilewright.planning.reuse import sum_order
 from tilewright.problem import Tensor
 from tilewright.runtime.engines import gpu
 from tilewright.targets import H100
+from tilewright.torch.attention import ATTENTION
 from tilewright.torch.eager import override
 
 # Between them these offer every kernel, with splits, repacking, folds and each store variant. No side is a whole tile.
@@ -99,6 +100,20 @@ def test_each_family(kernels, layer, sample):
     check_plans(case, sample(of_each_family(plans_of(case, kernels)), 1), kernels)
 
 
+def check_steps_between_layers(place, x, w, activation):
+    """Each in the kernel and as a pass."""
+    scale, gain = place.randn(len(x), x.shape[1]), place.randn(len(w)).abs() + 0.5
+    keywords = {"padding": 1, "in_scale": scale, "in_activation": "sigmoid", "preactivation": True}
+    keywords["activation"] = CHANNEL_ACTIVATIONS[activation][0](gain, gain)
+    exact = exact_conv(through_prologue(x, scale, None, "sigmoid"), w, padding=1)
+    for is_fused in (False, True):
+        with tw.force("halo", prologue_in_loader=is_fused, activation_in_epilogue=is_fused):
+            assert_close(tw.conv2d(x, w, **keywords)[1], exact)
+    norm_sums_call(place.image(2, 72, 9, 11), place.image(16, 72, 3, 3), x, 8, False)[1]()
+    query = place.randn(1, 1, 40, 16)
+    assert ATTENTION(query, query, query, None, False).isfinite().all()
+
+
 @pytest.mark.parametrize("last", [False, True])
 def test_each_family_of_norms(kernels, last):
     """This runs under compute-sanitizer too."""
@@ -107,6 +122,8 @@ def test_each_family_of_norms(kernels, last):
         with tw.force(plan.kernel, **plan.config):
             y, *moments = tw.conv2d(x, w, bias, statistics="channel")
         assert_statistics_of(y, "channel", *moments)
+    if kernels.name == "gpu":
+        check_steps_between_layers(kernels, x, w, "rms_norm and silu" if last else "learned snake")
     x, weight, bias, residual, gradient = norm_operands(kernels, (2, 8, 5, 8), last, torch.float16, has_residual=True)
     ours, wide = (
         [each.to(dtype).detach().requires_grad_() for each in (x, weight, bias, residual)]

@@ -9,9 +9,9 @@ from functools import partial
 
 import pytest
 import torch
-from fusion import ACTIVATIONS, check_fused
+from fusion import ACTIVATIONS, CHANNEL_ACTIVATIONS, check_fused
 from nonfinite import check_forward, check_input_gradient, check_weight_gradient, plant
-from norms import check_norm, norm_operands
+from norms import check_norm, norm_operands, norm_sums_call
 from support import Place, among_nans, check_gradients, exact_conv, one_plan
 
 import tilewright as tw
@@ -165,6 +165,49 @@ def prologue(draw):
     check_fused(draw.place, x, w, groups=groups, precision=precision, **window, **keywords)
 
 
+def prologue_in_the_loader(draw):
+    size, taps, window = draw.window()
+    c, k, dtype = 8 * draw.sizes.randint(1, 10), draw.count(), draw.types(FLOATS[:2])[0]
+    x, w, _ = draw.place.layer(n := draw.sizes.randint(1, 3), c, *size, k, *taps, dtype=dtype)
+    shapes = {name: draw.choice([None, [c], [n, c]]) for name in ("in_scale", "in_shift")}
+    terms = {
+        name: draw.place.randn(*shape, dtype=draw.choice([dtype, torch.float32]))
+        for name, shape in shapes.items()
+        if shape
+    }
+    keywords, force = draw.epilogue(dtype, ["NHWC"]), draw.force()
+    keywords |= {"out_dtype": None, "prologue": terms | {"in_activation": draw.choice(["sigmoid", "silu"])}}
+    keywords["force"] = lambda plans: force([each for each in plans if each.config["prologue_in_loader"]] or plans)
+    check_fused(draw.place, x, w, **window | {"stride": 1, "padding_mode": "zeros"}, **keywords)
+
+
+def two_stages(draw):
+    """Its sums over the channels have enough of them not to cancel."""
+    (size, taps, window), (groups, c, k), (dtype, _, precision) = draw.window(), draw.channels(), draw.types(FLOATS)
+    x = draw.image(draw.sizes.randint(1, 3), groups * c, *size, dtype=dtype)
+    w = draw.image(groups * k, c, *taps, dtype=dtype, scale=(c * len(taps)) ** -0.5)
+    activation = draw.choice([*CHANNEL_ACTIVATIONS] if groups * k >= 8 else ["prelu", "learned snake", "relu"])
+    keywords = draw.epilogue(dtype, LAYOUTS) | {"out_dtype": None, "activation": activation, "bias": True}
+    check_fused(
+        draw.place, x, w, groups=groups, precision=precision, preactivation=draw.random() < 0.6, **window, **keywords
+    )
+
+
+def norm_sums(draw):
+    size, taps, dtype = (
+        [draw.sizes.randint(3, 12 * draw.growth) for _ in range(2)],
+        draw.choice([1, 3]),
+        draw.types(FLOATS)[0],
+    )
+    x, w, _ = draw.place.layer(
+        n := draw.sizes.randint(2, 3), 8 * draw.sizes.randint(1, 20), *size, k := draw.count(), taps, taps, dtype=dtype
+    )
+    groups, across_samples = draw.choice([(x.shape[1], True), (x.shape[1], False), (4, False)])
+    plans, check = norm_sums_call(x + 3, w, draw.place.image(n, k, *size, dtype=dtype), groups, across_samples)
+    with draw.force()(draw.choice([plans, [each for each in plans if each.main.problem.epilogue.norm] or plans])):
+        check()
+
+
 def norm(draw):
     """Its activations are smooth: a last bit could put an argument on the other side of a kink."""
     groups, (dtype, _, _), last = draw.choice([1, 2, 3, 8]), draw.types(FLOATS), draw.random() < 0.5
@@ -258,6 +301,6 @@ def test_a_draw(check, where, number, monkeypatch, hard):
             check(Draw(place, f"{check.__name__} {where} {number}", turn, forced))
 
 
-@pytest.mark.parametrize("check", [statistics, prologue, norm])
+@pytest.mark.parametrize("check", [statistics, prologue, prologue_in_the_loader, two_stages, norm_sums, norm])
 def test_a_draw_of_norms(check, where, number, monkeypatch, hard):
     test_a_draw(check, where, number, monkeypatch, hard)

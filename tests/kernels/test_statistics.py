@@ -4,16 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fusion import assert_statistics_of, check_fused
-from support import Place, assert_close, by_kind, channels_first
+from norms import norm_sums_call
+from support import Place, by_kind, channels_first
 
 import tilewright as tw
-from tilewright.ops.describe import OPERATIONS
-from tilewright.ops.execute import call
-from tilewright.ops.op_call import OpCall
-from tilewright.ops.request import DEFAULTS
 from tilewright.planning.reuse import sum_order
-from tilewright.problem import activations
-from tilewright.problem.derivative import derivative
 
 
 def launched(plan):
@@ -89,29 +84,6 @@ def test_no_other_tiles_stand_in_for_a_plan_with_statistics():
     for statistics, are_distinct in ((None, False), ("channel", True)):
         plans = tw.explain(tw.conv2d, x, w, statistics=statistics)
         assert (len({sum_order(plan) for plan in plans}) == len(plans)) == are_distinct
-
-
-def norm_sums_call(x, w, gradient, groups, across_samples):
-    """An input gradient that also gives a norm's backward sums, as the backend asks for it, and those sums."""
-    grouped = x.double().unflatten(1, (groups, -1))
-    variance, mean = torch.var_mean(grouped, [0, 2, 3, 4][not across_samples :], correction=0, keepdim=True)
-    weight, bias = torch.randn(2, x.shape[1], device=x.device)
-    terms = {"norm_mean": mean.float().squeeze(), "norm_rstd": variance.rsqrt().float().squeeze()}
-    options = DEFAULTS | {"size": tuple(x.shape), "stride": 1, "padding": w.shape[2] // 2, "dilation": 1, "groups": 1}
-    slope, further = derivative(activations.named("silu")), terms | {"norm_weight": weight, "norm_bias": bias}
-    structure, numbers, arrays, _ = OpCall(OPERATIONS["conv2d_input"], options, slope, further=further).request(
-        [gradient, w, None, None, x]
-    )
-
-    def check():
-        stored, view, _ = call.execute(structure, numbers, arrays, None)
-        assert_close(stored, F.conv_transpose2d(gradient.double(), w.double(), padding=options["padding"]))
-        normed = ((grouped - mean) * variance.rsqrt()).flatten(1, 2)
-        before = torch.ops.aten.silu_backward(stored.double(), normed * weight[:, None, None] + bias[:, None, None])
-        exact = torch.stack([before, before * normed], -1).sum([0, 2, 3][not across_samples :])
-        assert (view._base[..., :2] - exact).norm() <= 1e-5 * exact.norm()
-
-    return call.plans(structure, arrays, None), check
 
 
 @pytest.mark.parametrize(

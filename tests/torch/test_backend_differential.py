@@ -9,6 +9,7 @@ import functools
 import math
 import random
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -17,6 +18,7 @@ from operators import in_memory_order
 from support import TOLERANCES, Place, ieee_convolutions
 
 from tilewright.ops.execute import call, norm_call
+from tilewright.torch.inductor import transposes
 
 CHANNELS = 8
 
@@ -113,12 +115,56 @@ class Draw(random.Random):
     def custom_operator(self):
         return lambda y, inputs: in_memory_order(y.contiguous())
 
-    def graph(self):
+    def concatenation(self):
+        """Pieces from layers, from the input and from Inductor, some of them twice, along any axis but the first."""
+        axis, layers = self.choice([1, 1, 2, 3]), [self.convolution(), self.activation()]
+        chosen, is_dense_block = self.choices(range(3), k=self.randint(2, 3)), self.random() < 0.5
+        w = self.input(CHANNELS, CHANNELS * len(chosen) if axis == 1 else CHANNELS, 1, 1, most=1)
+
+        def step(y, inputs):
+            given = [y, *(layer(y.clamp(-1, 1), inputs) for layer in layers)]
+            pieces = [given[each] for each in chosen]
+            inner = torch.cat(pieces[:2], axis)
+            whole = torch.cat([inner, *pieces[2:]] if is_dense_block else pieces, axis)
+            return F.conv2d(whole, inputs[w])[:, :, -4:, -6:] + inner[:, -CHANNELS:, :4, :6]
+
+        return step
+
+    def resampling(self):
+        """Summed taps may give an Inf where the two products of an infinite input would have given a NaN."""
+        w, wide = self.input(CHANNELS, CHANNELS, 3, 3, most=1), self.input(4 * CHANNELS, CHANNELS, 1, 1, most=1)
+        narrow = self.input(CHANNELS, 4 * CHANNELS, 1, 1, most=1)
+
+        def enlarged(y, inputs):
+            return F.conv2d(F.interpolate(y.clamp(-1, 1), scale_factor=2), inputs[w], padding=1)[..., 1:5, ::2]
+
+        def shuffled(y, inputs):
+            large = F.pixel_shuffle(F.conv2d(y.clamp(-1, 1), inputs[wide]), 2).clamp(-2, 2)
+            return F.conv2d(F.pixel_unshuffle(large, 2), inputs[narrow])
+
+        return shuffled if self.special else self.choice([enlarged, shuffled])
+
+    def over_channels(self):
+        slopes = self.input(CHANNELS)
+        return self.choice(
+            [
+                lambda y, inputs: F.prelu(y, inputs[slopes]),
+                lambda y, inputs: y.clamp(-3, 3) ** 2 * inputs[slopes][:, None, None],
+                lambda y, inputs: y - y.clamp(-2, 2).sum(1, keepdim=True),
+                lambda y, inputs: y - y.clamp(-2, 2).sum(3, keepdim=True),
+            ]
+        )
+
+    def residual_block(self):
+        steps = [self.choice([self.activation, self.over_channels])(), lambda y, _: y.clamp(-2, 2), self.convolution()]
+        return lambda y, inputs: y + functools.reduce(lambda each, step: step(each, inputs), steps, y)
+
+    def graph(self, kinds):
         """Two layers, each with a few steps after it. Between them values are clamped, which keeps the sums exact."""
         x, steps = self.input(2, CHANNELS, 4, 6, special=True), []
         for _ in range(2):
             steps.append(self.linear() if self.random() < 0.2 else self.convolution())
-            steps += [step(self) for step in self.choices(STEPS, k=self.randint(1, 3))]
+            steps += [step(self) for step in self.choices(kinds, k=self.randint(1, 3))]
             steps.append(lambda y, inputs: y.clamp(-2, 2))
         ending = self.choice([lambda y: [y], lambda y: [y], lambda y: [y[:, :3], y[:, 3:].transpose(1, 2)]])
 
@@ -168,10 +214,15 @@ class Draw(random.Random):
 
 STEPS = [Draw.broadcast] * 5 + [Draw.number, Draw.activation] * 2
 STEPS += [Draw.rounding, Draw.converted_residual, Draw.masks, Draw.view, Draw.custom_operator]
+DECODER_STEPS = [Draw.concatenation, Draw.resampling, Draw.over_channels, Draw.residual_block] * 2 + [Draw.view]
 
 
 def visible_strides(tensor):
     return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+
+
+def order(tensor):
+    return np.argsort(visible_strides(tensor)).tolist()
 
 
 def outcome(function, inputs, training):
@@ -196,15 +247,18 @@ def pytest_generate_tests(metafunc):
 
 @pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])
 @pytest.mark.parametrize("where", ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
-def test_drawn_graphs(where, training, number, monkeypatch):
+@pytest.mark.parametrize("kinds", [STEPS, DECODER_STEPS], ids=["epilogues", "decoders"])
+def test_drawn_graphs(where, training, kinds, number, monkeypatch):
+    monkeypatch.setattr(transposes, "LEAST_BYTES", 0)
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     if where == "emulator":
         # The rewrites are what is tested, so their calls may take the host path, which is far quicker.
         monkeypatch.setattr(call, "engine_for", lambda *_: None)
     torch.compiler.reset()
     with Place(where) as place:
-        draws = [Draw(f"{training} {number} {index}", place, training) for index in range(GRAPHS[training])]
-        graphs, inputs = zip(*(draw.graph() for draw in draws), strict=True)
+        count = GRAPHS[training] // (1 if kinds is STEPS else 2)
+        draws = [Draw(f"{training} {number} {index}", place, training) for index in range(count)]
+        graphs, inputs = zip(*(draw.graph(kinds) for draw in draws), strict=True)
 
         def function(inputs):
             return [graph(own) for graph, own in zip(graphs, inputs, strict=True)]
@@ -225,8 +279,9 @@ def test_drawn_graphs(where, training, number, monkeypatch):
             note, strides = f"graph {index}, tensor {position}", visible_strides(actual)
             assert actual.dtype == expected.dtype, note
             assert_same_values(actual.detach(), expected.detach().double(), 4 * TOLERANCES[actual.dtype], note)
-            # PyTorch's tracing itself mistakes a few strides, such as those of a reflection's gradient.
-            assert strides == visible_strides(expected) or strides == visible_strides(plain()[index][position]), note
+            # PyTorch's tracing itself mistakes a few strides, such as those of a reflection's gradient, or of a tensor
+            # that is joined to itself. Inductor may then close a slice's gaps too.
+            assert strides == visible_strides(expected) or order(actual) == order(plain()[index][position]), note
 
 
 @pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])

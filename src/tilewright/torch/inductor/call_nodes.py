@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -84,8 +84,9 @@ class CallNode:
         return _best_plans(structure, tuple(map(described, structure[1], arrays)), precision, chip)
 
 
-def call_nodes(graph: Any) -> list[CallNode]:
-    return [CallNode(node) for node in graph.nodes if node.target in OURS]
+def call_nodes(graph: Any) -> Iterator[CallNode]:
+    """Each is read only when its turn comes, since a change to one may give the next new arguments."""
+    return map(CallNode, [node for node in graph.nodes if node.target in OURS])
 
 
 def with_activation(op_call: OpCall, activation: Activation | None, terms: Sequence[Any]) -> OpCall:
