@@ -50,7 +50,11 @@ class Place(contextlib.ExitStack):
 
 def python(*arguments, cwd, gpu=False, **environment):
     """In a process of its own, which finds the package even where that is not installed."""
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "src")} | environment
+    environment = (
+        os.environ
+        | {"PYTHONPATH": os.pathsep.join([str(ROOT / "src"), *filter(None, [os.getenv("PYTHONPATH")])])}
+        | environment
+    )
     environment |= {} if gpu else {"CUDA_VISIBLE_DEVICES": ""}
     words = [sys.executable, *map(str, arguments)]
     return subprocess.run(words, cwd=cwd, env=environment, capture_output=True, text=True, check=False)

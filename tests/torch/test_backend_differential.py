@@ -9,7 +9,6 @@ import functools
 import math
 import random
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -118,7 +117,9 @@ class Draw(random.Random):
     def concatenation(self):
         """Pieces from layers, from the input and from Inductor, some of them twice, along any axis but the first."""
         axis, layers = self.choice([1, 1, 2, 3]), [self.convolution(), self.activation()]
-        chosen, is_dense_block = self.choices(range(3), k=self.randint(2, 3)), self.random() < 0.5
+        # The first two differ, since PyTorch's tracing loses the layout of a tensor that is only joined to itself.
+        chosen = self.sample(range(3), 2) + self.choices(range(3), k=self.randint(0, 1))
+        is_dense_block = self.random() < 0.5
         w = self.input(CHANNELS, CHANNELS * len(chosen) if axis == 1 else CHANNELS, 1, 1, most=1)
 
         def step(y, inputs):
@@ -221,10 +222,6 @@ def visible_strides(tensor):
     return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
 
 
-def order(tensor):
-    return np.argsort(visible_strides(tensor)).tolist()
-
-
 def outcome(function, inputs, training):
     """Each graph's results, and then its gradients."""
     results = function(inputs)
@@ -279,9 +276,8 @@ def test_drawn_graphs(where, training, kinds, number, monkeypatch):
             note, strides = f"graph {index}, tensor {position}", visible_strides(actual)
             assert actual.dtype == expected.dtype, note
             assert_same_values(actual.detach(), expected.detach().double(), 4 * TOLERANCES[actual.dtype], note)
-            # PyTorch's tracing itself mistakes a few strides, such as those of a reflection's gradient, or of a tensor
-            # that is joined to itself. Inductor may then close a slice's gaps too.
-            assert strides == visible_strides(expected) or order(actual) == order(plain()[index][position]), note
+            # PyTorch's tracing itself mistakes a few strides, such as those of a reflection's gradient.
+            assert strides == visible_strides(expected) or strides == visible_strides(plain()[index][position]), note
 
 
 @pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])

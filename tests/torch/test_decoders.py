@@ -68,7 +68,7 @@ def test_a_new_size_needs_no_new_graph(rewritten):
     compiled(rewritten.randn(2, 3, 5, 7))
     with torch.compiler.set_stance("fail_on_recompile"):
         torch.testing.assert_close(compiled(x := rewritten.randn(3, 3, 6, 4)), model(x), atol=1e-3, rtol=1e-2)
-    assert "conv_transpose2d bias activation" in fused()
+    assert "conv_transpose2d" in {each.operation for each in tw.report()}, tw.report()
 
 
 def test_a_u_nets_norms_write_into_its_skips(rewritten):

@@ -146,7 +146,7 @@ def consumer_registers(spec: KernelSpec, tiling: HopperTiling) -> int:
     by_threads += 8 if spec.output.residual else 0
     by_threads += 16 if spec.input.prologue else 0
     fixed = 48 if spec.output.gives_moments else 40
-    fixed += 8 if spec.output.preactivation or spec.output.sums_channels else 0
+    fixed += 8 if spec.output.has_two_stages else 0
     fixed += 40 * tiling.group_shape[0] // wgmma.ROWS if spec.output.norm else 0
     return round_up(sum_registers(spec.product, tiling), 8) + fixed + (0 if tiling.store_passes else by_threads)
 

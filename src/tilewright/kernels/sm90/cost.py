@@ -32,8 +32,9 @@ class HopperWork:
     # The rows that TMA fetches in a step, and those of them that are too short to hide its walk to them.
     tma_rows: float = 0
     short_rows: int = 0
-    # What a prologue in the loader takes, for each step.
+    # What a prologue in the loader takes in a step, and the shared memory that it reads and writes.
     prologue_cycles: float = 0
+    prologue_bytes: float = 0
     blocks_per_sm: int = 1
 
     @property
@@ -51,7 +52,8 @@ class HopperWork:
         row_bytes, groups = tiling.depth * spec.itemsize, 1 if tiling.pingpong else 2
         multiplying = max(
             tiling.filters * tiling.pixels * row_bytes / 2 / PRODUCTS_PER_CYCLE,
-            groups * rows // wgmma.ROWS * (wgmma.ROWS + columns) * row_bytes / SHARED_BYTES_PER_CYCLE,
+            (groups * rows // wgmma.ROWS * (wgmma.ROWS + columns) * row_bytes + self.prologue_bytes)
+            / SHARED_BYTES_PER_CYCLE,
         )
         if spec.product.is_fp8:
             # Each warpgroup stops after each step to promote its sums. Only the other's products can fill the gap.

@@ -40,7 +40,7 @@ from tilewright.tiles.sm90.warpgroup_gemm import WarpgroupGemm
 MAX_PATCHES = 4
 
 # What a prologue's warps lose on each patch: to its terms, or to its whole load.
-PATCH_START_CYCLES, PATCH_WAIT_CYCLES = 600, 2000
+PATCH_START_CYCLES, PATCH_WAIT_CYCLES = 200, 2000
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ def _prologue_cycles(problem: Problem, config: Config, patch_bytes: int) -> floa
     if not problem.prologue:
         return 0
     waiting = PATCH_WAIT_CYCLES if config.patches == 2 else PATCH_START_CYCLES
-    return waiting + patch_prologue.patch_cycles(problem.prologue.activation, patch_bytes)
+    return waiting + patch_prologue.patch_cycles(problem.prologue, patch_bytes)
 
 
 def work(problem: Problem, config: Config, chip: Chip) -> HopperWork:
@@ -116,6 +116,7 @@ def work(problem: Problem, config: Config, chip: Chip) -> HopperWork:
         requested_bytes=patch_bytes + filter_bytes / config.cluster,
         tma_rows=(patch_bytes + filter_bytes / config.cluster) / (config.depth * problem.input.itemsize),
         prologue_cycles=_prologue_cycles(problem, config, patch.bytes) / patch_taps,
+        prologue_bytes=2 * patch_bytes if problem.prologue else 0,
     )
 
 

@@ -114,6 +114,10 @@ class OutputSpec(Access):
     def sums_channels(self) -> bool:
         return self.activation is not None and self.activation.sums_channels
 
+    @property
+    def has_two_stages(self) -> bool:
+        return self.preactivation is not None or self.sums_channels
+
 
 @dataclass(frozen=True)
 class ProductSpec:

@@ -9,8 +9,9 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import islice
 
-from tilewright.lang import Int, Value, Variable, f32, load, loop, pack, select, store, sync_warp
+from tilewright.lang import Int, Value, Variable, f32, load, loop, pack, select, store, sync_warp, u32, unpack
 from tilewright.tiles.core.fragment import Fragment
 from tilewright.tiles.core.pixels import Pixels
 from tilewright.tiles.core.schedule import Tile
@@ -94,7 +95,7 @@ class WarpWriter:
         self._spec = spec = layout.spec
         self._rectangle, self._pixels, self._epilogue = layout.rectangle, pixels, Epilogue(spec)
         self._parts = {name: buffer + offset for name, offset in layout.offsets.items()}
-        self._lane, self._lanes = lane, lanes
+        self._lane, self._lanes, self._has_two_stages = lane, lanes, spec.has_two_stages
 
         def iterator(name: str, tensor: Strided) -> OutputIterator:
             return OutputIterator(tensor, self._rectangle, self._parts[name], self._parts[f"{name} table"], lane, lanes)
@@ -123,7 +124,7 @@ class WarpWriter:
                     sync_warp()
                     self._residual.load(piece, first_filter)
                     sync_warp()
-                if self._preactivation or self._spec.sums_channels:
+                if self._has_two_stages:
                     self._stage_in_two_stages(fragment, outputs, piece, first_filter)
                 else:
                     self._stage(fragment, outputs, piece, self._residual)
@@ -173,7 +174,10 @@ class WarpWriter:
         return iterator.slot(*fragment.lane) + iterator.offset_bytes(pixel - piece.start, filter)
 
     def _staged(self, iterator: OutputIterator, fragment: Fragment, piece: range, pixel: int, filter: int) -> Value:
-        return load(iterator.type, self._slot(iterator, fragment, piece, pixel, filter))
+        if not (self._has_two_stages and iterator.type.bytes == 2 and (0, 1) in fragment.registers):
+            return load(iterator.type, self._slot(iterator, fragment, piece, pixel, filter))
+        # The compiler loads each pair only once.
+        return unpack(load(u32, self._slot(iterator, fragment, piece, pixel, filter & ~1)), iterator.type)[filter % 2]
 
     def _stage(self, fragment: Fragment, outputs: Outputs, piece: range, waiting: OutputIterator | None) -> None:
         """Each output is made from its value among those that are `waiting` in shared memory."""
@@ -183,12 +187,18 @@ class WarpWriter:
             return outputs(pixel, filter, staged).to(self._output.type)
 
         width = 2 if self._output.type.bytes < 4 and (0, 1) in fragment.registers else 1
-        for pixel, filter in fragment.registers:
-            if pixel in piece and filter % width == 0:
-                store(
-                    self._slot(self._output, fragment, piece, pixel, filter),
-                    pack([output(pixel, filter + each) for each in range(width)]),
-                )
+        stores = (
+            (
+                self._slot(self._output, fragment, piece, pixel, filter),
+                pack([output(pixel, filter + each) for each in range(width)]),
+            )
+            for pixel, filter in fragment.registers
+            if pixel in piece and filter % width == 0
+        )
+        # No load can start before an earlier store. Two stages have too many loads to wait for each in turn.
+        while batch := [*islice(stores, ROWS_IN_FLIGHT if self._has_two_stages else 1)]:
+            for slot, values in batch:
+                store(slot, values)
 
 
 class FilterRowWriter(WarpWriter):

@@ -31,7 +31,7 @@ from tilewright.lang import (
     when,
 )
 from tilewright.problem import Problem, ceil_div, round_up
-from tilewright.problem.activations import Activation
+from tilewright.problem.prologue import PrologueSpec
 from tilewright.targets.nvidia import stmatrix
 from tilewright.targets.nvidia.swizzle import CHUNK_BYTES, swizzled
 from tilewright.targets.nvidia.threads import LANES, WARPGROUP_WARPS
@@ -63,10 +63,10 @@ def takes(problem: Problem) -> bool:
     return in_vectors and problem.input.itemsize == 2 and problem.groups == 1
 
 
-def patch_cycles(activation: Activation | None, patch_bytes: int) -> float:
-    """What the warps take for one patch, from an activation's steps and a few timings on an H100."""
-    names = [name for name, *_ in activation.steps if name != "constant"] if activation else []
-    each_value = max(14 + 3 * len(names), 16 * sum(name in _SPECIAL for name in names))
+def patch_cycles(prologue: PrologueSpec, patch_bytes: int) -> float:
+    """What the warps take for one patch, from a few timings on an H100. They mostly wait, whatever the function."""
+    steps = prologue.activation.steps if prologue.activation else ()
+    each_value = max(32 if prologue.terms else 24, 16 * sum(name in _SPECIAL for name, *_ in steps), 2 * len(steps))
     chunks = round_up(ceil_div(patch_bytes, WARPS * LANES * CHUNK_BYTES), CHUNKS_IN_FLIGHT)
     return chunks * CHUNK_CHANNELS * each_value
 
