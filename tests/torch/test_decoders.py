@@ -227,3 +227,8 @@ def test_a_vocoder(rewritten):
     left = check(rewritten, networks.vocoder(model_in_dim=8, initializer_range=0.15, **upsampling, **blocks), (2, 9, 8))
     # Only the sums of each stage's blocks are left, with the input's scaling and the output's layout.
     assert len(left.split()) <= 4
+
+
+def test_a_norm_after_a_product_is_left_to_inductor(rewritten):
+    check(rewritten, nn.Sequential(nn.Linear(16, 32), nn.LayerNorm(32)), (6, 16))
+    assert not fused()

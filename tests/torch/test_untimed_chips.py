@@ -14,7 +14,7 @@ from tilewright.records import seen
 from tilewright.targets import named_chip
 from tilewright.torch import layer
 from tilewright.torch.eager import contender, norm_routes, routes
-from tilewright.torch.inductor import padding, rewrite
+from tilewright.torch.inductor import rewrite, user_calls
 
 ON_A_GPU = SimpleNamespace(is_cuda=True, device=SimpleNamespace(index=0))
 
@@ -33,7 +33,7 @@ def test_the_rule(monkeypatch, target, dense, grouped):
 @pytest.fixture
 def run(monkeypatch):
     """An emulated chip that counts as untimed."""
-    for module in (routes, padding, rewrite):
+    for module in (routes, user_calls, rewrite):
         monkeypatch.setattr(module, "why_not_faster", lambda tensor, groups: "untimed" if groups == 1 else None)
     with tw.emulate("sm80") as run:
         yield run

@@ -42,4 +42,8 @@ def activate(activation: Any, value: Any, terms: Mapping[str, Any] = {}) -> Any:
 
 
 def sums_channels(activation: Any) -> bool:
-    return activation is not None and any(name in REDUCTIONS for name, *_ in _steps(activation)[0])
+    if isinstance(activation, tuple | list):
+        return any(sums_channels(each) for each in activation)
+    if isinstance(activation, Activation):
+        return any(name in REDUCTIONS for name, *_ in activation.steps)
+    return isinstance(activation, str) and activation in CHANNEL_NORMS

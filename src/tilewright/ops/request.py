@@ -51,7 +51,7 @@ def _named_terms(activation: Any, terms: list[Any]) -> Any:
     """An activation with parameters, or several in turn, with names in the place of arrays. Those go into `terms`."""
     if isinstance(activation, tuple | list):
         return tuple([_named_terms(each, terms) for each in activation])
-    if not hasattr(activation, "shape") or isinstance(activation, _NUMBER):
+    if isinstance(activation, _NUMBER) or not hasattr(activation, "shape"):
         return activation
     if len(terms) == len(TERMS):
         raise ValueError(f"activation takes at most {len(TERMS)} arrays")
