@@ -4,7 +4,7 @@
 
 With a file from `tilewright bench --json`, its figures first replace those that TABLE has for the same rows. TABLE is
 `models`, `forward`, `outside` or `training`, or else the command's arguments that label a row of the other ways.
-Each column of models has its own card, and a run on another card replaces the whole column.
+Each column of models has its own card, and a row from another card names that.
 """
 
 import json
@@ -28,10 +28,10 @@ def rounded(figures):
 def take_models(figures, run):
     for row in run["results"]:
         family, gpu = row["family"], run["machine"]["gpu"]
-        if figures["model_gpus"][family] != gpu:
-            figures["models"][family], figures["model_gpus"][family] = {}, gpu
         times = {"ratio": row["ratio"], "ours_ms": row["ours_us"] / 1e3, "peer_ms": row["peer_us"] / 1e3}
-        figures["models"][family][row["name"]] = rounded(times)
+        figures["models"][family][row["name"]] = rounded(times) | (
+            {} if figures["model_gpus"][family] == gpu else {"gpu": gpu}
+        )
 
 
 def take(figures, table, run):
@@ -66,7 +66,8 @@ def layer_rows(families):
 
 
 def model_cell(row):
-    times = " ({ours_ms:.2f} against {peer_ms:.2f} ms)".format(**row) if "ours_ms" in row else ""
+    card = f", {row['gpu'].split()[1]}" if "gpu" in row else ""
+    times = " ({ours_ms:.2f} against {peer_ms:.2f} ms{card})".format(card=card, **row) if "ours_ms" in row else ""
     return number(row["ratio"]) + times if row else ""
 
 
@@ -128,8 +129,13 @@ def draw_charts(figures, folder):
         label: {name: row["ratio"] for name, row in figures["models"][family].items()}
         for family, label in DEFAULT_FLAGS.items()
     }
-    title = f"Whole models with default flags on an {figures['model_gpus']['default backend']}"
-    draw(folder / "models.svg", models, title, "the peer's time over ours", [1, 1.5, 2, 3, 5, 8])
+    cards = {
+        row.get("gpu", figures["model_gpus"][each])
+        for each in DEFAULT_FLAGS
+        for row in figures["models"][each].values()
+    }
+    title = f"Whole models with default flags on an {' or '.join(sorted(each.split()[1] for each in cards))}"
+    draw(folder / "models.svg", models, title, "the peer's time over ours", [1, 1.5, 2, 3, 5, 10, 15])
     layers = {
         layout: {family: each[layout]["geomean"] for family, each in figures["forward"].items() if layout in each}
         for layout in LAYOUTS

@@ -61,13 +61,14 @@ def check_norm(groups, *tensors, activation=None):
     return y
 
 
-def norm_sums_call(x, w, gradient, groups, across_samples):
+def norm_sums_call(x, w, gradient, groups, across_samples, **others):
     """An input gradient that also gives a norm's backward sums, as the backend asks for it, and those sums."""
     grouped = x.double().unflatten(1, (groups, -1))
     variance, mean = torch.var_mean(grouped, [0, 2, 3, 4][not across_samples :], correction=0, keepdim=True)
     weight, bias = torch.randn(2, x.shape[1], device=x.device)
     terms = {"norm_mean": mean.float().squeeze(), "norm_rstd": variance.rsqrt().float().squeeze()}
     options = DEFAULTS | {"size": tuple(x.shape), "stride": 1, "padding": w.shape[2] // 2, "dilation": 1, "groups": 1}
+    options |= others
     slope, further = derivative(activations.named("silu")), terms | {"norm_weight": weight, "norm_bias": bias}
     structure, numbers, arrays, _ = OpCall(OPERATIONS["conv2d_input"], options, slope, further=further).request(
         [gradient, w, None, None, x]

@@ -132,7 +132,7 @@ def convolution(weight, transposed=False):
     return getattr(tw, f"conv{'_transpose' * transposed}{weight.dim() - 2}d")
 
 
-def exact_conv(x, w, bias=None, padding=0, padding_mode="zeros", **window):
+def exact_conv(x, w, bias=None, padding=0, padding_mode="zeros", winograd=False, **window):
     rank = w.dim() - 2
     pads = [padding] * rank if isinstance(padding, int) else padding
     sides = [side for pad in reversed(pads) for side in ((pad, pad) if isinstance(pad, int) else pad)]

@@ -107,8 +107,8 @@ def test_the_tables_and_the_chart_have_the_current_figures(tmp_path):
 
     run = Report(Method(models=True), {"gpu": "NVIDIA T4"}, [Result("default backend", "a", 2000, 3000, 0, 0, 0)])
     script["take"](figures, "models", run.as_json())
-    assert list(figures["models"]["default backend"]) == ["a"]
-    assert "| `a` | 1.50 (2.00 against 3.00 ms) | |" in script["with_tables"](page, figures)
+    assert {"a", "resnet50"} <= figures["models"]["default backend"].keys()
+    assert "| `a` | 1.50 (2.00 against 3.00 ms, T4) | |" in script["with_tables"](page, figures)
 
 
 @pytest.mark.gpu

@@ -7,20 +7,22 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from tilewright.ops.describe import checks
 from tilewright.ops.execute.precompile import compile_all, deferring, needed_by
 from tilewright.planning.preferences import tuning
 from tilewright.records import Report, seen
 from tilewright.snapshot import Snapshot
 
 
-def enable(*, always: bool = False) -> None:
+def enable(*, always: bool = False, winograd: bool = False) -> None:
     """From now on, PyTorch convolutions and norms on the GPU run on our kernels, forward and backward.
 
     Unless it is told to take them `always`, it leaves with PyTorch those that are not expected to gain on their chip.
+    `winograd` lets layers trade some accuracy for speed, as that keyword of `conv2d` does.
     """
     from tilewright.torch.eager import override
 
-    override.enable(always)
+    override.enable(always, checks.flag("winograd", winograd))
 
 
 def disable() -> None:

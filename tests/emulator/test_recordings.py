@@ -1,4 +1,4 @@
-"""The emulator's instruction meanings, against what a real H100 did."""
+"""The emulator's instruction meanings, against what a real Hopper did."""
 
 import numpy as np
 import pytest
@@ -11,11 +11,13 @@ from tilewright.targets.nvidia.dialect import cuda_source
 
 
 def recorded(name):
-    with np.load(ROOT / "tests/recordings/h100.npz") as recording:
-        assert "H100" in str(recording["card"])
-        return {key.partition(".")[2]: recording[key] for key in recording if key.startswith(f"{name}.")}, recording[
-            name
-        ]
+    for card in ("H100", "H200"):
+        with np.load(ROOT / f"tests/recordings/{card.lower()}.npz") as recording:
+            assert card in str(recording["card"])
+            if name in recording:
+                arrays = {key.partition(".")[2]: recording[key] for key in recording if key.startswith(f"{name}.")}
+                return arrays, recording[name]
+    raise KeyError(name)
 
 
 @pytest.mark.parametrize("name", PROBES)

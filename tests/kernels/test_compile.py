@@ -110,6 +110,15 @@ FORMS = {
         )
         if plan.kernel == "halo" and plan.config["activation_in_epilogue"]
     ],
+    "winograd": lambda: [
+        plan
+        for filters, keywords in (
+            (128, {"in_activation": "silu", "statistics": "sample"}),
+            (128, {"out_dtype": torch.float32}),
+        )
+        for plan in layer(8, 64, 34, 34, filters, 3, 3, residual=(8, filters, 32, 32), winograd=True, **keywords)
+        if plan.kernel == "winograd"
+    ],
     "int8": lambda: layer(1, 128, 9, 9, 160, 3, 3, dtype=torch.int8, out_dtype=torch.int8, activation="relu"),
     "fp8": lambda: layer(1, 128, 9, 9, 128, 3, 3, dtype=torch.float8_e4m3fn, out_dtype=torch.float16),
     "depthwise": lambda: layer(1, 64, 28, 28, 64, 7, 7, groups=64, padding=3),

@@ -34,6 +34,7 @@ from tilewright.torch.eager import override
 # Between them these offer every kernel, with splits, repacking, folds and each store variant. No side is a whole tile.
 LAYERS = [
     "conv2d n=2 c=72 k=136 size=13x17 taps=3 padding=1 bias=yes beta=1 activation=relu",
+    "conv2d n=2 c=72 k=88 size=19x11 taps=3 padding=1 winograd=yes",
     "conv2d n=2 c=70 k=42 size=11x18 taps=3 padding=1 layout=channels-first dtype=bf16",
     "conv2d n=3 c=136 k=200 size=17x8 taps=1 layout=channels-first bias=yes beta=1 activation=relu",
     "conv2d c=3 k=24 size=31x37 taps=5 stride=2 padding=2 padding_mode=reflect layout=channels-first",
@@ -154,6 +155,7 @@ def test_the_layers_reach_every_family():
     launched = {launch.kernel.name.removeprefix("tw_") for plan in plans for launch in plan.launches}
     assert launched == ALGORITHMS.keys() - {"specialised"} | {
         "repack",
+        "transform_filters",
         "sum_parts",
         "sum_many_parts",
         "to_channels_last",

@@ -9,7 +9,7 @@ from functools import partial
 
 import pytest
 import torch
-from fusion import ACTIVATIONS, CHANNEL_ACTIVATIONS, check_fused
+from fusion import ACTIVATIONS, CHANNEL_ACTIVATIONS, check_fused, snake
 from nonfinite import check_forward, check_input_gradient, check_weight_gradient, plant
 from norms import check_norm, norm_operands, norm_sums_call
 from support import Place, among_nans, check_gradients, exact_conv, one_plan
@@ -24,7 +24,7 @@ HARD_DRAWS, HARD_SIZES = 64, 8
 # How many draws of each kind a place gets otherwise.
 DRAWS = {"host": 24, "gpu": 24, "emulator": 6, "sm75": 2, "sm80": 2}
 DRAWS |= dict.fromkeys(("gfx908", "gfx90a", "gfx942", "vortex8", "vortex32", "vortex8 binary", "vortex32 binary"), 1)
-NORM_DRAWS = {"host": 12, "gpu": 24, "emulator": 2}
+FUSION_DRAWS = {"host": 12, "gpu": 24, "emulator": 2}
 LAYOUTS = ["NHWC", *(f"NC{block}HW{block}" for block in (4, 8, 16, 32, 64))]
 
 # The input's type, the weight's, and the precision.
@@ -208,6 +208,35 @@ def norm_sums(draw):
         check()
 
 
+def winograd(draw):
+    """With any prologue and epilogue, or for an input gradient, or with Infs and NaNs."""
+    size = [draw.sizes.randint(3, most * draw.growth) for most in (4, 20, 10)][draw.randint(0, 1) :]
+    taps, dtype = [draw.randint(1, 2), 3, draw.choice([3, 3, 1])][-len(size) :], draw.types(FLOATS[:2])[0]
+    form, force = draw.choice(["fused"] * 3 + ["gradient", "nonfinite"]), draw.force()
+    # The emulator is slow to recompute sums.
+    c, k = 8 * draw.sizes.randint(1, 10 if form == "fused" or not draw.place.run else 1), 8 * draw.sizes.randint(9, 17)
+    c, k = (k, c) if form == "gradient" else (c, k)
+    x, w, _ = draw.place.layer(n := draw.sizes.randint(1, 3), c, *size, k, *taps, dtype=dtype)
+    window = {"padding": [(draw.sizes.randint(0, each - 1), draw.sizes.randint(0, each - 1)) for each in taps]}
+    window |= {"winograd": True, "force": lambda plans: force([each for each in plans if each.kernel == "winograd"])}
+    w = draw.scattered(w)
+    if form == "nonfinite":
+        return check_forward(plant(x, draw.sizes), plant(w, draw.sizes, 1), **window)
+    if form == "gradient":
+        shape = exact_conv(x, w, padding=window["padding"]).shape
+        return check_input_gradient(x, w, plant(draw.place.image(*shape, dtype=dtype), draw.sizes), **window)
+    keywords = draw.epilogue(dtype, ["NHWC"]) | window | {"out_dtype": None}
+    # That one has a jump, and a last bit could put an argument on its other side.
+    keywords["activation"] = None if keywords.get("activation") is snake else keywords.get("activation")
+    if draw.random() < 0.5:
+        keywords["prologue"] = {"in_scale": draw.place.randn(n, c, dtype=torch.float32), "in_activation": "sigmoid"}
+    if draw.random() < 0.3:
+        keywords |= {"activation": draw.choice([*CHANNEL_ACTIVATIONS]), "bias": True, "preactivation": True}
+    if draw.random() < 0.3:
+        keywords |= {"out": False, "arrange": lambda tensor: tensor, "statistics": draw.choice(["channel", "sample"])}
+    return check_fused(draw.place, x, w, **keywords)
+
+
 def norm(draw):
     """Its activations are smooth: a last bit could put an argument on the other side of a kink."""
     groups, (dtype, _, _), last = draw.choice([1, 2, 3, 8]), draw.types(FLOATS), draw.random() < 0.5
@@ -278,7 +307,7 @@ def nonfinite_values(draw):
 
 
 def pytest_generate_tests(metafunc):
-    counts = NORM_DRAWS if metafunc.function is test_a_draw_of_norms else DRAWS
+    counts = FUSION_DRAWS if metafunc.function is test_a_draw_of_fusions else DRAWS
     counts = {"gpu": HARD_DRAWS, "emulator": HARD_DRAWS} if metafunc.config.getoption("hard") else counts
     cases = [
         pytest.param(where, number, marks=[pytest.mark.gpu] * (where == "gpu"))
@@ -301,6 +330,6 @@ def test_a_draw(check, where, number, monkeypatch, hard):
             check(Draw(place, f"{check.__name__} {where} {number}", turn, forced))
 
 
-@pytest.mark.parametrize("check", [statistics, prologue, prologue_in_the_loader, two_stages, norm_sums, norm])
-def test_a_draw_of_norms(check, where, number, monkeypatch, hard):
+@pytest.mark.parametrize("check", [statistics, prologue, prologue_in_the_loader, two_stages, norm_sums, norm, winograd])
+def test_a_draw_of_fusions(check, where, number, monkeypatch, hard):
     test_a_draw(check, where, number, monkeypatch, hard)

@@ -1,6 +1,7 @@
 """Tiny kernels that each show what one instruction does to raw bytes.
 
-`python tests/recordings/probes.py FILE.npz` records their inputs and results on a Hopper GPU. `h100.npz` was made so.
+`python tests/recordings/probes.py FILE.npz` records their inputs and results on a Hopper GPU. `h100.npz` was made so,
+and `h200.npz`, which keeps only the probes that the other lacks.
 """
 
 import sys
@@ -193,6 +194,23 @@ def pick_halves():
     return prmt_probe, lambda random: {"source": source, "result": np.zeros(THREADS * 2, np.uint16)}
 
 
+def halved_difference(type):
+    """Of ordinary values, of the largest, and of those too small to be halved exactly."""
+
+    def fma_probe(chip):
+        lang.grid(lambda _: 1, THREADS)
+        a, b = (lang.load(u32, lang.pointer("source") + (lang.thread_index() * 8 + at).to(i64)) for at in (0, 4))
+        dump_registers([halves.scaled_add(type, b, -0.5, halves.scaled_add(type, a, 0.5))])
+
+    def arrays(random):
+        limits = ml_dtypes.finfo(type.numpy)
+        scales = np.repeat([1, 1, float(limits.max), float(limits.tiny)], THREADS)
+        source = (random.uniform(-1, 1, THREADS * 4) * scales).astype(type.numpy).view(np.uint16)
+        return {"source": source, "result": np.zeros(THREADS * 2, np.uint16)}
+
+    return fma_probe, arrays
+
+
 def round_trip(type):
     """Every 8-bit value widened, and every value, tie and near tie narrowed, with those out of range."""
 
@@ -255,6 +273,7 @@ PROBES = {
     "wgmma_e4m3_e5m2": product(wgmma.Wgmma(e4m3, e5m2, 16), (64, 512), (64, 512)),
     "ldmatrix_transposed": transposed_load(),
     "prmt": pick_halves(),
+    **{f"fma_{type}x2": halved_difference(type) for type in (f16, bf16)},
     **{f"cvt_{type}": round_trip(type) for type in (i8, e4m3, e5m2)},
     "stmatrix_f16": pack_and_store(f16),
     "stmatrix_bf16": pack_and_store(bf16),

@@ -229,6 +229,11 @@ def test_a_vocoder(rewritten):
     assert len(left.split()) <= 4
 
 
-def test_a_norm_after_a_product_is_left_to_inductor(rewritten):
-    check(rewritten, nn.Sequential(nn.Linear(16, 32), nn.LayerNorm(32)), (6, 16))
-    assert not fused()
+def normed_thrice(stem, depthwise, linear, x):
+    x = F.layer_norm(stem(x).movedim(1, -1), (16,))
+    return F.layer_norm(linear(F.layer_norm(depthwise(x.movedim(-1, 1)).movedim(1, -1), (16,))), (16,))
+
+
+def test_a_norm_that_no_epilogue_could_take_is_left_to_inductor(rewritten):
+    check(rewritten, Layers(normed_thrice, conv(3, 16), conv(16, 16, groups=16), nn.Linear(16, 16)), (2, 3, 4, 5))
+    assert fused() == ["conv2d bias"] * 2

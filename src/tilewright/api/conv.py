@@ -35,6 +35,7 @@ def conv2d(
     out_layout: str | None = None,
     precision: str | None = None,
     accumulate: str = "fp32",
+    winograd: bool = False,
     in_scale: Any = None,
     in_shift: Any = None,
     in_activation: Any = None,
@@ -49,6 +50,7 @@ def conv2d(
     `padding` may also be "same", with any stride, or a (before, after) pair for each dimension. The result is
     `activation(alpha * sum + bias + beta * residual)`, worked out in fp32 and rounded once. Layouts are read from
     the strides unless they are named, and a new result gets the memory format that PyTorch would give it.
+    With `winograd` it may take a quicker algorithm, whose error is up to twice as large.
 
     The input first becomes `in_activation(in_scale * input + in_shift)`, with terms of (C,) or (N, C).
     It may also be enlarged by nearest `upsample`, or go through `pixel_unshuffle`, and the result through
@@ -60,8 +62,8 @@ def conv2d(
     if in_activation is not None:
         in_activation = hashable_activation(in_activation)
     terms = () if in_scale is in_shift is None else (("in_scale", in_scale), ("in_shift", in_shift))
-    options: tuple[Any, ...] = stride, padding, dilation, groups, padding_mode
-    options += out_dtype, in_layout, out_layout, accumulate, in_activation, preactivation, shuffle, statistics
+    options: tuple[Any, ...] = stride, padding, dilation, groups, padding_mode, out_dtype, in_layout, out_layout
+    options += accumulate, in_activation, preactivation, shuffle, winograd, statistics
     arrays = [input, weight]
     asked = request(operation, arrays, bias, alpha, residual, beta, activation, out, options, precision, terms)
     if upsample == 1 == unshuffle:
@@ -97,6 +99,7 @@ def conv_transpose2d(
     out_layout: str | None = None,
     precision: str | None = None,
     accumulate: str = "fp32",
+    winograd: bool = False,
     preactivation: bool = False,
 ) -> Request:
     """As PyTorch's function of this name: `input` is (N, C, ...) or (C, ...), and `weight` (C, K / groups, ...).
@@ -105,7 +108,7 @@ def conv_transpose2d(
     prologue, the resampling and the statistics.
     """
     options = hashable(stride), hashable(padding), hashable(output_padding), groups, hashable(dilation)
-    rest = out_dtype, in_layout, out_layout, accumulate, preactivation
+    rest = out_dtype, in_layout, out_layout, accumulate, preactivation, winograd
     return request(operation, [input, weight], bias, alpha, residual, beta, activation, out, options + rest, precision)
 
 

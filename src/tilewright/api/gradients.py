@@ -33,9 +33,10 @@ def conv2d_input(
     *,
     padding_mode: str = "zeros",
     precision: str | None = None,
+    winograd: bool = False,
 ) -> Request:
     """The gradient of a convolution's input, whose shape is `input_size`. The options are the convolution's."""
-    options = input_size, stride, padding, dilation, groups, padding_mode
+    options = input_size, stride, padding, dilation, groups, padding_mode, winograd
     return _request(operation, [grad_output, weight], options, precision)
 
 

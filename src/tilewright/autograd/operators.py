@@ -27,7 +27,7 @@ _FURTHER = ", ".join(f"Tensor? {name}=None" for name in FURTHER)
 _SCHEMA = f"({_TENSORS}, Scalar alpha, Scalar beta, SymInt[] size, str options, {_FURTHER}) -> Tensor"
 
 # They are written only where they are used.
-_RARE_OPTIONS = "in_activation", "preactivation", "shuffle", "statistics"
+_RARE_OPTIONS = "in_activation", "preactivation", "shuffle", "statistics", "winograd"
 
 library = torch.library.Library("tilewright", "DEF")
 

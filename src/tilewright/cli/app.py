@@ -144,6 +144,7 @@ def bench(
         str | None, typer.Option(help="Add a bias and this activation, against our own bare call.")
     ] = None,
     fp16_sums: Annotated[bool, typer.Option("--fp16-sums", help="Let our depthwise kernel add in fp16.")] = False,
+    winograd: Annotated[bool, typer.Option("--winograd", help="Let our side take Winograd's algorithm.")] = False,
     training: Annotated[bool, typer.Option("--training", help="Time the forward pass and both gradients.")] = False,
     models: Annotated[bool, typer.Option("--models", help="Time whole models, which the arguments then name.")] = False,
     json: Annotated[Path | None, typer.Option(help="Also write the results to this new file.")] = None,
@@ -155,7 +156,7 @@ def bench(
     from tilewright.cli.bench.results import Method
 
     accumulate = "fp16" if fp16_sums else "fp32"
-    options = kernel, tune, eager, quick, residual, activation, accumulate, training, models
+    options = kernel, tune, eager, quick, residual, activation, accumulate, training, models, winograd
     with _forcing(kernel):
         run_bench(arguments or [], Method(str(dtype or ""), str(layout or ""), *options), json, csv, chart)
 

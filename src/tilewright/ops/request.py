@@ -27,6 +27,7 @@ DEFAULTS = {
     "preactivation": False,
     "shuffle": 1,
     "statistics": None,
+    "winograd": False,
 }
 
 # The arrays that few calls have. Only the backend gives a norm's, or a `shift`, which is added to sums before alpha.

@@ -116,5 +116,6 @@ def with_predictions(plans: Sequence[Plan], chip: Chip) -> list[Plan]:
     if chip.target != "sm90" or not plans:
         return [replace(plan, predicted_us=plan.estimated_us()) for plan in plans]
     found = [*map(features, plans)]
-    times_us = (own["estimated_us"] * math.exp(log) for own, log in zip(found, log_factors(found), strict=True))
+    logs = log_factors(found) * [getattr(plan.main.work, "is_corrected", True) for plan in plans]
+    times_us = (own["estimated_us"] * math.exp(log) for own, log in zip(found, logs, strict=True))
     return [replace(plan, predicted_us=us + plan.last_steps_us()) for plan, us in zip(plans, times_us, strict=True)]

@@ -51,6 +51,7 @@ def _subject(given: AnyProblem, chip: Chip) -> dict[str, Any]:
     optional = {
         "groups": problem.groups > 1 and problem.groups,
         "fp16_sums": problem.allows_fp16_sums,
+        "winograd": problem.allows_winograd,
         "flipped": problem.flipped,
         "upsampling": problem.upsampling,
         "prologue": problem.prologue and problem.prologue.tuning_key(),

@@ -74,6 +74,7 @@ class Problem:
     upsampling: Ints = ()
     fallback: Fallback | None = None
     prologue: PrologueSpec | None = None
+    allows_winograd: bool = False
 
     @property
     def operands(self) -> tuple[Tensor, ...]:

@@ -84,10 +84,18 @@ def _with_fewer_batch_axes(problem: Problem) -> Problem:
     return _product(problem, weight, by_pixel)
 
 
+def _suits_winograd(problem: Problem) -> bool:
+    """Other problems drop the permission, and so share their tuning results with those that never had it."""
+    has_three_rows = problem.rank > 1 and (problem.taps[-2], problem.dilation[-2]) == (3, 1)
+    return has_three_rows and problem.stride[-2:] == (1, 1) and problem.input.itemsize == 2 and problem.groups == 1
+
+
 def simplified(problem: AnyProblem) -> AnyProblem:
     """A matrix product wherever the problem is one and is not depthwise, with as few batch axes as will do."""
     if isinstance(problem, WeightGradient):
         return _whole_window_as_pointwise(problem)
+    if problem.allows_winograd and not _suits_winograd(problem):
+        problem = replace(problem, allows_winograd=False)
     if problem.interleaving or problem.prologue:
         return problem
     if problem.rank == 0:
@@ -182,7 +190,7 @@ def after_prologue(problem: Problem) -> Problem:
 
 
 def at_full_precision(problem: AnyProblem) -> AnyProblem:
-    """The problem without its allowances for TF32 and for fp16 sums."""
+    """The problem without its allowances for TF32, fp16 sums and Winograd."""
     if isinstance(problem, WeightGradient):
         return replace(problem, layer=replace(problem.layer, allows_tf32=False))
-    return replace(problem, allows_tf32=False, allows_fp16_sums=False)
+    return replace(problem, allows_tf32=False, allows_fp16_sums=False, allows_winograd=False)

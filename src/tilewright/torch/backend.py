@@ -17,6 +17,7 @@ from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 
 from tilewright.autograd.operators import cudnn_preferences
+from tilewright.ops.describe import checks
 from tilewright.runtime import emulation
 from tilewright.runtime.engines import why_no_kernels
 from tilewright.torch.attention import replace_attention
@@ -61,9 +62,9 @@ class _Pass(_InferenceAware or CustomGraphPass):  # type: ignore[misc]
         return None if None in earlier else (get_hash_for_files(_SOURCES), *modes, *places, *earlier)
 
 
-def _rewrite(always: bool, is_python: bool, graph: Any) -> None:
+def _rewrite(always: bool, winograd: bool, is_python: bool, graph: Any) -> None:
     """`is_python` says whether Inductor writes the graph as Python. Otherwise our calls stay operators."""
-    rewrite(graph, always)
+    rewrite(graph, always, winograd)
     (launch_directly if is_python else expose_noop_copies)(graph)
 
 
@@ -78,9 +79,9 @@ def _compile_piece(module: Any, examples: Sequence[Any], **keywords: Any) -> Any
 def compile_graph(
     module: Any, examples: Sequence[Any], mode: str | None = None, options: dict[str, Any] | None = None
 ) -> Callable[..., Any]:
-    """`mode` and `options` are Inductor's, but for the option "always", which is as in `enable`."""
+    """`mode` and `options` are Inductor's, but for the options "always" and "winograd", which are as in `enable`."""
     options = dict(options or {})
-    always = bool(options.pop("always", False))
+    always, winograd = bool(options.pop("always", False)), checks.flag("winograd", options.pop("winograd", False))
     settings = torch._TorchCompileInductorWrapper(mode, options, None).config
     values = (node.meta.get("example_value") for node in module.graph.nodes)
     gpus = sorted({each.device.index for each in values if isinstance(each, torch.Tensor) and each.is_cuda})
@@ -88,7 +89,7 @@ def compile_graph(
     def setting(name: str) -> Any:
         return settings.get(name, getattr(torch._inductor.config, name))
 
-    modes = always, not any(map(setting, _WRAPPERS))
+    modes = always, winograd, not any(map(setting, _WRAPPERS))
     for hook, function in (
         ("joint_custom_post_pass", fuse_norms),
         ("post_grad_custom_pre_pass", partial(_rewrite, *modes)),

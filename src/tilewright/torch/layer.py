@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -36,6 +36,7 @@ class Layer:
     transposed: bool
     output_padding: Sequence[int]
     groups: int
+    winograd: bool = field(default=False, kw_only=True)
 
     @property
     def name(self) -> str:
@@ -48,7 +49,7 @@ class Layer:
 
     @property
     def op_call(self) -> OpCall:
-        return OpCall(OPERATIONS[self.name], DEFAULTS | self.window)
+        return OpCall(OPERATIONS[self.name], DEFAULTS | self.window | {"winograd": self.winograd})
 
     def weight_and_bias_call(self, last: bool) -> OpCall | None:
         """One call for both their gradients, where its kernel would usually sum the bias's on its way.
@@ -94,6 +95,7 @@ class Layer:
         precision = PyTorch().default_precision(self.input.dtype, "conv") or "ieee"
         types = {"dtype": checks.dtype_name(self.input.dtype), "precision": precision, "bias": int(bias is not None)}
         window = {name: value for name, value in self.window.items() if self.transposed or name != "output_padding"}
+        types |= {"winograd": 1} if self.winograd else {}
         return {"op": self.name + suffix} | sizes | window | types | _layouts(operands)
 
     def record(self, suffix: str, ran_on: str, why: str, problems: Sequence[Settings] = ()) -> Record:

@@ -32,6 +32,8 @@ def _flags(method: Method, given: Given) -> Given:
     dtype = values.TYPES[values.dtype("dtype", (method.dtype or given.get("dtype", "fp16")).lower())]
     if "8" in dtype and "out_dtype" not in given:
         flags["out_dtype"] = "fp16"
+    if method.winograd and kind.rank:
+        flags["winograd"] = "yes"
     if method.residual:
         flags |= {"bias": "yes", "beta": "1", "activation": "relu"}
     if method.activation:

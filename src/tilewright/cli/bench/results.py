@@ -36,6 +36,7 @@ class Method:
     accumulate: str = "fp32"
     training: bool = False
     models: bool = False
+    winograd: bool = False
 
     def __str__(self) -> str:
         if self.models:
@@ -44,6 +45,7 @@ class Method:
         optional = {
             "forward and both gradients": self.training,
             "fp16 sums": self.accumulate == "fp16",
+            "Winograd allowed": self.winograd,
             "bias, residual and relu": self.residual,
             f"bias and {self.activation} against our bare call": self.activation,
             "eager calls": self.eager,

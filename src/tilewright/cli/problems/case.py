@@ -124,7 +124,7 @@ def _convolution(kind: OpName, found: dict[str, Any], dtype: str, most_taps: int
     arrays = {
         name: _array(name, dtype, shape, found[f"{name}_layout"] or found["layout"]) for name, shape in shapes.items()
     }
-    options = DEFAULTS | {name: found[name] for name in (*OPTIONS, "output_padding") if name in found}
+    options = DEFAULTS | {name: found[name] for name in (*OPTIONS, "output_padding", "winograd") if name in found}
     if isinstance(options["padding"], str):
         window = found["stride"], found["padding"], found["dilation"], "zeros"
         options["padding"] = resolve(shapes["input"], shapes["weight"], *window)[1]

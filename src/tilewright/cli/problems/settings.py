@@ -40,6 +40,7 @@ _CONVOLUTION = {
     "groups": Setting(values.positive, "1"),
     "layout": Setting(values.layout, "channels-last"),
     **dict.fromkeys(("input_layout", "weight_layout", "output_layout"), Setting(values.layout_or_strides, "")),
+    "winograd": Setting(values.truth, "no"),
 }
 _TRANSPOSED = {"output_padding": Setting(values.whole, "0", _axes("output_pad"))}
 _PADDED = {"padding_mode": Setting(values.one_of("zeros", "reflect", "replicate", "circular"), "zeros")}

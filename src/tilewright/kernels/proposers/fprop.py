@@ -56,12 +56,12 @@ def _main_problem(
 class Fprop:
     """Proposes forward plans, with and without split-K.
 
-    `packing` says how a config needs the filters repacked, if at all, and `view` how the kernel sees the problem.
-    The other two say what an Inf or NaN needs. A config `adds_zero_terms` if it multiplies real values by zeros that
-    are no terms of the sum (tiles/epilogue/fallback.py); that is asked of the problem before repacking. It
-    `skips_terms` if it leaves out terms that are zeros (kernels/passes/skipped_rows.py). If its epilogue can give
-    statistics, `moment_slots` says in which parts. Where a kernel `loads_prologue`, or its epilogue `has_two_stages`,
-    that is an alternative to a pass.
+    `packing` says how a config needs the filters repacked, if at all, which the `packing_step` does. `view` says how
+    the kernel sees the problem. The next two say what an Inf or NaN needs. A config `adds_zero_terms` if it multiplies
+    real values by zeros that are no terms of the sum (tiles/epilogue/fallback.py); that is asked of the problem before
+    repacking. It `skips_terms` if it leaves out terms that are zeros (kernels/passes/skipped_rows.py). If its epilogue
+    can give statistics, `moment_slots` says in which parts. Where a kernel `loads_prologue`, or its epilogue
+    `has_two_stages`, that is an alternative to a pass.
     """
 
     packing: Callable[[Problem, Any, Chip], Packing | None] = lambda problem, config, chip: None
@@ -72,6 +72,7 @@ class Fprop:
     loads_prologue: Callable[[Problem], bool] = never
     has_two_stages: Callable[[Problem], bool] = never
     takes_upsampled: bool = False
+    packing_step: Callable[[Problem, Packing, Chip], Step] = repack.step
 
     takes = Problem
 
@@ -155,7 +156,7 @@ class Fprop:
         skips = self.skips_terms(seen, config)
         slots = self.moment_slots(seen, config, chip) if seen.epilogue.moments and not skips else None
         main = algorithm.step(config, seen if slots else without_moments(seen), chip, fallback if splits == 1 else None)
-        steps: list[Step] = [repack.step(problem, packing, chip), main] if packing else [main]
+        steps: list[Step] = [self.packing_step(problem, packing, chip), main] if packing else [main]
         if splits > 1:
             steps.append(sum_parts.step(without_moments(problem), splits, fallback, chip))
         if skips:

@@ -1,5 +1,5 @@
-"""Implicit GEMM on Hopper, by TMA and wgmma. The three mainloops differ in how they load the input."""
+"""Implicit GEMM on Hopper, by TMA and wgmma. The mainloops differ in how they load the input."""
 
-from tilewright.kernels.sm90 import gather, halo, im2col
+from tilewright.kernels.sm90 import gather, halo, im2col, winograd
 
-ALGORITHMS = im2col.im2col, halo.halo, gather.gather
+ALGORITHMS = im2col.im2col, halo.halo, gather.gather, winograd.winograd

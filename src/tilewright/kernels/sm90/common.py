@@ -17,13 +17,13 @@ from tilewright.targets.nvidia import wgmma
 from tilewright.targets.nvidia.dialect import SHARED_ALIGNMENT_BYTES
 from tilewright.targets.nvidia.swizzle import SPANS_BYTES
 from tilewright.targets.nvidia.threads import LANES, WARPGROUP_WARPS
-from tilewright.tiles.core.pixels import BoxedPixels, Pixels
+from tilewright.tiles.core.pixels import BoxedPixels, Pixels, strip_count
 from tilewright.tiles.core.schedule import pixel_period, steady_filter_tiles
 from tilewright.tiles.core.spec import KernelSpec, spec_of
 from tilewright.tiles.core.tensor_maps import can_describe
 from tilewright.tiles.core.tiling import HopperTiling
 from tilewright.tiles.epilogue import stmatrix_store
-from tilewright.tiles.epilogue.moments import MomentParts, Slots, slots_for
+from tilewright.tiles.epilogue.moments import MomentParts, Slots, set_count, slots_for
 from tilewright.tiles.epilogue.warp_writer import FilterRowWriter, WarpBuffer, WarpWriter
 from tilewright.tiles.sm90 import tma_writer
 from tilewright.tiles.sm90.roles import CONSUMER_GROUPS, TMA_BUDGET, CooperativeRoles
@@ -234,6 +234,11 @@ def moment_slots(problem: Problem, tiling: HopperTiling, chip: Chip, tiles: int,
         return None
     period = pixel_period(problem, tiling, tiles, chip.sms, CONSUMER_GROUPS if tiling.pingpong else 1)
     return None if spec_of(problem).output.has_planes else slots_for(problem, set_tiles, period, _pixel_shares(tiling))
+
+
+def strip_moment_slots(problem: Problem, tiling: HopperTiling, chip: Chip) -> Slots | None:
+    tiles = strip_count(problem, tiling.pixels)
+    return moment_slots(problem, tiling, chip, tiles, tiles // set_count(problem))
 
 
 def writer_for(

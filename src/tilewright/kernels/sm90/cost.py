@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 from tilewright.kernels.core import cost
 from tilewright.kernels.core.cost import PRODUCTS_PER_CYCLE, SHARED_BYTES_PER_CYCLE, slowest
@@ -16,6 +17,9 @@ from tilewright.tiles.core.spec import KernelSpec, spec_of
 from tilewright.tiles.core.tiling import HopperTiling
 
 RATES = cost.rates_of("sm90")
+
+# With only two patches, the next cannot load while one is transformed and one is read.
+TWO_PATCH_SLOWDOWN = 1.07
 
 
 @dataclass(frozen=True)
@@ -115,3 +119,21 @@ class GatherWork(HopperWork):
         trips = shares * slowest(RATES, 1 / self.warps, 1 / (shares * (self.patches - 1)))
         issuing = shares * self.share_runs * (RATES.gather_run_cycles + self.loads_per_run * each_load)
         return self.patches_per_step * (trips * RATES.gather_trip_cycles + issuing)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WinogradWork(HopperWork):
+    """A step multiplies half of a tile's pixels, and has this share of a patch. Shared memory sets its time.
+
+    That fits timings on an H200 as it is, and the learnt correction has seen none of them.
+    """
+
+    patch_bytes: float
+    patches: int
+    is_corrected: ClassVar[bool] = False
+
+    def _step_cycles(self, spec: KernelSpec) -> float:
+        tiling, row_bytes = self.tiling, self.tiling.depth * spec.itemsize
+        # Each warpgroup reads its filters and the pixels. TMA writes the filters, and the patch is rewritten too.
+        moved_bytes = (2 * tiling.filters + tiling.pixels) * row_bytes + 3 * self.patch_bytes
+        return moved_bytes / SHARED_BYTES_PER_CYCLE * (TWO_PATCH_SLOWDOWN if self.patches == 2 else 1)

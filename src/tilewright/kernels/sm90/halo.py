@@ -29,7 +29,6 @@ from tilewright.tiles.core.settings import SameBits
 from tilewright.tiles.core.spec import PROMOTION_TERMS, KernelSpec, spec_of
 from tilewright.tiles.core.tiling import HopperTiling
 from tilewright.tiles.epilogue.fallback import exact_fragment
-from tilewright.tiles.epilogue.moments import Slots, set_count
 from tilewright.tiles.sm90 import patch_prologue
 from tilewright.tiles.sm90.pipeline import Pipeline, ResidentPipeline, TransformPipeline
 from tilewright.tiles.sm90.roles import TMA_BUDGET, RegisterBudget, roles_for
@@ -120,15 +119,10 @@ def work(problem: Problem, config: Config, chip: Chip) -> HopperWork:
     )
 
 
-def _moment_slots(problem: Problem, config: Config, chip: Chip) -> Slots | None:
-    tiles = strip_count(problem, config.pixels)
-    return common.moment_slots(problem, config, chip, tiles, tiles // set_count(problem))
-
-
 FPROP = Fprop(
     common.packing,
     adds_zero_terms=common.reads_next_group,
-    moment_slots=_moment_slots,
+    moment_slots=common.strip_moment_slots,
     loads_prologue=patch_prologue.takes,
     has_two_stages=common.has_two_stages,
 )
@@ -149,7 +143,8 @@ def halo(spec: KernelSpec, config: Config, chip: Chip) -> None:
     filter_pipeline = (ResidentPipeline if config.resident else Pipeline)(
         "filters", config.stages, [filters], roles.readers
     )
-    writer = common.writer_for(spec, config, strips, roles, partial(_moment_slots, config=config, chip=chip))
+    slots = partial(common.strip_moment_slots, tiling=config, chip=chip)
+    writer = common.writer_for(spec, config, strips, roles, slots)
     roles.start()
 
     def each_patch() -> Iterator[tuple[Tile, Source, Value, Tap]]:

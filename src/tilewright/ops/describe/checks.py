@@ -36,6 +36,12 @@ def shape(name: str, value: Any) -> tuple[int, ...]:
     return tuple(integer(name, each, 0, value) for each in value)
 
 
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return value
+
+
 def one_of(name: str, value: Any, choices: Sequence[Any]) -> None:
     if not (value is None or isinstance(value, str)) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
@@ -73,10 +79,14 @@ def operands(first: Tensor, second: Tensor) -> None:
         raise TypeError(f"{second.name} is {second.dtype}, but {first.name} is {first.dtype}")
 
 
-def allowances(accumulate: Any, precision: Any) -> dict[str, Any]:
+def allowances(accumulate: Any, precision: Any, winograd: Any = False) -> dict[str, Any]:
     """What a problem may give up for speed."""
     one_of("precision", precision, (None, "ieee", "tf32"))
     one_of("accumulate", accumulate, ("fp32", "fp16"))
     # NVIDIA's switch overrides whatever a program asks of its libraries.
     allows_tf32 = precision == "tf32" and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
-    return {"allows_tf32": allows_tf32, "allows_fp16_sums": accumulate == "fp16"}
+    return {
+        "allows_tf32": allows_tf32,
+        "allows_fp16_sums": accumulate == "fp16",
+        "allows_winograd": flag("winograd", winograd),
+    }

@@ -28,6 +28,7 @@ def _describe(
     in_activation: Any,
     preactivation: Any,
     shuffle: Any,
+    winograd: Any,
     statistics: Any,
     precision: Any,
 ) -> Described:
@@ -38,7 +39,7 @@ def _describe(
     images.check_weight(rank, weight.shape, groups)
     images.check_channels(rank, given, weight.shape, groups, weight.shape[1] * groups)
     strides, pads, dilations, sizes = window.resolve(given.shape, weight.shape, stride, padding, dilation, padding_mode)
-    allowances = checks.allowances(accumulate, precision)
+    allowances = checks.allowances(accumulate, precision, winograd)
 
     factor, shape = checks.integer("shuffle", shuffle, least=1), (weight.shape[0], *sizes)
     if shuffles := factor > 1:
@@ -55,5 +56,5 @@ def _describe(
     return with_filters_in_order(factor, problem) if shuffles else problem, result
 
 
-_OPTIONS = *window.OPTIONS, *epilogue.OPTIONS, "in_activation", "preactivation", "shuffle", "statistics"
+_OPTIONS = *window.OPTIONS, *epilogue.OPTIONS, "in_activation", "preactivation", "shuffle", "winograd", "statistics"
 OPERATIONS = [Operation(OpKind.FPROP, rank, ("input", "weight"), _OPTIONS, partial(_describe, rank)) for rank in RANKS]

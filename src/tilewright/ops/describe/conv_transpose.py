@@ -32,6 +32,7 @@ def _describe(
     out_layout: Any,
     accumulate: Any,
     preactivation: Any,
+    winograd: Any,
     precision: Any,
 ) -> Described:
     weight, groups = tensors["weight"], checks.integer("groups", groups, least=1)
@@ -42,7 +43,7 @@ def _describe(
     strides, pads, dilations, sizes = window.resolve_transposed(
         given.shape, weight.shape, stride, padding, output_padding, dilation
     )
-    allowances = checks.allowances(accumulate, precision)
+    allowances = checks.allowances(accumulate, precision, winograd)
 
     def bare(input: Tensor, output: Tensor) -> Problem:
         return Problem(input, by_filter(weight, groups), output, strides, pads, dilations, groups=groups, **allowances)
@@ -51,7 +52,7 @@ def _describe(
     return images.described(bare, given, shape, tensors, activation, out_dtype, out_layout, preactivation)
 
 
-_OPTIONS = "stride", "padding", "output_padding", "groups", "dilation", *epilogue.OPTIONS, "preactivation"
+_OPTIONS = "stride", "padding", "output_padding", "groups", "dilation", *epilogue.OPTIONS, "preactivation", "winograd"
 OPERATIONS = [
     Operation(OpKind.TRANSPOSED, rank, ("input", "weight"), _OPTIONS, partial(_describe, rank), phases)
     for rank in RANKS

@@ -84,8 +84,7 @@ def complete(
     keeps_preactivation: Any = False,
 ) -> Problem:
     """`bare` gives the problem with no epilogue, for an output that is shaped as `result`, the array to return."""
-    if not isinstance(keeps_preactivation, bool):
-        raise TypeError(f"preactivation must be True or False, not {keeps_preactivation!r}")
+    checks.flag("preactivation", keeps_preactivation)
     preactivation = bare(replace(result, name="preactivation")).output if keeps_preactivation else None
     if out := tensors.get("out"):
         if out.shape != result.shape:

@@ -16,7 +16,7 @@ from tilewright.problem.wgrad import with_bias
 
 def _window(rank: int, input: Ints, weight: Ints, gradient: Tensor, *options: Any) -> dict[str, Any]:
     """Checks the forward convolution of two shapes, and gives the fields of its problem that the options decide."""
-    stride, padding, dilation, groups, padding_mode, precision = options
+    stride, padding, dilation, groups, padding_mode = options
     checks.dtype(gradient.name, gradient.dtype, checks.FLOATS)
     groups = checks.integer("groups", groups, least=1)
     images.check_weight(rank, weight, groups)
@@ -24,14 +24,14 @@ def _window(rank: int, input: Ints, weight: Ints, gradient: Tensor, *options: An
     strides, pads, dilations, sizes = window.resolve(input, weight, stride, padding, dilation, padding_mode)
     if gradient.shape != (shape := (*input[: -rank - 1], weight[0], *sizes)):
         raise ValueError(f"grad_output must have the convolution's output shape {shape}, not {gradient.shape}")
-    sliding = {"stride": strides, "padding": pads, "dilation": dilations, "groups": groups}
-    return sliding | checks.allowances("fp32", precision)
+    return {"stride": strides, "padding": pads, "dilation": dilations, "groups": groups}
 
 
 def _describe_input(rank: int, tensors: epilogue.Tensors, derivative: Any, size: Any, *options: Any) -> Described:
     gradient, weight, shape = tensors["grad_output"], tensors["weight"], checks.shape("input_size", size)
     checks.operands(gradient, weight)
-    fields = _window(rank, shape, weight.shape, gradient, *options)
+    *sliding, winograd, precision = options
+    fields = _window(rank, shape, weight.shape, gradient, *sliding) | checks.allowances("fp32", precision, winograd)
 
     def bare(input: Tensor, output: Tensor) -> Problem:
         return Problem(input, by_filter(weight, fields["groups"]), output, **fields)
@@ -47,13 +47,14 @@ def _describe_weight(
     gradient, input, shape = tensors["grad_output"], tensors["input"], checks.shape("weight_size", size)
     checks.dtype(gradient.name, gradient.dtype, [input.dtype])
     checks.operands(input, gradient)
-    fields = _window(rank, input.shape, shape, gradient, *options)
+    *sliding, precision = options
+    fields = _window(rank, input.shape, shape, gradient, *sliding) | checks.allowances("fp32", precision)
     input, gradient = images.batched(rank, input), images.batched(rank, gradient)
     order = channels_last if any(map(images.suggests_channels_last, (input, gradient))) else row_major
     result = Tensor.dense("output", out_dtype or input.dtype, shape, order(len(shape)))
     if (out := tensors.get("out")) and not out.lies_as(result):
         raise ValueError(f"out must have strides {result.strides}, not {out.strides}")
-    return Problem(input, result, gradient, padding_mode=options[-2], **fields), result
+    return Problem(input, result, gradient, padding_mode=sliding[-1], **fields), result
 
 
 def _describe_weight_and_bias(rank: int, tensors: epilogue.Tensors, _: None, layout: str, *options: Any) -> Described:
@@ -67,7 +68,7 @@ _OPTIONS = "size", *window.OPTIONS
 OPERATIONS = [
     Operation(kind, rank, ("grad_output", other), options, partial(describe, rank), pieces)
     for kind, other, options, describe, pieces in (
-        (OpKind.DGRAD, "weight", _OPTIONS, _describe_input, phases),
+        (OpKind.DGRAD, "weight", (*_OPTIONS, "winograd"), _describe_input, phases),
         (OpKind.WGRAD, "input", ("out_dtype", *_OPTIONS), _describe_weight, lambda layer: [WeightGradient.of(layer)]),
         (
             OpKind.WGRAD_AND_BIAS,

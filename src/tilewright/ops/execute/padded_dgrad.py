@@ -34,7 +34,8 @@ def _folded(gradient: Any, pads: Pads, mode: str) -> Any:
 
 def dispatch_dgrad(request: Request, through_pytorch: Perform) -> Any:
     """As `dispatch`. Padding that copies inputs is first treated as more input."""
-    (operation, names, numbers, _, size, stride, padding, dilation, groups, mode), _, arrays, precision = request
+    (operation, names, numbers, _, *options), _, arrays, precision = request
+    size, stride, padding, dilation, groups, mode, winograd = options
     if mode == "zeros":
         return dispatch(request, through_pytorch)
     rank, shape, weight = (
@@ -46,7 +47,7 @@ def dispatch_dgrad(request: Request, through_pytorch: Perform) -> Any:
     images.check_weight(rank, weight, 1)
     pads = window.resolve(shape, weight, stride, padding, dilation, mode)[1]
     padded = *shape[:-rank], *(extent + sum(pad) for extent, pad in zip(shape[-rank:], pads, strict=True))
-    structure = operation, names, numbers, None, padded, stride, 0, dilation, groups, "zeros"
+    structure = operation, names, numbers, None, padded, stride, 0, dilation, groups, "zeros", winograd
     # Another library's arrays may be immutable, so the result stays one of ours until it is complete.
     gradient, _ = dlpack.with_kind(names[0], arrays[0])
     if gradient is arrays[0]:

@@ -7,18 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.lang import Type, Value, f16, u32
+from tilewright.lang import Type, Value, constant, f16, u32
 from tilewright.lang.machine import Machine, per_lane
 from tilewright.targets.nvidia.ptx import Instruction, instruction
 
 
 @cache
-def _fma(type: Type) -> Instruction:
-    def meaning(machine: Machine, *operands: Any) -> Any:
-        a, b, c = (np.array(per_lane(machine, each)).view(np.float16) for each in operands)
-        return (a.astype(np.float64) * b + c).astype(np.float16).view(type.numpy)
+def _fma(element: Type, type: Type) -> Instruction:
+    """On one `element`, or on two of them in a u32."""
 
-    lanes = "f16" if type == f16 else "f16x2"
+    def meaning(machine: Machine, *operands: Any) -> Any:
+        a, b, c = (np.array(per_lane(machine, each)).view(element.numpy).astype(np.float64) for each in operands)
+        return (a * b + c).astype(element.numpy).view(type.numpy)
+
+    lanes = f"{element}x2" if type == u32 else f"{element}"
     return Instruction(
         f"fma_{lanes}", f"fma.rn.{lanes} $result, $a, $b, $c;", meaning, dict.fromkeys("abc", type), type, pure=True
     )
@@ -26,7 +28,17 @@ def _fma(type: Type) -> Instruction:
 
 def multiply_add(a: Value, b: Value, c: Value) -> Value:
     """`a * b + c` with one rounding, for three f16 or for three pairs of them, each in a u32."""
-    result: Value = _fma(a.type)(a, b, c)
+    result: Value = _fma(f16, a.type)(a, b, c)
+    return result
+
+
+def _twice(type: Type, number: float) -> Value:
+    return constant(int(np.full(2, number, type.numpy).view(np.uint32)[0]), u32)
+
+
+def scaled_add(type: Type, pair: Value, scale: float, addend: Value | None = None) -> Value:
+    """`pair * scale + addend` with one rounding, for pairs of f16 or of bf16. The latter need sm80."""
+    result: Value = _fma(type, u32)(pair, _twice(type, scale), _twice(type, -0.0) if addend is None else addend)
     return result
 
 

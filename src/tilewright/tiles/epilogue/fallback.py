@@ -130,8 +130,10 @@ def recomputed(
     return results
 
 
-def exact_fragment(fallback: FallbackSpec | None, fragment: Fragment, pixels: Pixels, tile: Tile) -> None:
-    """Recomputes, in place, a mainloop's sums that are NaN."""
+def exact_fragment(
+    fallback: FallbackSpec | None, fragment: Fragment, pixels: Pixels, tile: Tile, reach: Reach | None = None
+) -> None:
+    """Recomputes, in place, a mainloop's sums that are NaN. With no other `reach`, an input reaches all filters."""
     if not fallback:
         return
 
@@ -140,7 +142,7 @@ def exact_fragment(fallback: FallbackSpec | None, fragment: Fragment, pixels: Pi
         return terms.of(tile.batch, pixels.pixel(tile.pixels, pixel), tile.first_filter + filter)
 
     sums: Sums = {offset[::-1]: fragment[offset] for offset in fragment.registers}
-    exact = recomputed(fallback, OutputTerms, sums, sum_at, Reach(FILTERS, fragment.size[1]))
+    exact = recomputed(fallback, OutputTerms, sums, sum_at, reach or Reach(FILTERS, fragment.size[1]))
     for (filter, pixel), value in exact.items():
         array, index = fragment.registers[pixel, filter]
         array[index] = value

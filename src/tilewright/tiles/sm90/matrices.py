@@ -73,8 +73,9 @@ class WarpgroupProduct(WarpgroupSums):
     def accumulate(self) -> None:
         """Waits for the pipeline's next stage, and starts to add its product. The stage before it is released."""
         with self.consumer_wait(self._pipeline) as stage:
-            self._multiply(*(stage[each] for each in self._loaders))
-            self._overlap()
+            a, b = (stage[each] for each in self._loaders)
+            self._multiply(a, b, self._sums, self._started)
+            self._overlap(self._started)
 
     def finish(self) -> None:
         """Waits for the products. It comes after at least one `accumulate`, and before any sum is read."""

@@ -64,9 +64,10 @@ class WarpgroupGemm(WarpgroupSums):
             yield step
 
     def accumulate(self, filters: SharedTile, pixels: SharedTile) -> None:
-        self._multiply(*(filters, pixels) if self._tiling.on_rows == "filters" else (pixels, filters))
+        a, b = (filters, pixels) if self._tiling.on_rows == "filters" else (pixels, filters)
+        self._multiply(a, b, self._sums, self._started)
         if not self._spec.is_fp8:
-            return self._overlap()
+            return self._overlap(self._started)
         # Hopper adds fp8 products with only 14 bits or so. Meanwhile the other warpgroup has the tensor cores.
         self._drain()
         promote(self._sums, self._totals)

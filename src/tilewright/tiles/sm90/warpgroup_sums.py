@@ -61,22 +61,22 @@ class WarpgroupSums:
             yield stage
             self._held[pipeline].set(pipeline.index)
 
-    def _multiply(self, a: SharedTile, b: SharedTile) -> None:
-        """Starts the products of one step, as one group."""
+    def _multiply(self, a: SharedTile, b: SharedTile, blocks: Sequence[Registers], started: Variable) -> None:
+        """Starts the products of one step, as one group. They replace the `blocks` of sums until `started` is set."""
         a = replace(a, address=a.address + self._roles.first_row(self._rows) // wgmma.ROWS * a.layout.block_bytes)
         multiply = wgmma.Wgmma(*self._types, self._columns, a.layout.transposed, b.layout.transposed)
         a_start, b_start = a.descriptor().named("a_descriptor"), b.descriptor().named("b_descriptor")
         wgmma.wgmma_fence()
         for channel in range(0, a.layout.depth, multiply.depth):
             b_step = wgmma.advanced(b_start, b.layout.depth_offset_bytes(channel))
-            for block, sums in enumerate(self._sums):
+            for block, sums in enumerate(blocks):
                 a_step = wgmma.advanced(a_start, block * a.layout.block_bytes + a.layout.depth_offset_bytes(channel))
-                multiply(sums, a_step, b_step, self._started if channel == 0 else True)
+                multiply(sums, a_step, b_step, started if channel == 0 else True)
         wgmma.wgmma_commit()
 
-    def _overlap(self) -> None:
+    def _overlap(self, started: Variable) -> None:
         """The products just started keep the tensor cores busy while the ones before are waited for."""
-        self._started.set(True)
+        started.set(True)
         wgmma.wgmma_wait(1)
         self._release()
 

@@ -28,7 +28,7 @@ MOST_ROUTES = 4096
 _FP32 = torch.float32
 
 _library: Any = None
-_always = False
+_always = _winograd = False
 _routes: dict[Any, Route] = {}
 _kind = PyTorch()
 _deferral, _is_deterministic = deferral.get, _kind.is_deterministic
@@ -80,7 +80,8 @@ def _forward(original: Callable[..., Any]) -> Callable[..., Any]:
         key = _key(input, weight, bias, options)
         if not (route := _routes.get(key)) or deferred:
             theirs = partial(original, input, weight, bias, *options)
-            route = route or _remembered(key, forward_route(Layer(input, weight, *options), bias, _always, theirs))
+            layer = Layer(input, weight, *options, winograd=_winograd)
+            route = route or _remembered(key, forward_route(layer, bias, _always, theirs))
             if deferred:
                 return _deferred(deferred, route, arrays, theirs)
         record, run, _, _ = route
@@ -97,7 +98,7 @@ def _backward(original: Callable[..., Any]) -> Callable[..., Any]:
         arrays, options, wanted = (gradient, input, weight), others[1:-1], others[-1]
         key = _key(input, weight, gradient, options), *wanted
         if not (route := _routes.get(key)) or deferred:
-            layer, theirs = Layer(input, weight, *options), partial(original, *arrays, *others)
+            layer, theirs = Layer(input, weight, *options, winograd=_winograd), partial(original, *arrays, *others)
             route = route or _remembered(key, backward_route(layer, gradient, wanted, _always, theirs))
             if deferred:
                 return _deferred(deferred, route, arrays, theirs)
@@ -136,11 +137,11 @@ def _overrides() -> dict[str, Callable[[Any], Callable[..., Any]]]:
     return {"convolution": _forward, "convolution_backward": _backward, **norms}
 
 
-def enable(always: bool) -> None:
-    global _library, _always
-    if _library and always == _always:
+def enable(always: bool, winograd: bool) -> None:
+    global _library, _always, _winograd
+    if _library and (always, winograd) == (_always, _winograd):
         return
-    _always = always
+    _always, _winograd = always, winograd
     _routes.clear()
     if _library:
         return

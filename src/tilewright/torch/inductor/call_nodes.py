@@ -16,14 +16,14 @@ from tilewright.ops.execute import call
 from tilewright.ops.op_call import OpCall, Tensors
 from tilewright.ops.request import Structure
 from tilewright.planning.candidates import candidates
-from tilewright.problem import Tensor
+from tilewright.problem import VECTOR_BYTES, Tensor
 from tilewright.problem.activations import TERMS, Activation
 from tilewright.runtime import emulation
 from tilewright.runtime.arrays import PyTorch
 from tilewright.runtime.engines import engine_for
 from tilewright.targets import Chip
 from tilewright.torch.layer import why_not_there
-from tilewright.torch.nodes import OURS, hint, value
+from tilewright.torch.nodes import OURS, hint, same, value
 
 # Among the five tensors of an `OpCall`.
 INPUT, WEIGHT, BIAS, ALPHA, RESIDUAL = range(5)
@@ -87,6 +87,14 @@ class CallNode:
 def call_nodes(graph: Any) -> Iterator[CallNode]:
     """Each is read only when its turn comes, since a change to one may give the next new arguments."""
     return map(CallNode, [node for node in graph.nodes if node.target in OURS])
+
+
+def takes_sums(op_call: OpCall, input: Any) -> bool:
+    """Whether a norm over the channels pays in a layer. Only TMA's kernels have one in their epilogue.
+
+    After any other it would be a pass of ours, and Inductor's is quicker.
+    """
+    return op_call.options["groups"] == 1 and same(input.shape[1] * input.itemsize % VECTOR_BYTES, 0)
 
 
 def with_activation(op_call: OpCall, activation: Activation | None, terms: Sequence[Any]) -> OpCall:

@@ -174,13 +174,10 @@ def _is_whole(chain: Chain) -> bool:
     return value(chain.end).dtype == value(chain.head).dtype and all(each > chain.end for each in chain.measurers)
 
 
-def _pays(chain: Chain) -> bool:
-    """A product's rows are seldom short enough for a tile, and so a norm over them would be a pass, as it is now."""
-    return value(chain.head).dim() > 2 or not (chain.activation and chain.activation.sums_channels)
-
-
-def longest(head: Node, has_bias: bool) -> Chain:
-    found = (each for each in _chains(Chain(head, head, 1, has_bias)) if _is_whole(each) and _pays(each))
+def longest(head: Node, has_bias: bool, takes_sums: bool) -> Chain:
+    """Its activation sums over the channels only if the head `takes_sums`."""
+    whole = filter(_is_whole, _chains(Chain(head, head, 1, has_bias)))
+    found = (each for each in whole if takes_sums or not (each.activation and each.activation.sums_channels))
     return max(
         found, key=lambda each: (each.end, each.activation is None, -len(each.activation_terms), -len(each.steps))
     )

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from tilewright.ops.operation import OpKind
-from tilewright.torch.inductor.call_nodes import CallNode, call_nodes, with_activation
+from tilewright.torch.inductor.call_nodes import INPUT, CallNode, call_nodes, takes_sums, with_activation
 from tilewright.torch.inductor.chains import read_by
 from tilewright.torch.inductor.editing import Editor, hoist, marked_node, new_node, whole_views
 from tilewright.torch.inductor.pointwise import Branch, branches
@@ -72,6 +72,12 @@ def _takes_all(layer: CallNode, found: Found) -> bool:
     return all(len(each.users) == 1 for each in way[:-1]) and set(way[-1].users) <= set(found.branch.nodes)
 
 
+def _pays(layer: CallNode, found: Found) -> bool:
+    if found.branch.activation.sums_channels:
+        return takes_sums(layer.op_call, value(layer.tensors[INPUT]))
+    return _takes_all(layer, found) or _is_stored(found.branch.end)
+
+
 def _fuse(editor: Editor, layer: CallNode, alike: list[Found]) -> None:
     call, (_, branch) = layer.node, alike[0]
     second = marked_node(call.next, preactivation, value(call), call)
@@ -98,11 +104,7 @@ def fuse_later_activations(graph: Any) -> None:
             continue
         if layer.op_call.activation or layer.op_call.options["statistics"]:
             continue
-        worth = [
-            each
-            for each in longest_branches(layer)
-            if _takes_all(layer, each) or each.branch.activation.sums_channels or _is_stored(each.branch.end)
-        ]
+        worth = [each for each in longest_branches(layer) if _pays(layer, each)]
         if worth and hoist(worth[0].branch.terms, before=layer.node):
             _fuse(editor, layer, [each for each in worth if each.branch[1:] == worth[0].branch[1:]])
             editor.refresh_all()

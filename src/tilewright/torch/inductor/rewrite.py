@@ -20,7 +20,7 @@ from tilewright.ops.request import DEFAULTS
 from tilewright.problem import VECTOR_BYTES
 from tilewright.runtime import emulation
 from tilewright.runtime.engines import engine_for
-from tilewright.torch.inductor.call_nodes import CallNode, with_activation
+from tilewright.torch.inductor.call_nodes import CallNode, call_nodes, takes_sums, with_activation
 from tilewright.torch.inductor.chains import Chain, longest, read_by
 from tilewright.torch.inductor.editing import Editor
 from tilewright.torch.inductor.gradients import Gradients, fold_gradient_sums
@@ -154,16 +154,16 @@ class _Rewriter:
                 return
             op_call = layer.op_call
         pays = node in self._connected
-        self._fuse(
-            longest(node, has_bias=operands[2] is not None), op_call, operands, pays or _is_channels_last(value(node))
-        )
+        chain = longest(node, has_bias=operands[2] is not None, takes_sums=takes_sums(op_call, arguments[0]))
+        self._fuse(chain, op_call, operands, pays or _is_channels_last(value(node)))
 
     def _replace_product(self, node: Node) -> None:
         """Our bare products only tie with cuBLAS, and only on Hopper. The gain is the pass that fusing saves."""
         *bias, a, b = node.args
         if node.kwargs or why_not_ours(value(a), value(b)) or value(a).itemsize != 2:
             return
-        engine, chain = engine_for(value(a).device.index, emulation.chip), longest(node, has_bias=bool(bias))
+        engine = engine_for(value(a).device.index, emulation.chip)
+        chain = longest(node, has_bias=bool(bias), takes_sums=False)
         aligned = all(isinstance(size, int) and size % 8 == 0 for size in value(b).shape)
         suits = aligned and all(value(each).shape == value(b).shape[1:] for each in bias)
         if suits and engine and engine.chip.target == "sm90" and (chain.activation or chain.residual):
@@ -216,7 +216,15 @@ class _Rewriter:
             self._editor.put(new, old)
 
 
-def rewrite(graph: Any, always: bool) -> None:
+def _permit_winograd(graph: Any) -> None:
+    for layer in call_nodes(graph):
+        if "winograd" in layer.operation.options:
+            layer.change(layer.op_call.with_options(winograd=True), layer.tensors)
+
+
+def rewrite(graph: Any, always: bool, winograd: bool) -> None:
     _Rewriter(graph, always).run()
+    if winograd:
+        _permit_winograd(graph)
     fold_gradient_sums(graph)
     fuse_prologues(graph)
