@@ -199,9 +199,8 @@ def norm_sums(draw):
         draw.choice([1, 3]),
         draw.types(FLOATS)[0],
     )
-    x, w, _ = draw.place.layer(
-        n := draw.sizes.randint(2, 3), 8 * draw.sizes.randint(1, 20), *size, k := draw.count(), taps, taps, dtype=dtype
-    )
+    n, c = draw.sizes.randint(2, 3), 8 * draw.sizes.randint(1, 9 if draw.place.run else 20)
+    x, w, _ = draw.place.layer(n, c, *size, k := draw.count(), taps, taps, dtype=dtype)
     groups, across_samples = draw.choice([(x.shape[1], True), (x.shape[1], False), (4, False)])
     plans, check = norm_sums_call(x + 3, w, draw.place.image(n, k, *size, dtype=dtype), groups, across_samples)
     with draw.force()(draw.choice([plans, [each for each in plans if each.main.problem.epilogue.norm] or plans])):

@@ -76,7 +76,8 @@ def test_the_largest_values_do_not_overflow_in_a_transform(kernels, dtype, large
 
 
 def test_the_longest_sum_of_positive_terms(kernels):
-    channels = 16384 // 9 // 8 * 8
+    """The emulator rounds where tensor cores truncate, so a long sum would show nothing more there."""
+    channels = 136 if kernels.run else 16384 // 9 // 8 * 8
     x, w, _ = (each.abs() for each in kernels.layer(1, channels, 4, 3, 72, 3, 3))
     with tw.force("winograd", pixels=192):
         check_conv(x, w, **ALLOWED)

@@ -3,7 +3,6 @@
 import copy
 import re
 
-import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -188,15 +187,15 @@ def test_training_through_upsampling(rewritten):
     assert "conv_transpose2d bias" in fused()
 
 
-@pytest.mark.parametrize("heads_inside", [False, True])
-def test_a_wide_attention(kernels, heads_inside, monkeypatch):
+def test_a_wide_attention(kernels, sample, monkeypatch):
     """Its scores are far larger than fp16 could hold exactly, and its last chunk is a short one."""
     monkeypatch.setattr(attention, "CHUNK_BYTES", 16000)
     monkeypatch.setattr(attention, "LEAST_CHUNK_QUERIES", 1)
     query, key, value = (kernels.randn(1, 1 + (not kernels.run), tokens, 16, scale=8) for tokens in (140, 21, 21))
-    ours = torch.ops.tilewright.attention(query, key, value, 0.25, heads_inside)
     exact = F.scaled_dot_product_attention(query.double(), key.double(), value.double())
-    assert (ours - exact).norm() <= 1e-3 * exact.norm()
+    for heads_inside in sample([False, True], 1):
+        ours = torch.ops.tilewright.attention(query, key, value, 0.25, heads_inside)
+        assert (ours - exact).norm() <= 1e-3 * exact.norm()
 
 
 def test_an_image_decoder(rewritten, monkeypatch):

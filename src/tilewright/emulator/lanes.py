@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +14,8 @@ from tilewright.emulator.faults import KernelFault
 from tilewright.lang.machine import Addresses, Lanes
 
 
-class Access(NamedTuple):
+@dataclass(frozen=True)
+class Access:
     """One ordinary access to shared memory. `lanes` is None for an instruction that the whole warp makes as one."""
 
     event: Event
@@ -25,9 +27,14 @@ class Access(NamedTuple):
     def is_write(self) -> bool:
         return self.event.action == "write"
 
+    @cached_property
+    def chunks(self) -> frozenset[int]:
+        """The runs of 16 bytes that it touches, which rule out most pairs at a glance. No access spans two."""
+        return frozenset((self.addresses // 16).tolist())
+
 
 def _crosses_lanes(earlier: Access, later: Access) -> bool:
-    if earlier.lanes is None and later.lanes is None:
+    if (earlier.lanes is None and later.lanes is None) or earlier.chunks.isdisjoint(later.chunks):
         return False
     distances = later.addresses[:, None] - earlier.addresses
     overlaps = (-later.width < distances) & (distances < earlier.width)
