@@ -82,7 +82,8 @@ def test_force_holds_on_other_threads_and_ends_with_its_block():
 @pytest.mark.parametrize(
     ("kernel", "config", "message"),
     [
-        ("winograd", {}, "kernel must be one of .* not 'winograd'"),
+        ("fft", {}, "kernel must be one of .* not 'fft'"),
+        ("winograd", {}, "'winograd' cannot run this problem: it needs winograd=True"),
         ("halo", {}, "'halo' cannot run this problem: .* stride 1"),
         ("im2col", {"pixels": 33}, r"pixels=33: .* one of \[.*64"),
         ("im2col", {"warps": 4}, "warps=4: its settings are filters"),

@@ -158,8 +158,8 @@ def _lower_left_layer(result: None, layer: Layer, suffix: str, why: str) -> None
     def known(size: Any) -> Any:
         return 0 if isinstance(size, torch.SymInt) and free_unbacked_symbols(size) else size
 
-    input, weight, *options = vars(layer).values()
-    definition = tree_map(known, (operand_of(input), operand_of(weight), options, suffix, why))
+    fields = vars(layer) | {"input": operand_of(layer.input), "weight": operand_of(layer.weight)}
+    definition = tree_map(known, (list(fields.items()), suffix, why))
     SiteKernel(ir.NoneLayout(device=input.device), [], LeftLayer, definition)
 
 

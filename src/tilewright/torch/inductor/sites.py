@@ -218,6 +218,7 @@ class LeftLayer(Site):
     """Counts a convolution that stays with PyTorch, for `report`. Its definition gives the layer, and why it stays."""
 
     def _bind(self, definition: Any, remainders: Ints) -> tuple[Binding, list[Needed]]:
-        input, weight, options, suffix, why = definition
-        layer = Layer(input.without_memory(), weight.without_memory(), *options)
+        fields, suffix, why = definition
+        layer = Layer(**dict(fields))
+        layer = replace(layer, input=layer.input.without_memory(), weight=layer.weight.without_memory())
         return Binding(lambda _: None, (), (), layer.record(suffix, "PyTorch", why)), []
