@@ -160,7 +160,7 @@ def _lower_left_layer(result: None, layer: Layer, suffix: str, why: str) -> None
 
     fields = vars(layer) | {"input": operand_of(layer.input), "weight": operand_of(layer.weight)}
     definition = tree_map(known, (list(fields.items()), suffix, why))
-    SiteKernel(ir.NoneLayout(device=input.device), [], LeftLayer, definition)
+    SiteKernel(ir.NoneLayout(device=layer.input.device), [], LeftLayer, definition)
 
 
 def _count_left_layer(node: Node) -> None:
