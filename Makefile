@@ -10,8 +10,9 @@ DEMO_EXTRAS := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[torch]')
 demo: $(VENV)/demo-installed
 	$(BIN)/tilewright demo
 
+# Many tests start a process, which would otherwise compile the package's Python anew.
 test: $(VENV)/dev-installed
-	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8
+	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8
 
 lint: $(VENV)/dev-installed
 	$(BIN)/ruff check .

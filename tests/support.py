@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 
 import tilewright as tw
-from tilewright.ops.execute import call, norm_call
+from tilewright.ops.execute import call, norm_call, saved_calls
 from tilewright.runtime.arrays import PyTorch
 
 ROOT = Path(__file__).parent.parent
@@ -82,6 +82,7 @@ def among_nans(tensor, order, margins):
 def forget_calls():
     for cached in (call._prepare, norm_call._prepare, norm_call.prepared_norm):
         cached.cache_clear()
+    saved_calls.made.clear()
 
 
 @contextlib.contextmanager

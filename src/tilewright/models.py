@@ -31,6 +31,23 @@ def disable() -> None:
         override.disable()
 
 
+def rewrite(program: Any, *, always: bool = False, winograd: bool = False) -> Any:
+    """A new `torch.export` program for inference, with our fused calls in the place of this one's layers.
+
+    `always` and `winograd` are as in `enable`. A program on the CPU is rewritten as for an H100.
+    """
+    from tilewright.torch.exported.rewrite import rewritten
+
+    return rewritten(program, always, checks.flag("winograd", winograd))
+
+
+def freeze(program: Any) -> Any:
+    """A new `torch.export` program, whose calls of ours take weights that are folded and laid out already."""
+    from tilewright.torch.exported.freeze import frozen
+
+    return frozen(program)
+
+
 def sharded() -> AbstractContextManager[Any]:
     """Inside this, PyTorch's convolutions, norms, nearest upsampling and attention take a DTensor as ours do.
 

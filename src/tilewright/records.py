@@ -5,11 +5,15 @@ from __future__ import annotations
 import csv
 import os
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from tilewright.ops.execute import saved_calls
+from tilewright.ops.execute.saved_calls import SavedCall
 from tilewright.problem import Ints
 
-FILE_VERSION = 1
+# Version 1 had only the short form.
+FILE_VERSION = 2
 
 # A server may see new shapes for ever.
 MOST_RECORDS, MOST_PROBLEMS_EACH = 4096, 8
@@ -54,20 +58,27 @@ class Record:
 
 
 def _sizes(sizes: object) -> str:
-    return "x".join(map(str, sizes)) if isinstance(sizes, tuple) else str(sizes)
+    return "x".join(map(str, sizes)) if isinstance(sizes, tuple | list) else str(sizes)
+
+
+def as_cells(problem: Settings) -> dict[str, str]:
+    return {name: _sizes(value) for name, value in problem.items()}
 
 
 class Report(list[Record]):
     # The calls that came once the list was full.
     unlisted = 0
 
+    # The process's calls for which no record has a problem.
+    _calls: Sequence[SavedCall] = ()
+
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the problems that our kernels can take to a new CSV file, for `tilewright tune` and its fellows."""
-        problems = [{**problem, "version": FILE_VERSION} for record in self for problem in record._problems]
-        if not problems:
-            raise ValueError("there is no problem to save: run the model after tilewright.enable()")
+        """Writes the problems that our kernels can take to a new CSV file, for `tilewright bundle` and its fellows."""
+        every = *(problem for record in self for problem in record._problems), *(each.row() for each in self._calls)
+        if not (problems := [as_cells({**each, "version": FILE_VERSION}) for each in every]):
+            raise ValueError("there is no problem to save: run the model first, compiled or after tilewright.enable()")
         columns = list(dict.fromkeys(name for problem in problems for name in problem))
-        rows = dict.fromkeys(tuple(_sizes(problem.get(name, "")) for name in columns) for problem in problems)
+        rows = dict.fromkeys(tuple(problem.get(name, "") for name in columns) for problem in problems)
         with open(path, "x", newline="", encoding="utf-8") as file:
             csv.writer(file).writerows([columns, *rows])
 
@@ -97,6 +108,7 @@ class Ledger:
         self.generation = 0
         self._records: dict[Record, Record] = {}
         self._unlisted: Record | None = None
+        self._in_short: set[SavedCall] = set()
         self._lock = threading.Lock()
 
     def enter(self, record: Record) -> Record:
@@ -110,15 +122,21 @@ class Ledger:
             kept._problems = (*kept._problems, *new)[:MOST_PROBLEMS_EACH]
             return kept
 
+    def has_short_form(self, call: SavedCall) -> None:
+        """A record's problem says all of this call, so a saved report need not list it again."""
+        if call in saved_calls.made:
+            self._in_short.add(call)
+
     def clear(self) -> None:
         with self._lock:
-            self._records, self._unlisted = {}, None
+            self._records, self._unlisted, self._in_short = {}, None, set()
             self.generation += 1
 
     def report(self) -> Report:
         with self._lock:
             report = Report(replace(record) for record in self._records if record.count)
             report.unlisted = self._unlisted.count if self._unlisted else 0
+            report._calls = [each for each in [*saved_calls.made] if each not in self._in_short]
             return report
 
 

@@ -13,12 +13,12 @@ from support import ROOT, Place, command, python
 
 import tilewright as tw
 from tilewright.cli import main, problems, tune
-from tilewright.cli.bench import calls
+from tilewright.cli.compile.command import run_compile
 from tilewright.cli.explain import command as explain
 from tilewright.cli.explain.command import run_explain
-from tilewright.cli.export import run_compile
 from tilewright.ops.execute.kernel_call import KernelCall
 from tilewright.planning import store
+from tilewright.targets import named_chip
 from tilewright.targets.toolchains import toolchain
 
 
@@ -108,7 +108,7 @@ def compilers_offsets(source, binary, target):
     ],
 )
 def test_compile_writes_sources_binaries_and_arguments(tmp_path, target, problem):
-    run_compile(problems.read([problem]), target, tmp_path / "new")
+    run_compile(problems.read([problem]), named_chip(target), tmp_path / "new")
     described = json.loads((tmp_path / "new/launches.json").read_text())
     assert (described["version"], described["target"]) == (1, target)
     for launch in described["launches"]:
@@ -203,8 +203,8 @@ def test_tune_runs_the_very_problems_that_it_looks_up(monkeypatch, capsys, empty
         store.save(self.plans[-1].problem, run.chip, store.Winner(self.plans[-1].kernel, self.plans[-1].config, 2.5))
         return lambda operands, stream: None
 
-    random_operands, layer = calls.random_operands, "c=8 k=8 size=9 taps=3"
-    monkeypatch.setattr(calls, "random_operands", lambda case, device: random_operands(case, "cpu"))
+    layer = "c=8 k=8 size=9 taps=3"
+    monkeypatch.setattr(tune, "DEVICE", "cpu")
     monkeypatch.setattr(KernelCall, "_settle", settle)
     monkeypatch.setattr(tune, "require_nvidia_gpu", lambda command: None)
     monkeypatch.setattr(tune, "gpu", lambda index: run)

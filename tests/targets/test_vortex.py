@@ -13,7 +13,8 @@ from vortex_model import FORMATS, Core, Divergence, as_binaries
 import tilewright as tw
 from tilewright import lang
 from tilewright.cli import problems
-from tilewright.cli.export import run_compile
+from tilewright.cli.compile.command import run_compile
+from tilewright.targets import named_chip
 from tilewright.targets.vortex.dialect import Vortex
 
 ORIGINAL = {"filters": 32, "pixels": 32, "depth": 8, "warp_filters": 8, "warp_pixels": 16}
@@ -180,7 +181,7 @@ def test_the_main_loop_has_no_bank_conflicts(monkeypatch, depth, transposed):
 
 def test_a_program_can_run_what_compile_writes(tmp_path):
     cases = problems.read(["conv_transpose1d c=3 k=5 size=7 taps=3 stride=2 dtype=fp32 bias=yes"])
-    run_compile(cases, "vortex8", tmp_path)
+    run_compile(cases, named_chip("vortex8"), tmp_path)
     described, core, addresses, values = json.loads((tmp_path / "launches.json").read_text()), Core(8), {}, {}
     for name, array in described["arrays"].items():
         memory = torch.randn(np.prod(array["shape"]))
@@ -205,7 +206,7 @@ def test_a_program_can_run_what_compile_writes(tmp_path):
 
 
 def test_the_arguments_begin_as_the_originals_do(tmp_path):
-    run_compile(problems.read(["matmul m=3 n=5 k=7 dtype=fp32"]), "vortex32", tmp_path)
+    run_compile(problems.read(["matmul m=3 n=5 k=7 dtype=fp32"]), named_chip("vortex32"), tmp_path)
     (launch,) = json.loads((tmp_path / "launches.json").read_text())["launches"]
     first = [(each["offset"], each.get("value", each.get("array"))) for each in launch["arguments"][:6]]
     assert first == [(0, 3), (4, 5), (8, 7), (16, "a"), (24, "b"), (32, "output")]

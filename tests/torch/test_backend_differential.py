@@ -16,6 +16,7 @@ from nonfinite import assert_same_values, plant
 from operators import in_memory_order
 from support import TOLERANCES, Place, ieee_convolutions
 
+import tilewright as tw
 from tilewright.ops.execute import call, norm_call
 from tilewright.torch.inductor import transposes
 
@@ -324,3 +325,31 @@ def test_drawn_norms(where, training, number, monkeypatch):
             floor = TOLERANCES.get(ours.dtype, 0) * (exact[finite].double().norm() + 20)
             assert own <= 2 * theirs + floor, index
             assert visible_strides(ours) == visible_strides(eager) or ours.stride() == plain()[index].stride(), index
+
+
+class Drawn(torch.nn.Module):
+    """A graph whose first tensor is its input. The others are buffers, so that `freeze` can fold them."""
+
+    def __init__(self, graph, others):
+        super().__init__()
+        self.graph = graph
+        for index, each in enumerate(others):
+            self.register_buffer(f"operand_{index}", each.clone())
+
+    def forward(self, x):
+        return self.graph([x, *self.buffers()])
+
+
+@pytest.mark.parametrize("device", ["host", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("kinds", [STEPS, DECODER_STEPS], ids=["epilogues", "decoders"])
+def test_drawn_exported_programs(device, kinds, number, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    for index in range(2):
+        graph, (x, *others) = Draw(f"exported {number} {index}", Place(device), training=False).graph(kinds)
+        program = torch.export.export(Drawn(graph, others), (x,))
+        traced, frozen = program.graph.output_node().args[0], tw.freeze(tw.rewrite(program))
+        assert "tilewright.conv" in str(frozen.graph) or "conv" not in str(program.graph)
+        for actual, expected, node in zip(frozen.module()(x), graph([x, *others]), traced, strict=True):
+            assert actual.dtype == expected.dtype
+            assert_same_values(actual, expected.double(), 4 * TOLERANCES[actual.dtype], f"graph {index}")
+            assert visible_strides(actual) in map(visible_strides, (expected, node.meta["val"]))

@@ -22,7 +22,7 @@ P = ParamSpec("P")
 _definitions: dict[Callable[..., Any], tuple[Operation, Callable[..., Request]]] = {}
 
 
-def _through_pytorch(request: Request) -> Any:
+def through_pytorch(request: Request) -> Any:
     (operation, *_), _, arrays, _ = request
     if operation.kind in (OpKind.FPROP, OpKind.TRANSPOSED) and is_sharded(arrays):
         from tilewright.autograd.sharded import layers
@@ -42,7 +42,7 @@ def public(kind: OpKind, rank: int) -> Callable[[Callable[Concatenate[Operation,
 
         @functools.wraps(gather)
         def function(*arguments: P.args, **keywords: P.kwargs) -> Any:
-            return run(gather(operation, *arguments, **keywords), _through_pytorch)
+            return run(gather(operation, *arguments, **keywords), through_pytorch)
 
         _, *parameters = inspect.signature(gather).parameters.values()
         function.__signature__ = inspect.Signature(parameters, return_annotation="Any")  # type: ignore[attr-defined]
@@ -60,14 +60,18 @@ def in_rank(rank: int, function: Callable[P, Any]) -> Callable[P, Any]:
     return public(operation.kind, rank)(copy)
 
 
+def definition(function: Callable[..., Any]) -> tuple[Operation, Callable[..., Request]]:
+    if not callable(function) or function not in _definitions:
+        raise TypeError(f"function must be one of tilewright's convolutions or its matmul, not {function!r}")
+    return _definitions[function]
+
+
 def explain(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> list[Plan]:
     """The plans that could run `function(*arguments, **keywords)`, best first. Nothing is compiled or run.
 
     For host arrays outside `emulate`, they are the plans for an H100. For a call that runs in several phases, they are
     those of the phase with the most taps.
     """
-    if not callable(function) or function not in _definitions:
-        raise TypeError(f"function must be one of tilewright's convolutions or its matmul, not {function!r}")
-    operation, gather = _definitions[function]
+    operation, gather = definition(function)
     structure, _, arrays, precision = gather(operation, *arguments, **keywords)
     return call.plans(structure, arrays, precision)

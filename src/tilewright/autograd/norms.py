@@ -13,6 +13,7 @@ import torch
 
 from tilewright.autograd import front, operators
 from tilewright.autograd.activation import activate
+from tilewright.ops import options_text
 from tilewright.ops.describe.norm import NormOptions, describe_norm
 from tilewright.ops.execute.norm_call import execute_norm, numbers_named
 from tilewright.problem import activations
@@ -39,7 +40,7 @@ def as_text(options: NormOptions) -> str:
 
 
 def options_from(text: str) -> NormOptions:
-    options = operators.from_text(text)
+    options = options_text.from_text(text)
     return NormOptions(**{name: options[name] for name in NormOptions._fields if name in options})
 
 

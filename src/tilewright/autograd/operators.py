@@ -5,19 +5,19 @@ They share one schema. `size` is the shape of a gradient function's result, and 
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterable, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from tilewright.ops.describe import OPERATIONS, checks
+from tilewright.ops import options_text
+from tilewright.ops.describe import OPERATIONS
 from tilewright.ops.execute import call
 from tilewright.ops.op_call import OpCall, Tensors
 from tilewright.ops.operation import Operation
-from tilewright.ops.request import DEFAULTS, FURTHER, hashable
+from tilewright.ops.request import DEFAULTS, FURTHER
 from tilewright.planning import preferences
 from tilewright.planning.preferences import Preferences
 from tilewright.problem.activations import Activation
@@ -41,13 +41,9 @@ def _constant(option: Any) -> Any:
     return guard_scalar(option) if isinstance(option, int | float | torch.SymInt | torch.SymFloat) else option
 
 
-def _spelled(value: Any) -> Any:
-    return value.item() if hasattr(value, "item") else checks.dtype_name(value)
-
-
 @torch.compiler.assume_constant_result
 def _as_text(names: tuple[str, ...], values: list[Any]) -> str:
-    return json.dumps(dict(zip(names, values, strict=True)), default=_spelled)
+    return options_text.as_text(dict(zip(names, values, strict=True)))
 
 
 def as_text(names: Sequence[str], values: Iterable[Any]) -> str:
@@ -66,19 +62,11 @@ def run(op_call: OpCall, tensors: Tensors) -> Any:
     return getattr(torch.ops.tilewright, op_call.operation.name)(*arguments(op_call, tensors))
 
 
-def _option(value: Any) -> Any:
-    return Activation(hashable(value["steps"]), value["result"]) if isinstance(value, dict) else hashable(value)
-
-
-@lru_cache(maxsize=1024)
-def from_text(text: str) -> dict[str, Any]:
-    return DEFAULTS | {name: _option(value) for name, value in json.loads(text).items()}
-
-
 def read(operation: Operation, arguments: Tensors) -> tuple[OpCall, Tensors]:
     # PyTorch leaves out the last arguments if they are at their defaults.
     tensors, (alpha, beta, size, text, *rest) = arguments[:5], arguments[5:]
-    options: dict[str, Any] = from_text(text) | {"size": tuple(size)}
+    # AOTInductor passes an empty list as None.
+    options: dict[str, Any] = options_text.from_text(text) | {"size": tuple(size or ())}
     further = {name: each for name, each in zip(FURTHER, rest, strict=False) if each is not None}
     return OpCall(operation, options, options["activation"], alpha, beta, options["precision"], further), tensors
 

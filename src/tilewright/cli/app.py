@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import io
+import os
 import sys
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
@@ -14,6 +16,8 @@ import typer
 
 import tilewright
 from tilewright.cli import problems
+from tilewright.runtime.bundle import STRICT_VARIABLE, VARIABLE
+from tilewright.targets import Chip, named_chip
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -41,11 +45,27 @@ Problems = Annotated[list[str], typer.Argument(metavar="PROBLEM...", help=_PROBL
 DtypeFlag = Annotated[Dtype | None, typer.Option(help="Give every problem this type.")]
 LayoutFlag = Annotated[Layout | None, typer.Option(help="Give every convolution this layout.")]
 KernelFlag = Annotated[str | None, typer.Option(help="Force this kernel of ours.")]
+TargetFlag = Annotated[str, typer.Option(help=_TARGETS)]
+SmsFlag = Annotated[
+    int | None, typer.Option(min=1, max=4096, help="The card's multiprocessors, if not the target's usual count.")
+]
+FolderFlag = Annotated[Path, typer.Option("--output", "-o", help="A new or empty folder.")]
 CsvFlag = Annotated[Path | None, typer.Option(help="Also write a row for each problem to this new file.")]
 
 
-def _read(arguments: list[str], dtype: Dtype | None, layout: Layout | None) -> list[problems.Case]:
-    return problems.read(arguments, partial(problems.type_and_layout, str(dtype or ""), str(layout or "")))
+def _flags(dtype: Dtype | None, layout: Layout | None) -> problems.Flags:
+    return partial(problems.type_and_layout, str(dtype or ""), str(layout or ""))
+
+
+def _chip(target: str, sms: int | None) -> Chip:
+    return replace(typical := named_chip(target), sms=sms or typical.sms)
+
+
+def _leave_any_bundle() -> None:
+    """For the commands that compile and tune for themselves, as do the processes that they start."""
+    for variable in (VARIABLE, STRICT_VARIABLE):
+        os.environ.pop(variable, None)
+    tilewright.use_bundle(None)
 
 
 def _forcing(kernel: str | None) -> AbstractContextManager[None]:
@@ -80,6 +100,7 @@ def demo(
     """Run filter layers over a photo, on the GPU or else in the emulator, and check them against float64."""
     from tilewright.cli.demo.command import run_demo
 
+    _leave_any_bundle()
     run_demo(image, output)
 
 
@@ -108,7 +129,7 @@ def explain(
     from tilewright.cli.explain.command import run_explain
 
     with _forcing(kernel):
-        run_explain(_read(arguments, dtype, layout), target, source, csv, draw)
+        run_explain(problems.read_planned(arguments, _flags(dtype, layout)), target, source, csv, draw)
 
 
 @app.command()
@@ -116,7 +137,8 @@ def tune(arguments: Problems, dtype: DtypeFlag = None, layout: LayoutFlag = None
     """Time each problem's best candidates, and store the winners. Needs an NVIDIA GPU and PyTorch."""
     from tilewright.cli.tune import run_tune
 
-    run_tune(_read(arguments, dtype, layout))
+    _leave_any_bundle()
+    run_tune(problems.read_planned(arguments, _flags(dtype, layout)))
 
 
 @app.command()
@@ -155,6 +177,7 @@ def bench(
     from tilewright.cli.bench.command import run_bench
     from tilewright.cli.bench.results import Method
 
+    _leave_any_bundle()
     accumulate = "fp16" if fp16_sums else "fp32"
     options = kernel, tune, eager, quick, residual, activation, accumulate, training, models, winograd
     with _forcing(kernel):
@@ -162,19 +185,37 @@ def bench(
 
 
 @app.command()
+def bundle(
+    arguments: Problems,
+    target: TargetFlag,
+    output: FolderFlag,
+    sms: SmsFlag = None,
+    dtype: DtypeFlag = None,
+    layout: LayoutFlag = None,
+) -> None:
+    """Compile all that these problems need, and add their stored winners, for TILEWRIGHT_BUNDLE. Needs no GPU."""
+    from tilewright.cli.bundle import run_bundle
+
+    _leave_any_bundle()
+    run_bundle(problems.read_all(arguments, _flags(dtype, layout)), _chip(target, sms), output)
+
+
+@app.command()
 def compile(
     arguments: Problems,
-    target: Annotated[str, typer.Option(help=_TARGETS)],
-    output: Annotated[Path, typer.Option("--output", "-o", help="A new or empty folder.")],
+    target: TargetFlag,
+    output: FolderFlag,
+    sms: SmsFlag = None,
     dtype: DtypeFlag = None,
     layout: LayoutFlag = None,
     kernel: KernelFlag = None,
+    prefix: Annotated[str, typer.Option(help="What the names in the C file start with.")] = "tw",
 ) -> None:
-    """Write a problem's kernels as source and binaries, with a JSON file that says how to launch them. Needs no GPU."""
-    from tilewright.cli.export import run_compile
+    """Write kernels as source and binaries, with how to launch them: in JSON, and for NVIDIA in C. Needs no GPU."""
+    from tilewright.cli.compile.command import run_compile
 
     with _forcing(kernel):
-        run_compile(_read(arguments, dtype, layout), target, output)
+        run_compile(problems.read(arguments, _flags(dtype, layout)), _chip(target, sms), output, prefix)
 
 
 def main() -> None:

@@ -6,6 +6,7 @@ import importlib.metadata
 import importlib.util
 import platform
 import shutil
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -16,7 +17,7 @@ import tilewright
 from tilewright.cli import outputs
 from tilewright.cli.gpus import library_sees_gpu
 from tilewright.planning import autotune
-from tilewright.runtime import cache, dlpack
+from tilewright.runtime import binaries, bundle, cache, dlpack
 from tilewright.runtime.engines import CudaEngine, gpu, why_no_kernels
 from tilewright.runtime.rotation import Rotation
 from tilewright.targets import clang
@@ -91,7 +92,7 @@ def _timing(card: CudaEngine, upload: Callable[[np.ndarray], object]) -> str:
     return f"Tuning can time kernels: a product of 256x256 matrices takes {timed.time_us:.1f} us"
 
 
-def _gpu() -> str:
+def _gpu(has_bundle: bool) -> str:
     upload: Callable[[np.ndarray], object]
     if library_sees_gpu("torch"):
         upload = partial(importlib.import_module("torch").as_tensor, device="cuda")
@@ -105,6 +106,8 @@ def _gpu() -> str:
     else:
         raise Absent("no GPU was found. The kernels, bench and tune need one, with its driver and tilewright[torch]")
     if reason := why_no_kernels(0):
+        if has_bundle:
+            raise Absent(f"{reason}. Only the bundle's kernels can run")
         raise RuntimeError(f"{reason}. Until then, enable() and the backend leave every call with PyTorch")
     _check_product(upload)
     card = gpu(0)
@@ -123,22 +126,42 @@ def _pytorch() -> str:
     return "enable() and the torch.compile backend are there"
 
 
-def _cache() -> str:
+def _cache(has_bundle: bool) -> str:
     if reason := cache.why_unwritable():
+        if has_bundle:
+            raise Absent(f"{reason}. What the bundle holds needs no cache")
         raise RuntimeError(f"{reason}. Until then, every process compiles and tunes anew")
-    binaries, winners = (len(list(cache.folder().glob(pattern))) for pattern in ("binaries/*.bin", "tuning/*/*.json"))
-    return f"{cache.folder()} holds {binaries} binaries and {winners} tuning results"
+    sizes, winners = [each.st_size for each in cache.listing(binaries.FILES).values()], cache.listing("tuning/*/*.json")
+    size = f"{sum(sizes) / 2**20:.1f} of at most {binaries.limit_bytes() >> 20} MiB"
+    return f"{cache.folder()} holds {len(sizes)} binaries in {size}, and {len(winners)} tuning results"
 
 
-CHECKS: dict[str, Callable[[], str]] = {
-    "host arrays": _host,
-    "GPU": _gpu,
-    "PyTorch models": _pytorch,
-    "compiling for NVIDIA": _nvrtc,
-    "compiling for AMD": partial(_clang, "amd", "gfx942"),
-    "compiling for Vortex": partial(_clang, "vortex", "vortex8"),
-    "cache": _cache,
-}
+def _bundle(found: bundle.Bundle | None) -> str:
+    if not found:
+        raise Absent(f"{bundle.VARIABLE} names none. With one, a process compiles nothing: see tilewright bundle")
+    card = gpu(0) if library_sees_gpu("torch") or library_sees_gpu("cupy") else None
+    reason = found.why_unusable(card.chip, card.newest_cuda) if card else found.why_unusable()
+    if reason or not (index := found.index):
+        raise RuntimeError(f"{found.folder} is passed over: {reason}")
+    if damaged := [name for name in index.checksums if found.whole(name) is None]:
+        raise RuntimeError(f"{found.folder} has files that are damaged or cannot be read, such as {damaged[0]}")
+    counts = Counter(name.partition("/")[0] for name in index.checksums)
+    contents = f"{counts['binaries']} binaries and {counts['tuning']} tuning results"
+    made_for = f"{index.target} with {index.multiprocessors} multiprocessors"
+    return f"{found.folder} holds {contents}, for {made_for}" + (", and is strict" if found.is_strict else "")
+
+
+def _checks(found: bundle.Bundle | None) -> dict[str, Callable[[], str]]:
+    return {
+        "host arrays": _host,
+        "GPU": partial(_gpu, bool(found)),
+        "PyTorch models": _pytorch,
+        "compiling for NVIDIA": _nvrtc,
+        "compiling for AMD": partial(_clang, "amd", "gfx942"),
+        "compiling for Vortex": partial(_clang, "vortex", "vortex8"),
+        "cache": partial(_cache, bool(found)),
+        "bundle": partial(_bundle, found),
+    }
 
 
 def _outcome(check: Callable[[], str]) -> tuple[str, str]:
@@ -152,7 +175,10 @@ def _outcome(check: Callable[[], str]) -> tuple[str, str]:
 
 
 def run_doctor() -> None:
-    outcomes = {name: _outcome(check) for name, check in CHECKS.items()}
+    checks = _checks(bundle.current)
+    # The other checks make calls that no bundle has.
+    tilewright.use_bundle(None)
+    outcomes = {name: _outcome(check) for name, check in checks.items()}
     outputs.print_facts([("versions", _versions()), *((name, ": ".join(each)) for name, each in outcomes.items())])
     if broken := [name for name, (state, _) in outcomes.items() if state == "BROKEN"]:
         raise RuntimeError(f"these are broken: {', '.join(broken)}")

@@ -11,9 +11,12 @@ from tilewright.cli import outputs
 from tilewright.cli.gpus import require_nvidia_gpu
 from tilewright.cli.problems import Case
 from tilewright.kernels.core.plan import Plan
+from tilewright.ops.execute import call
 from tilewright.planning import store
 from tilewright.runtime import cache
 from tilewright.runtime.engines import gpu
+
+DEVICE = "cuda"
 
 
 def _tuned(case: Case) -> tuple[list[Plan], bool]:
@@ -26,8 +29,11 @@ def _tuned(case: Case) -> tuple[list[Plan], bool]:
     stored = winners()
     if all(plan.measured_us is not None for plan in stored):
         return stored, True
+    scales = {case.operation.names[1]: calls.weight_scale(case)}
+    arrays = {name: calls.random_like(each, DEVICE, scales.get(name, 1)) for name, each in case.arrays.items()}
+    structure, numbers, operands, precision = case.request(arrays)
     with tilewright.tuning():
-        calls.ours(case)(*calls.random_operands(case, "cuda"))
+        call.execute(structure, numbers, operands, precision or "ieee")
     return winners(), False
 
 

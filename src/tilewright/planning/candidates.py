@@ -79,9 +79,14 @@ def _for_chip(problem: AnyProblem, chip: Chip) -> AnyProblem:
     return problem if chip.vendor == "nvidia" else rewrites.at_full_precision(problem)
 
 
+def as_planned(problem: AnyProblem, chip: Chip) -> AnyProblem:
+    """The form in which plans and the store have a problem."""
+    return rewrites.simplified(_for_chip(problem, chip))
+
+
 def candidates(problem: AnyProblem, chip: Chip, forced: Forced | None = None, uses_store: bool = True) -> list[Plan]:
     """The stored winner, if there is one, and then the rest in the cost model's order."""
-    problem = rewrites.simplified(_for_chip(problem, chip))
+    problem = as_planned(problem, chip)
     allowed = _forced_plans(forced, problem, chip) if forced else []
     plans = correction.with_predictions(allowed, chip) if allowed else list(_every_plan(problem, chip))
     if uses_store and (winner := store.load(problem, chip)) and (algorithm := ALGORITHMS.get(winner.kernel)):
@@ -101,7 +106,7 @@ def runs_whole(whole: Problem, phases: Sequence[AnyProblem], chip: Chip, forced:
     With groups it does if any kernel can take it so, and without them if that is predicted to be quicker. Neither
     passes over the kernel that a user has asked for.
     """
-    as_one, *phases = (rewrites.simplified(_for_chip(each, chip)) for each in (whole, *phases))
+    as_one, *phases = (as_planned(each, chip) for each in (whole, *phases))
     if forced:
         optional = replace(forced, is_required=False)
         if _forced_plans(optional, as_one, chip):

@@ -25,13 +25,24 @@ def _packed_offsets(kernel: Kernel) -> Iterator[int]:
         end = round_up(end, alignment) + size
 
 
+def place_of(argument: Any, plan: Plan) -> tuple[str, int]:
+    """The array that a pointer or a tensor map is for, and its offset in bytes. A plan's operand may be a slice."""
+    tensor = next(each for each in (*plan.problem.operands, *plan.workspace) if each.name == argument.operand)
+    return tensor.name, tensor.offset * tensor.itemsize + argument.offset_bytes
+
+
+def workspace_bytes(plans: Sequence[Plan]) -> dict[str, int]:
+    """The plans run in turn, so they share scratch of one name."""
+    scratch = sorted((each.bytes, each.name) for plan in plans for each in plan.workspace)
+    return {name: size_bytes for size_bytes, name in scratch}
+
+
 def _argument(argument: Any, plan: Plan, numbers: Mapping[str, float]) -> dict[str, Any]:
     if not hasattr(argument, "operand"):
         return {"value": int(argument)}
     if argument.operand in numbers:
         return {"value": numbers[argument.operand]}
-    tensor = next(each for each in (*plan.problem.operands, *plan.workspace) if each.name == argument.operand)
-    place = {"array": tensor.name, "array_offset_bytes": tensor.offset * tensor.itemsize + argument.offset_bytes}
+    place = dict(zip(("array", "array_offset_bytes"), place_of(argument, plan), strict=True))
     if isinstance(argument, Pointer):
         return place
     placing = "operand", "offset_bytes", "address"
@@ -55,13 +66,12 @@ def _arguments(launch: Launch, plan: Plan, numbers: Mapping[str, float]) -> list
 
 def manifest(plans: Sequence[Plan], arrays: Sequence[Tensor], numbers: Mapping[str, float]) -> dict[str, Any]:
     """`numbers` has the values of the operands that are passed by value."""
-    scratch = sorted((each.bytes, each.name) for plan in plans for each in plan.workspace)
     return {
         "version": VERSION,
         "target": plans[0].chip.target,
         "multiprocessors": plans[0].chip.sms,
         "arrays": {each.name: {"dtype": each.dtype, "shape": each.shape, "strides": each.strides} for each in arrays},
-        "workspace_bytes": {name: size_bytes for size_bytes, name in scratch},
+        "workspace_bytes": workspace_bytes(plans),
         "launches": [
             {
                 "kernel": launch.kernel.name,

@@ -1,7 +1,8 @@
-"""`tuning`, `force` and `prefer`. They hold for the whole process, since work may run on other threads."""
+"""`tuning`, `force`, `prefer` and `use_bundle`. They hold for the whole process, whose work may be on any thread."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -10,8 +11,9 @@ from typing import Any
 
 from tilewright.kernels import ALGORITHMS, Algorithm
 from tilewright.problem import AnyProblem
-from tilewright.runtime import cache
+from tilewright.runtime import bundle, cache
 from tilewright.runtime.blocks import OpenBlocks
+from tilewright.runtime.engines import why_no_kernels
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Preferences:
     @cached_property
     def deterministic(self) -> Preferences:
         """Timings differ from run to run, so under these neither tuning nor a stored winner chooses the plan."""
-        return _interned(False, self.forced, False, None)
+        return _interned(False, self.forced, False, bundle.current)
 
     def forced_for(self, problem: AnyProblem) -> Forced | None:
         """Where there is nothing to multiply, there is no kernel to choose."""
@@ -55,7 +57,9 @@ def _interned(tuning: bool, forced: Forced | None, uses_store: bool, store_state
 
 def _preferences(tuning: bool, forced: Forced | None) -> Preferences:
     """The same object for the same settings, so that plans outlast a block. Untuned ones last until a winner is new."""
-    return _interned(tuning, forced, True, (cache.folder(), None if tuning else _new_winners))
+    # Tuning would compile what a strict bundle lacks.
+    tuning = tuning and not bundle.is_strict()
+    return _interned(tuning, forced, True, (cache.folder(), bundle.current, None if tuning else _new_winners))
 
 
 def _publish(blocks: list[Forced | None]) -> None:
@@ -106,3 +110,16 @@ def force(kernel: str | Algorithm, **config: Any) -> AbstractContextManager[None
 def prefer(kernel: str | Algorithm, **config: Any) -> AbstractContextManager[None]:
     """As `force`, but a call that the kernel cannot run with these values is planned as usual."""
     return _block(Forced(_algorithm(kernel), config, is_required=False))
+
+
+def use_bundle(folder: str | os.PathLike[str] | None, *, strict: bool = False) -> None:
+    """From now on, kernels and winners come first from this folder, which `tilewright bundle` has made. None ends that.
+
+    With `strict`, a call that needs any other kernel raises RuntimeError, and nothing is compiled or tuned.
+    """
+    found = None if folder is None else bundle.Bundle(folder, strict)
+    if found and (reason := found.why_unusable()):
+        found.complain(f"is passed over: {reason}")
+    bundle.current = found
+    why_no_kernels.cache_clear()
+    _blocks.publish()

@@ -8,13 +8,15 @@ from __future__ import annotations
 import json
 import math
 import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict, astuple, dataclass
 from pathlib import Path
 from typing import Any
 
 from tilewright.planning import preferences
 from tilewright.problem import AnyProblem, WeightGradient, as_gemm
-from tilewright.runtime import cache
+from tilewright.runtime import bundle, cache
 from tilewright.targets import Chip
 
 VERSION = 1
@@ -77,8 +79,16 @@ def _file_name(kind: str, subject: dict[str, Any]) -> str:
     return f"{kind}/v{VERSION}/{cache.digest(json.dumps(subject, sort_keys=True))}.json"
 
 
+def _contents(name: str) -> bytes:
+    """A bundle comes first. A strict one has no kernels for the winners in the cache."""
+    bundled = bundle.current and bundle.current.read(name)
+    if bundled or bundle.is_strict():
+        return bundled or b""
+    return _unwritten.get(cache.folder() / name) or cache.read(name) or b""
+
+
 def _read(name: str) -> Any:
-    return json.loads(_unwritten.get(cache.folder() / name) or cache.read(name) or b"")
+    return json.loads(_contents(name))
 
 
 def _waiting() -> list[Path]:
@@ -136,6 +146,34 @@ def load_config(kernel: dict[str, Any], chip: Chip) -> int | None:
 def save_config(kernel: dict[str, Any], chip: Chip, winner: int, measured_us: list[float]) -> None:
     subject = kernel | _named(chip)
     _write(_file_name("kernels", subject), {"kernel": subject, "winner": winner, "measured_us": measured_us})
+
+
+def _subjects(kind: str, field: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The name of each whole file of a kind in the cache, with what it holds for."""
+    for path in sorted(cache.listing(f"{kind}/v{VERSION}/*.json")):
+        with suppress(*_DAMAGE):
+            subject = _read(name := path.relative_to(cache.folder()).as_posix())[field]
+            if _file_name(kind, subject) == name:
+                yield name, subject
+
+
+def chips() -> list[tuple[str, int]]:
+    """The name and the count of SMs of each chip that has tuning results."""
+    texts = {subject["chip"] for _, subject in (*_subjects("tuning", "problem"), *_subjects("layers", "layer"))}
+    return [(name, int(sms)) for name, _, sms in (text.removesuffix(" SMs").rpartition(", ") for text in sorted(texts))]
+
+
+def winner_file(problem: AnyProblem, chip: Chip) -> tuple[str, bytes]:
+    return (name := _file_name("tuning", _subject(problem, chip))), _contents(name)
+
+
+def layer_files(chips: Sequence[Chip], is_wanted: Callable[[dict[str, Any]], bool]) -> dict[str, bytes]:
+    names = {_named(chip)["chip"] for chip in chips}
+    return {
+        name: _contents(name)
+        for name, layer in _subjects("layers", "layer")
+        if layer["chip"] in names and is_wanted(layer)
+    }
 
 
 def has_unwritten() -> bool:

@@ -189,6 +189,21 @@ def traced_derivative(function: Callable[[Any, Any], Any]) -> Activation:
     return traced(lambda x: function(x, x._record("gradient")))
 
 
+def from_steps(steps: tuple[Step, ...], result: int) -> Activation:
+    """From a file. Its steps become code, so each must be one that tracing could have made."""
+    functions = *_EXACT, *COMPARISONS, *LOGIC, *_MATHS, *REDUCTIONS, "divide", "where", "gradient"
+    for count, (name, *arguments) in enumerate(steps, 1):
+        if name == "constant":
+            is_valid = [*map(type, arguments)] in ([float], [int])
+        elif name == "term":
+            is_valid = len(arguments) == 1 and arguments[0] in TERMS
+        else:
+            is_valid = name in functions and all(type(each) is int and 0 <= each < count for each in arguments)
+        if not is_valid:
+            raise ValueError(f"an activation cannot have the step {(name, *arguments)!r}")
+    return Activation(steps, result)
+
+
 def _leaky_relu(x: Any, slope: float = 0.01) -> Any:
     return np.where(x > 0, x, slope * x)
 

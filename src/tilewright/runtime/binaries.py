@@ -1,4 +1,4 @@
-"""Compiled kernels, kept on disk under a key that covers the source, the compiler and its options."""
+"""Compiled kernels, kept on disk under a key that covers the source, the compiler and its options, up to a limit."""
 
 from __future__ import annotations
 
@@ -12,8 +12,20 @@ from tilewright.targets.toolchains import toolchain
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
+DEFAULT_LIMIT_MIB = 256
+
+# Only files of our own naming are ever removed.
+FILES = f"binaries/{'[0-9a-f]' * 32}.bin"
+
 _background = ThreadPoolExecutor(os.cpu_count())
 _begun: dict[tuple[str, str], Future[bytes]] = {}
+
+
+def limit_bytes() -> int:
+    text = os.environ.get("TILEWRIGHT_CACHE_MIB") or str(DEFAULT_LIMIT_MIB)
+    if not text.isdecimal():
+        raise ValueError(f"TILEWRIGHT_CACHE_MIB must be a whole number of MiB, not {text!r}")
+    return int(text) << 20
 
 
 def _checksum(name: str, code: bytes) -> bytes:
@@ -25,9 +37,12 @@ def binary(source: str, target: str) -> bytes:
     # A file is a checksum and then the code, so that a damaged or misplaced one is compiled again, and never loaded.
     stored = cache.read(name) or b""
     checksum, code = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
-    if _checksum(name, code) != checksum:
-        code = toolchain(target).compile(source, target).code
-        cache.write(name, _checksum(name, code) + code)
+    if _checksum(name, code) == checksum:
+        cache.mark_used(name)
+        return code
+    most_bytes, code = limit_bytes(), toolchain(target).compile(source, target).code
+    if cache.write(name, _checksum(name, code) + code):
+        cache.evict(FILES, most_bytes)
     return code
 
 

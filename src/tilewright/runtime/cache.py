@@ -7,7 +7,7 @@ import os
 import tempfile
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -66,6 +66,30 @@ def write(name: str, contents: bytes) -> bool:
         warnings.warn(_complaint(error), stacklevel=1)
         return False
     return True
+
+
+def mark_used(name: str) -> None:
+    """A file's time of change is that of its last use, since many disks keep no time of access."""
+    with suppress(OSError):
+        os.utime(folder() / name)
+
+
+def listing(pattern: str) -> dict[Path, os.stat_result]:
+    """The files that match, but for any that another process removes meanwhile."""
+    found = {}
+    for path in folder().glob(pattern):
+        with suppress(FileNotFoundError):
+            found[path] = path.stat()
+    return found
+
+
+def evict(pattern: str, most_bytes: int) -> None:
+    """Removes the least recently used of the files that match, until the rest fit."""
+    total_bytes = 0
+    for path, facts in sorted(listing(pattern).items(), key=lambda each: -each[1].st_mtime_ns):
+        if (total_bytes := total_bytes + facts.st_size) > most_bytes:
+            with suppress(OSError):
+                path.unlink()
 
 
 def why_unwritable() -> str | None:

@@ -13,8 +13,10 @@ from typing import Any, Protocol
 from tilewright.emulator import Buffer
 from tilewright.lang import Kernel, Launch, grid, trace
 from tilewright.problem import Tensor
-from tilewright.runtime import emulation
+from tilewright.runtime import bundle, emulation
 from tilewright.runtime.binaries import begin, binaries
+from tilewright.runtime.bundle import Bundle
+from tilewright.runtime.prebuilt import PrebuiltKernel, binary_of
 from tilewright.targets import Chip, named_chip
 from tilewright.targets.amd import driver as hip
 from tilewright.targets.toolchains import source_of
@@ -60,27 +62,60 @@ class Emulator:
 class GpuEngine:
     """`device` is a vendor's driver, which loads binaries and launches them."""
 
+    # The major version of NVIDIA's driver.
+    newest_cuda: int | None = None
+
     def __init__(self, device: Any, chip: Chip) -> None:
         self.device, self.chip = device, chip
+        # By their binaries' names.
         self._functions: dict[str, Any] = {}
 
+    @property
+    def bundle(self) -> Bundle | None:
+        """The process's, if it is for this chip."""
+        if (found := bundle.current) and (reason := found.why_unusable(self.chip, self.newest_cuda)):
+            found.complain(f"is passed over: {reason}")
+            return None
+        return found
+
+    def _binary(self, kernel: Kernel) -> str:
+        return binary_of(kernel, self.chip.target)
+
+    def check_bundle(self, kernels: Iterable[Kernel], caller: object = "a call") -> None:
+        """Complains if there is a bundle, and it lacks one of these."""
+        for kernel in kernels:
+            if self.bundle and self._binary(kernel) not in self.bundle.checksums:
+                self.bundle.complain(f"lacks {kernel.name}, for {caller}")
+
     def _new(self, kernels: Iterable[Kernel]) -> dict[str, Kernel]:
-        sources = ((source_of(kernel, self.chip.target), kernel) for kernel in kernels)
-        return {source: kernel for source, kernel in sources if source not in self._functions}
+        return {name: kernel for kernel in kernels if (name := self._binary(kernel)) not in self._functions}
 
     def begin_compiling(self, kernels: Iterable[Kernel]) -> None:
-        for source in self._new(kernels):
-            begin(source, self.chip.target)
+        for name, kernel in self._new(kernels).items():
+            if not (self.bundle and (self.bundle.is_strict or name in self.bundle.checksums)):
+                begin(source_of(kernel, self.chip.target), self.chip.target)
+
+    def _bundled(self, name: str, kernel: Kernel) -> bytes | None:
+        if isinstance(kernel, PrebuiltKernel):
+            return kernel.code
+        return self.bundle.read(name) if self.bundle else None
+
+    def _compiled(self, sources: Iterable[str]) -> dict[str, bytes]:
+        return binaries(sources, self.chip.target)
 
     def load(self, kernels: Iterable[Kernel]) -> None:
-        """Compiles those that are new, in parallel."""
+        """Those that are new come from the bundle, or else from the cache or the compiler, in parallel."""
+        self.check_bundle(kernels := [*kernels])
         new = self._new(kernels)
-        for source, code in binaries(new, self.chip.target).items():
-            self._functions[source] = self.device.load(new[source], code)
+        bundled = {name: self._bundled(name, kernel) for name, kernel in new.items()}
+        sources = {name: source_of(new[name], self.chip.target) for name, code in bundled.items() if not code}
+        compiled = self._compiled(sources.values()) if sources else {}
+        for name, kernel in new.items():
+            self._functions[name] = self.device.load(kernel, bundled[name] or compiled[sources[name]])
 
     def starter(self, launches: Sequence[Launch], inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Start:
         self.load(launch.kernel for launch in launches)
-        loaded = [(self._functions[source_of(launch.kernel, self.chip.target)], launch) for launch in launches]
+        loaded = [(self._functions[self._binary(launch.kernel)], launch) for launch in launches]
         return self.device.launcher(loaded, [tensor.name for tensor in (*inputs, *outputs)])
 
 
@@ -92,6 +127,11 @@ class CudaEngine(GpuEngine):
 
         self.stopwatch, device = stopwatch, driver.Device(index)
         super().__init__(device, device.chip)
+        self.newest_cuda = device.newest_cuda
+
+    def _compiled(self, sources: Iterable[str]) -> dict[str, bytes]:
+        self.device.check_compiler()
+        return super()._compiled(sources)
 
 
 def _amd_card(torch: Any, index: int) -> GpuEngine:
@@ -119,11 +159,17 @@ def _trial_kernel() -> None:
     grid(lambda _: 1, threads=64)
 
 
+def trial_kernel() -> Kernel:
+    return trace(_trial_kernel)
+
+
 @cache
 def why_no_kernels(index: int) -> str | None:
     """None if a kernel can be compiled for this GPU and loaded. Trying one finds every cause, known to us or not."""
     try:
-        gpu(index).load([trace(_trial_kernel)])
+        gpu(index).load([trial_kernel()])
+    except bundle.Miss:
+        raise
     except (RuntimeError, ImportError, OSError) as error:
         return " ".join(str(error).split())
     return None

@@ -1,3 +1,4 @@
 """Importing this registers `torch.ops.tilewright`, which loading an exported program needs."""
 
-import tilewright.autograd.norms  # noqa: F401
+import tilewright.autograd.norms
+import tilewright.torch.attention  # noqa: F401

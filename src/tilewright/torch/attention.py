@@ -16,6 +16,7 @@ from tilewright.api.matmul import matmul
 from tilewright.autograd import operators
 from tilewright.custom.jit import jit
 from tilewright.kernels.passes import softmax
+from tilewright.ops.execute import call, saved_calls
 from tilewright.problem import VECTOR_BYTES, ceil_div, round_up
 from tilewright.runtime import emulation
 from tilewright.runtime.engines import engine_for
@@ -30,7 +31,7 @@ CHUNK_BYTES, LEAST_CHUNK_QUERIES = 48 << 20, 512
 # Fewer pairs of a query and a key are quicker in PyTorch's one launch.
 LEAST_PAIRS = 2048 * 2048
 
-_softmax = jit(softmax.softmax)
+_softmax_kernel = jit(softmax.softmax)
 
 operators.library.define("attention(Tensor query, Tensor key, Tensor value, float? scale, bool heads_inside) -> Tensor")
 ATTENTION = torch.ops.tilewright.attention.default
@@ -42,6 +43,14 @@ def _result(query: Any, key: Any, value: Any, scale: float | None, heads_inside:
     if heads_inside:
         return query.new_empty(samples, tokens, heads, value.shape[-1]).transpose(1, 2)
     return query.new_empty(samples, heads, tokens, value.shape[-1])
+
+
+def _softmax(scores: Any, shares: Any) -> None:
+    """An exported program may also run on the host."""
+    if scores.is_cuda or emulation.chip:
+        _softmax_kernel(scores, shares)
+    else:
+        shares.copy_(torch._safe_softmax(scores, -1) * softmax.SCALE)
 
 
 def _attention(query: Any, key: Any, value: Any, scale: float | None, heads_inside: bool) -> Any:
@@ -56,6 +65,8 @@ def _attention(query: Any, key: Any, value: Any, scale: float | None, heads_insi
     all_scores, all_shares = (
         query.new_empty(rows, pitch, dtype=each)[:, :keys] for each in (torch.float32, query.dtype)
     )
+    arrays = call.described_arrays(names := ("scores", "shares"), call.plain_arrays(names, [all_scores, all_shares])[1])
+    saved_calls.enter(saved_calls.SavedCall("softmax", tuple(arrays.values())))
     for head in itertools.product(range(samples), range(heads)):
         key_columns, values = key[head].T, value[head]
         for chunk, out in zip(query[head].split(rows), result[head].split(rows), strict=True):

@@ -76,6 +76,15 @@ def _compile_piece(module: Any, examples: Sequence[Any], **keywords: Any) -> Any
     return compile_fx_inner(module, examples, **keywords)
 
 
+def fold_user_calls(module: Any, always: bool) -> None:
+    """The passes over a graph of calls as the user wrote them."""
+    fold_padding(module.graph, always)
+    fold_resampling(module.graph, always)
+    replace_attention(module.graph)
+    replace_instance_norms(module.graph, always)
+    module.recompile()
+
+
 def compile_graph(
     module: Any, examples: Sequence[Any], mode: str | None = None, options: dict[str, Any] | None = None
 ) -> Callable[..., Any]:
@@ -95,9 +104,5 @@ def compile_graph(
         ("post_grad_custom_pre_pass", partial(_rewrite, *modes)),
     ):
         settings[hook] = _Pass(setting(hook), function, gpus, *modes)
-    fold_padding(module.graph, always)
-    fold_resampling(module.graph, always)
-    replace_attention(module.graph)
-    replace_instance_norms(module.graph, always)
-    module.recompile()
+    fold_user_calls(module, always)
     return compile_fx(module, examples, _compile_piece, settings, decompositions(always))

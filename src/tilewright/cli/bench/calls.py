@@ -14,7 +14,7 @@ from tilewright.autograd.activation import activate
 from tilewright.cli.problems import Case
 from tilewright.ops.operation import OpKind
 from tilewright.ops.request import DEFAULTS
-from tilewright.problem import Tensor
+from tilewright.problem import VECTOR_BYTES, Tensor
 from tilewright.problem.activations import CHANNEL_NORMS
 
 # A call takes the operands in the order of `Case.operands`.
@@ -26,9 +26,11 @@ EIGHT_BIT_DEVIATION = 32
 
 
 def random_like(tensor: Tensor, device: str, scale: float = 1.0) -> Any:
-    values = torch.randn(len(tensor.span_bytes) // tensor.itemsize, device=device)
+    """It is no better aligned than the description is, since a winner holds for one alignment."""
+    offset = tensor.alignment_bytes % VECTOR_BYTES // tensor.itemsize
+    values = torch.randn(offset + len(tensor.span_bytes) // tensor.itemsize, device=device)
     values = values.mul_(EIGHT_BIT_DEVIATION).clamp_(-127, 127) if tensor.itemsize == 1 else values.mul_(scale)
-    return values.to(getattr(torch, tensor.dtype)).as_strided(tensor.shape, tensor.strides)
+    return values.to(getattr(torch, tensor.dtype)).as_strided(tensor.shape, tensor.strides, offset)
 
 
 def weight_scale(case: Case) -> float:

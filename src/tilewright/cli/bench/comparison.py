@@ -45,7 +45,7 @@ class Comparison:
         if self._is_8_bit:
             x, w = (each.half() / EIGHT_BIT_DEVIATION for each in (x, w))
             alpha = calls.weight_scale(self._case)
-        return x, w if alpha == 1 else w * alpha, *(each.to(x.dtype) for each in rest)
+        return x, w.to(x.dtype) if alpha == 1 else w.to(x.dtype) * alpha, *(each.to(x.dtype) for each in rest)
 
     def peers(self) -> list[Call]:
         """The fastest of them counts."""

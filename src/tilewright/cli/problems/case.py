@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -17,7 +18,7 @@ from tilewright.ops.describe.window import OPTIONS, resolve
 from tilewright.ops.execute import call
 from tilewright.ops.op_call import OpCall
 from tilewright.ops.operation import Described, Operation, OpKind
-from tilewright.ops.request import DEFAULTS
+from tilewright.ops.request import DEFAULTS, Request
 from tilewright.planning import preferences
 from tilewright.planning.candidates import candidates
 from tilewright.problem import AnyProblem, Ints, Problem, Tensor, channels_last, row_major, sum_dtype
@@ -34,9 +35,9 @@ _ORDERS["column-major"] = lambda rank: (0, 1)
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """A call with descriptions for its arrays. `arrays` has the two operands, and then any bias, residual and out.
+    """A call with descriptions for its arrays. `arrays` has the two operands, then any others, and then any `out`.
 
-    `text` is the problem's short form.
+    `text` is the problem's short form, or a saved call's description.
     """
 
     op_call: OpCall
@@ -52,11 +53,15 @@ class Case:
     def with_call(self, **changes: Any) -> Case:
         return replace(self, op_call=self.op_call._replace(**changes))
 
+    def request(self, arrays: Mapping[str, Any]) -> Request:
+        """On arrays with the names of its own."""
+        tensors = [arrays.get(name) for name in (*self.operation.names, "bias", "alpha", "residual")]
+        further = {name: arrays[name] for name in self.op_call.further}
+        return self.op_call._replace(further=further).request(tensors, arrays.get("out"))
+
     @cached_property
     def _described(self) -> Described:
-        (first, second, *_), given = self.arrays.values(), self.arrays.get
-        structure = self.op_call.request([first, second, given("bias"), None, given("residual")], given("out"))[0]
-        return call.describe_tensors(structure, self.arrays, self.op_call.precision)
+        return call.describe_tensors(self.request(self.arrays)[0], self.arrays, self.op_call.precision)
 
     @property
     def problem(self) -> Problem:
@@ -131,6 +136,11 @@ def _convolution(kind: OpName, found: dict[str, Any], dtype: str, most_taps: int
     return Case(OpCall(operation_for(kind.layer, kind.rank), options), arrays)
 
 
+def _with_weight_as(case: Case, dtype: str) -> Case:
+    name = case.operation.names[1]
+    return replace(case, arrays=case.arrays | {name: replace(case.arrays[name], dtype=dtype)})
+
+
 def _with_epilogue(bare: Case, found: dict[str, Any]) -> Case:
     options = bare.op_call.options | {"out_dtype": TYPES.get(found["out_dtype"]), "accumulate": found["accumulate"]}
     case = bare.with_call(options=options, activation=found["activation"], alpha=found["alpha"], beta=found["beta"])
@@ -159,7 +169,7 @@ def _gradient(layer: Case, kind: OpName, found: dict[str, Any]) -> Case:
     return case
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Control characters would steer the terminal. The two joiners are part of words and of emoji."""
     return "".join(each if each.isprintable() or each in "\u200c\u200d" else " " for each in text)
 
@@ -170,8 +180,9 @@ def case_of(given: Given) -> Case:
     dtype, text = TYPES[found["dtype"]], settings.short_form(kind, found)
     limits = _REPORTED_LIMITS if settings.REPORTED in given else _LIMITS
     case = _convolution(kind, found, dtype, *limits) if kind.rank else _product(found, dtype)
+    case = _with_weight_as(case, TYPES.get(found.get("weight_dtype") or "", dtype))
     case = _gradient(case, kind, found) if kind.gradient else _with_epilogue(case, found)
-    name, family = (_printable(given.get(key, "")) for key in settings.LABELS)
+    name, family = (printable(given.get(key, "")) for key in settings.LABELS)
     precision = found["precision"] if dtype == "float32" else None
     case = replace(case.with_call(precision=precision), text=text, name=name or text, family=family or "problems")
     _array("output", case.result.dtype, case.result.shape, "row-major")

@@ -78,6 +78,10 @@ def _columns(cells: list[str]) -> list[str]:
     return names
 
 
+def reported(given: Given) -> Given:
+    return given | {settings.REPORTED: "yes"}
+
+
 def _row(names: list[str], cells: list[str]) -> Given:
     needed = max(index for index, name in enumerate(names) if name in settings.NAMES) + 1
     if len(cells) < needed:
@@ -85,12 +89,12 @@ def _row(names: list[str], cells: list[str]) -> Given:
     row = {name: cell for name, cell in itertools.zip_longest(names, cells, fillvalue="") if cell}
     if "" in row:
         raise ValueError(f"{quoted(row[''])} is under no heading")
-    if not re.fullmatch(rf"{FILE_VERSION}([.,]0+)?", row.get("version", str(FILE_VERSION))):
-        raise ValueError(f"this release reads version {FILE_VERSION} of the format, not {quoted(row['version'])}")
+    if not re.fullmatch(rf"[1-{FILE_VERSION}]([.,]0+)?", row.get("version", "1")):
+        raise ValueError(f"this release reads the format up to version {FILE_VERSION}, not {quoted(row['version'])}")
     for name in row.keys() & {"alpha", "beta"}:
         row[name] = _DECIMAL_COMMA.sub(r"\1.\2", row[name])
     given = {name: cell for name, cell in row.items() if name not in _REMARKS}
-    return given | {settings.REPORTED: "yes"} if "version" in row else given
+    return reported(given) if "version" in row else given
 
 
 def _table(path: Path, text: str, header_index: int, delimiter: str) -> Iterator[Entry]:

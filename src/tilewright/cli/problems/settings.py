@@ -45,7 +45,8 @@ _CONVOLUTION = {
 _TRANSPOSED = {"output_padding": Setting(values.whole, "0", _axes("output_pad"))}
 _PADDED = {"padding_mode": Setting(values.one_of("zeros", "reflect", "replicate", "circular"), "zeros")}
 _TYPES = {"dtype": Setting(values.dtype, "fp16"), "precision": Setting(values.one_of("ieee", "tf32"), "ieee")}
-_EPILOGUE = {
+_FORWARD = {
+    "weight_dtype": Setting(values.dtype, ""),
     "out_dtype": Setting(values.dtype, ""),
     "accumulate": Setting(values.one_of("fp32", "fp16"), "fp32"),
     "alpha": Setting(values.number, "1"),
@@ -53,7 +54,7 @@ _EPILOGUE = {
     "beta": Setting(values.number, "0"),
     "activation": Setting(values.activation, ""),
 }
-_EVERY = _PRODUCT | _CONVOLUTION | _TRANSPOSED | _PADDED | _TYPES | _EPILOGUE
+_EVERY = _PRODUCT | _CONVOLUTION | _TRANSPOSED | _PADDED | _TYPES | _FORWARD
 _BY_AXIS = {axis: name for name, setting in _EVERY.items() for axis in setting.axes}
 
 ALIASES = {"operation": "op", "pad": "padding", "g": "groups", "batch": "n", "model": "family"}
@@ -61,12 +62,12 @@ LABELS = "name", "family"
 
 # Marks a row of a saved report. No table or line can spell it.
 REPORTED = "from a report"
-NAMES = {"op", *_EVERY, *_BY_AXIS, *LABELS}
+NAMES = {"op", "arrays", "options", *_EVERY, *_BY_AXIS, *LABELS}
 
 # What a setting decides anew, when it is laid over others.
 _DEPENDENTS = {name: setting.axes for name, setting in _EVERY.items()} | {
     "layout": ("input_layout", "weight_layout", "output_layout"),
-    "dtype": ("out_dtype",),
+    "dtype": ("weight_dtype", "out_dtype"),
 }
 
 
@@ -84,11 +85,11 @@ class OpName(NamedTuple):
     @property
     def settings(self) -> dict[str, Setting]:
         if not self.rank:
-            return _PRODUCT | _TYPES | _EPILOGUE
+            return _PRODUCT | _TYPES | _FORWARD
         own = _CONVOLUTION | (_TRANSPOSED if self.is_transposed else {} if self.gradient else _PADDED)
         if self.rank == 1:
             own["layout"] = Setting(values.layout, "channels-first")
-        return own | _TYPES | ({} if self.gradient else _EPILOGUE)
+        return own | _TYPES | ({} if self.gradient else _FORWARD)
 
     def __str__(self) -> str:
         return "_".join(filter(None, [self.layer.named(self.rank), self.gradient]))

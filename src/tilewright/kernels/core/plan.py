@@ -66,6 +66,12 @@ class MainStep:
 Step = Pass | MainStep
 
 
+def arrays_of(problem: AnyProblem, workspace: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+    """The operands that a plan's launches only read, and the results and workspace that they write."""
+    operands, results = problem.operands, 1 + len(as_gemm(problem).epilogue.results)
+    return operands[:-results], [*operands[-results:], *workspace]
+
+
 @dataclass(frozen=True, repr=False)
 class Plan:
     """The `steps`, one of which launches `main`, run in order, once for each of the problem's `chunks`. Any
@@ -128,9 +134,7 @@ class Plan:
 
     @property
     def arrays(self) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-        """The operands that the launches only read, and the results and workspace that they write."""
-        operands, results = self.problem.operands, 1 + len(as_gemm(self.problem).epilogue.results)
-        return operands[:-results], [*operands[-results:], *self.workspace]
+        return arrays_of(self.problem, self.workspace)
 
     @cached_property
     def launches(self) -> list[Launch]:

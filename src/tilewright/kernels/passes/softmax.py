@@ -8,10 +8,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import reduce
 
 from tilewright import lang
-from tilewright.lang import Array, Value, Variable
+from tilewright.kernels.core.signature import launch_of
+from tilewright.lang import Array, Launch, Value, Variable
+from tilewright.problem import Tensor
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel
 
@@ -49,3 +52,16 @@ def softmax(chip: Chip, scores: Array, shares: Array) -> None:
             shares.store_vector(
                 (row, column), [(lang.exp(each - overall) * factor).to(shares.dtype) for each in values]
             )
+
+
+@dataclass(frozen=True)
+class SoftmaxPlan:
+    """The launch that `jit` makes of `softmax`, for arrays that are only described."""
+
+    scores: Tensor
+    shares: Tensor
+    chip: Chip
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [launch_of(softmax, self.chip, scores=self.scores, shares=self.shares)]

@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tilewright.kernels.core.plan import Plan
-from tilewright.ops.execute import amd_selftest, host, overlap
-from tilewright.ops.execute.kernel_call import KernelCall
-from tilewright.ops.execute.precompile import deferral
+from tilewright.ops.execute import amd_selftest, host, overlap, saved_calls
+from tilewright.ops.execute.kernel_call import Launcher, launcher_for
+from tilewright.ops.execute.precompile import deferral, needed_by
 from tilewright.ops.operation import Described, Operation
 from tilewright.ops.request import Structure
 from tilewright.planning import preferences
@@ -39,7 +39,8 @@ class Prepared(NamedTuple):
     compute: Compute
     problem: Problem
     result: Tensor
-    pieces: Sequence[KernelCall]
+    pieces: Sequence[Launcher]
+    saved: saved_calls.SavedCall
 
 
 def _plain(name: str, given: Any) -> Any:
@@ -129,32 +130,47 @@ def _with_results(inner: Call, inputs: int, allocators: Sequence[Callable[[], An
     return call
 
 
-@functools.lru_cache(maxsize=4096, typed=True)
-def _prepare(
-    signatures: Sequence[Signature], emulated: Chip | None, prefs: Preferences, precision: str | None, *structure: Any
+def _planned(
+    new_launcher: Callable[..., Launcher],
+    structure: Structure,
+    signatures: Sequence[Signature],
+    emulated: Chip | None,
+    prefs: Preferences,
+    precision: str | None,
 ) -> Prepared:
-    (problem, result), (operation, names, *_) = describe(structure, signatures, precision), structure
+    operation, names, *_ = structure
+    problem, result = describe_tensors(structure, tensors := described_arrays(names, signatures), precision)
     kind, device = signatures[0][:2]
     engine, pieces = engine_for(kind.gpu(device), emulated), []
     if result.size:
         pieces = operation.pieces_on(problem, engine.chip, prefs.forced) if engine else operation.pieces(problem)
     if isinstance(engine, GpuEngine) and engine.chip.vendor == "amd":
         amd_selftest.check(engine, kind, device)
-    kernel_calls = [KernelCall(piece, kind, device, engine, prefs) for piece in pieces] if engine else []
+    kernel_calls = [new_launcher(piece, kind, device, engine, prefs) for piece in pieces] if engine else []
+    saved = saved_calls.of_operation(structure, tensors, precision)
+    if pieces:
+        saved_calls.enter(saved, needed_by(kernel_calls))
     on_host = (functools.partial(host.compute, rewrites.simplified(piece)) for piece in pieces)
     compute = _in_turn(pieces, [each.compute for each in kernel_calls] or list(on_host))
     if has_out := names[-1] == "out":
-        call = _filling_out(compute, kind, [*described_arrays(names, signatures).values()])
+        call = _filling_out(compute, kind, [*tensors.values()])
     else:
         call = _returning_new(compute, kind, kind.allocator(result, device))
     if results := problem.epilogue.results:
         allocators = [kind.allocator(result if each is problem.preactivation else each, device) for each in results]
         sets = None if not problem.epilogue.moments else slice(None) if structure[-1] == "sample" else 0
         call = _with_results(call, len(names) - has_out, allocators, sets)
-    return Prepared(call, compute, problem, result, kernel_calls)
+    return Prepared(call, compute, problem, result, kernel_calls, saved)
 
 
-def _precision(operation: Operation, first: Any, asked: str | None) -> str | None:
+@functools.lru_cache(maxsize=4096, typed=True)
+def _prepare(
+    signatures: Sequence[Signature], emulated: Chip | None, prefs: Preferences, precision: str | None, *structure: Any
+) -> Prepared:
+    return _planned(launcher_for, structure, signatures, emulated, prefs, precision)
+
+
+def precision_for(operation: Operation, first: Any, asked: str | None = None) -> str | None:
     """Unless one is asked for, the first array's own library decides. One that came through DLPack has no say."""
     if asked is None and (kind := kind_of(type(first))):
         return kind.default_precision(first.dtype, operation.precision_flag)
@@ -171,8 +187,17 @@ def prepared_for(
 
 def prepared(structure: Structure, arrays: Arrays, prefs: Preferences) -> Prepared:
     """The same from arrays, in the precision that their library allows."""
-    precision = _precision(structure[0], arrays[0], None)
+    precision = precision_for(structure[0], arrays[0])
     return prepared_for(structure, plain_arrays(structure[1], arrays)[1], precision, prefs)
+
+
+def prepared_with(
+    new_launcher: Callable[..., Launcher], structure: Structure, arrays: Arrays, precision: str | None
+) -> Prepared:
+    """A call that shares its launchers with no other. `new_launcher` takes the arguments of `launcher_for`."""
+    signatures = plain_arrays(structure[1], arrays)[1]
+    prefs = preferences.current.deterministic if signatures[0][0].is_deterministic() else preferences.current
+    return _planned(new_launcher, structure, signatures, emulation.chip, prefs, precision)
 
 
 def returned(result: Any, arrays: Arrays, given: Arrays) -> Any:
@@ -200,7 +225,7 @@ def execute(
     (kind, _, dtype, _, _, _), prefs = signatures[0], prefs or preferences.current
     prefs = prefs.deterministic if kind.is_deterministic() else prefs
     # Only fp32 has a choice of precision, and this spares other calls the asking.
-    precision = _precision(structure[0], given[0], precision) if dtype.itemsize == 4 else precision
+    precision = precision_for(structure[0], given[0], precision) if dtype.itemsize == 4 else precision
     try:
         found = _prepare(signatures, emulation.chip, prefs, precision, *structure)
     except TypeError:
@@ -218,7 +243,7 @@ def execute(
 def plans(structure: Structure, arrays: Arrays, precision: str | None) -> list[Plan]:
     """Those of a call's first piece."""
     operation, signatures = structure[0], plain_arrays(structure[1], arrays)[1]
-    problem, result = describe(structure, signatures, _precision(operation, arrays[0], precision))
+    problem, result = describe(structure, signatures, precision_for(operation, arrays[0], precision))
     if not result.size:
         return []
     kind, device, *_ = signatures[0]

@@ -22,8 +22,7 @@ def _may_intervene(torch: Any, arrays: Sequence[Any]) -> bool:
         or state._is_tracing()
         or state._are_functorch_transforms_active()
         or state._is_any_autocast_enabled()
-        or (autograd := torch.autograd).forward_ad._current_level >= 0
-        or autograd.profiler._is_profiler_enabled
+        or torch.autograd.forward_ad._current_level >= 0
     ):
         return True
     plain, is_recording = (torch.Tensor, torch.nn.Parameter), torch.is_grad_enabled()
@@ -37,10 +36,15 @@ def concerns_pytorch(arrays: Sequence[Any]) -> bool:
     return bool(
         (torch := pytorch_for(arrays))
         and isinstance(arrays[0], torch.Tensor)
-        and _may_intervene(torch, arrays)
+        and (_may_intervene(torch, arrays) or torch.autograd.profiler._is_profiler_enabled)
         # Arrays of mixed kinds go on, to be refused by name.
         and all(isinstance(array, torch.Tensor) for array in arrays)
     )
+
+
+def is_transformed(arrays: Sequence[Any]) -> bool:
+    """Whether PyTorch would do more with the call than name it in a profile."""
+    return concerns_pytorch(arrays) and _may_intervene(pytorch_for(arrays), arrays)
 
 
 def is_sharded(tensors: Sequence[Any]) -> bool:

@@ -10,29 +10,15 @@ from typing import Any, NamedTuple
 from tilewright.kernels.norms.layout import as_planes
 from tilewright.kernels.norms.plan import NormPlan
 from tilewright.ops.describe.norm import NormOptions, describe_norm, image_like
-from tilewright.ops.execute import call, host_norm
-from tilewright.ops.execute.kernel_call import Launcher
+from tilewright.ops.execute import call, host_norm, saved_calls
+from tilewright.ops.execute.kernel_call import SettledCall
+from tilewright.ops.execute.precompile import needed_by
 from tilewright.problem import Tensor
 from tilewright.problem.norm import IMAGES, Norm
 from tilewright.runtime import emulation
 from tilewright.runtime.arrays import ArrayKind, Signature
-from tilewright.runtime.engines import Engine, Start, engine_for
+from tilewright.runtime.engines import engine_for
 from tilewright.targets import Chip
-
-
-class NormLauncher(Launcher):
-    """A norm has one plan, so there is nothing to tune."""
-
-    def __init__(self, problem: Norm, kind: ArrayKind, device: Any, engine: Engine) -> None:
-        super().__init__(kind, device, engine)
-        self.plan = NormPlan(problem, engine.chip)
-
-    def needed_plans(self) -> list[NormPlan]:
-        return [self.plan]
-
-    def _settle(self, inputs: Sequence[int], stream: int) -> Start:
-        self._start = self._starter(self.plan)
-        return self._start
 
 
 class PreparedNorm(NamedTuple):
@@ -40,17 +26,17 @@ class PreparedNorm(NamedTuple):
 
     problem: Norm
     compute: call.Compute
-    pieces: Sequence[NormLauncher]
+    pieces: Sequence[SettledCall]
 
 
 @functools.lru_cache(maxsize=4096)
 def prepared_norm(problem: Norm, kind: ArrayKind, device: Any, emulated: Chip | None) -> PreparedNorm:
     if not problem.input.size:
         return PreparedNorm(problem, lambda _: None, ())
-    if engine := engine_for(kind.gpu(device), emulated):
-        launcher = NormLauncher(problem, kind, device, engine)
-        return PreparedNorm(problem, launcher.compute, [launcher])
-    return PreparedNorm(problem, functools.partial(host_norm.compute, problem), ())
+    engine = engine_for(kind.gpu(device), emulated)
+    pieces = [SettledCall(NormPlan(problem, engine.chip), kind, device, engine)] if engine else []
+    saved_calls.enter(saved_calls.of_norm(problem), needed_by(pieces))
+    return PreparedNorm(problem, pieces[0].compute if pieces else functools.partial(host_norm.compute, problem), pieces)
 
 
 def numbers_named(*names: str) -> dict[str, Tensor]:

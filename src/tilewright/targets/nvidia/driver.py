@@ -35,12 +35,7 @@ class Device:
 
     def __init__(self, index: int) -> None:
         call(cu.cuInit, 0)
-        supported, needed = call(cu.cuDriverGetVersion) // 1000, compiler.version()[0]
-        if needed > supported:
-            raise DriverError(
-                f"NVRTC {needed} makes code that this driver, for CUDA {supported}, cannot load: "
-                f"update the driver, or install tilewright[cu{supported}]"
-            )
+        self.newest_cuda = call(cu.cuDriverGetVersion) // 1000
         handle = call(cu.cuDeviceGet, index)
 
         def fact(name: str) -> int:
@@ -56,6 +51,13 @@ class Device:
             shared_bytes=fact("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
             l2_bytes=fact("L2_CACHE_SIZE"),
         )
+
+    def check_compiler(self) -> None:
+        if (needed := compiler.version()[0]) > self.newest_cuda:
+            raise DriverError(
+                f"NVRTC {needed} makes code that this driver, for CUDA {self.newest_cuda}, cannot load: "
+                f"update the driver, or install tilewright[cu{self.newest_cuda}]"
+            )
 
     @contextmanager
     def current(self) -> Iterator[None]:

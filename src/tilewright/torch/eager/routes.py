@@ -13,9 +13,10 @@ from tilewright.ops.execute import call
 from tilewright.ops.execute.kernel_call import Launcher
 from tilewright.ops.execute.precompile import deferral
 from tilewright.ops.op_call import OpCall
+from tilewright.ops.operation import OpKind
 from tilewright.planning import store
-from tilewright.problem import Tensor
-from tilewright.records import Record, Settings
+from tilewright.problem import VECTOR_BYTES, Tensor
+from tilewright.records import Record, Settings, seen
 from tilewright.runtime.arrays import PyTorch
 from tilewright.torch.eager import contender
 from tilewright.torch.layer import (
@@ -43,6 +44,9 @@ def _prepared_as_described(op_call: OpCall, tensors: Sequence[Any], pieces: list
     structure, _, arrays, _ = op_call.request(tensors)
     prepared = call.prepared(structure, arrays, cudnn_preferences())
     pieces += prepared.pieces
+    is_aligned = all(each.alignment_bytes == VECTOR_BYTES for each in prepared.saved.arrays)
+    if is_aligned and op_call.operation.kind is not OpKind.WGRAD_AND_BIAS:
+        seen.has_short_form(prepared.saved)
     return prepared
 
 

@@ -21,14 +21,16 @@ from tilewright.autograd import norms, operators
 from tilewright.autograd.operators import cudnn_preferences
 from tilewright.kernels.passes.many_jobs import Batch
 from tilewright.kernels.passes.transpose import TransposePlan
+from tilewright.ops import options_text
 from tilewright.ops.describe import OPERATIONS
 from tilewright.ops.describe.norm import describe_norm
-from tilewright.ops.execute import call
+from tilewright.ops.execute import call, saved_calls
 from tilewright.ops.execute.norm_call import numbers_named, prepared_norm
 from tilewright.ops.execute.precompile import Needed, compile_all, deferral, needed_by
+from tilewright.ops.execute.saved_calls import SavedCall
 from tilewright.problem import VECTOR_BYTES, Ints
 from tilewright.records import Record, seen
-from tilewright.runtime import emulation
+from tilewright.runtime import bundle, emulation
 from tilewright.runtime.arrays import PyTorch, Signature
 from tilewright.runtime.engines import GpuEngine, engine_for
 from tilewright.runtime.memo import remember
@@ -112,7 +114,7 @@ class Site(ABC):
 
     def begin_compiling(self) -> None:
         """For a site with no symbols. A call that cannot be planned is left to raise its error when it is made."""
-        with contextlib.suppress(ValueError, TypeError):
+        with contextlib.suppress(ValueError, TypeError, bundle.Miss):
             for engine, plan in self._bind(self._definition(), ())[1]:
                 if isinstance(engine, GpuEngine):
                     engine.begin_compiling(launch.kernel for launch in plan.launches)
@@ -180,11 +182,14 @@ class NormCall(Site):
 class _Pass(Site):
     """A small kernel with one plan, no workspace and no record."""
 
-    def _launching(self, plan_on: Callable[[Chip], Any], offsets_bytes: Sequence[int]) -> tuple[Binding, list[Needed]]:
+    def _launching(
+        self, saved: SavedCall, plan_on: Callable[[Chip], Any], offsets_bytes: Sequence[int]
+    ) -> tuple[Binding, list[Needed]]:
         # A graph that was compiled inside `emulate` may be called outside it.
         engine = engine_for(_kind.gpu(self._device), emulation.chip or H100)
         assert engine is not None
         plan, stream = plan_on(engine.chip), _kind.stream_getter(self._device)
+        saved_calls.enter(saved, [(engine, plan)])
         starter = functools.cache(lambda: engine.starter(plan.launches, *plan.arrays))
         return Binding(lambda operands: starter()(operands, stream()), (), offsets_bytes, None), [(engine, plan)]
 
@@ -196,7 +201,8 @@ class Weights(_Pass):
 
     def _bind(self, definition: Any, remainders: Ints) -> tuple[Binding, list[Needed]]:
         jobs, offsets_bytes = definition
-        return self._launching(functools.partial(Batch, jobs), [*offsets_bytes, 0])
+        saved = SavedCall(self.name, (), options_text.as_text({"jobs": jobs}))
+        return self._launching(saved, functools.partial(Batch, jobs), [*offsets_bytes, 0])
 
 
 class Transpose(_Pass):
@@ -209,9 +215,11 @@ class Transpose(_Pass):
             each.signature(self._device, rest) for each, rest in zip(definition, remainders or (0, 0), strict=True)
         ]
         source, destination = call.described_arrays(["source", "destination"], signatures).values()
-        return self._launching(
-            functools.partial(TransposePlan, source, destination), [each.offset_bytes for each in definition]
+        saved, plan_on = (
+            SavedCall(self.name, (source, destination)),
+            functools.partial(TransposePlan, source, destination),
         )
+        return self._launching(saved, plan_on, [each.offset_bytes for each in definition])
 
 
 class LeftLayer(Site):

@@ -7,7 +7,8 @@ matter. Inductor later removes each such copy that changes nothing.
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -38,30 +39,39 @@ _BY_STRIDES = {
 }
 
 
-def _sees_strides(node: Node) -> bool:
-    """An operator that Inductor does not write itself may read memory as it likes, or misstate its result's strides.
-
-    Random numbers are dealt out in memory's order.
-    """
+def _is_anothers_operator(node: Node) -> bool:
     target = node.target
-    if node.op != "call_function" or target is operator.getitem or not hasattr(target, "namespace"):
-        return False
-    if target in CONVOLUTIONS or target.namespace == "tilewright":
-        return False
-    if target.namespace not in ("aten", "prims") or target in lowering.fallbacks or target not in lowering.lowerings:
-        return True
-    is_random = torch.Tag.nondeterministic_seeded in target.tags
+    is_operator = node.op == "call_function" and target is not operator.getitem and hasattr(target, "namespace")
+    return is_operator and target not in CONVOLUTIONS and target.namespace != "tilewright"
+
+
+def depends_on_strides(node: Node) -> bool:
+    """Whether the program could tell its operands' strides through this node.
+
+    A custom operator may read memory as it likes. Random numbers are dealt out in memory's order.
+    """
+    if not _is_anothers_operator(node):
+        return node.op == "output"
+    target = node.target
     return (
-        is_random
+        target.namespace not in ("aten", "prims")
+        or torch.Tag.nondeterministic_seeded in target.tags
         or target.overloadpacket in _BY_STRIDES
         or target == _aten.view.dtype
         or depends_on_data(node.meta.get("val"))
     )
 
 
-def _seen_by(node: Node, shows_results: bool) -> list[Node]:
+def _matters_to_inductor(shows_results: bool, node: Node) -> bool:
+    """An operator that Inductor does not write itself may misstate its result's strides."""
+    if not _is_anothers_operator(node):
+        return shows_results and node.op == "output"
+    return node.target in lowering.fallbacks or node.target not in lowering.lowerings or depends_on_strides(node)
+
+
+def _seen_by(node: Node, sees: Callable[[Node], bool]) -> list[Node]:
     """The operands whose strides matter. Inductor restores a forward graph's results itself, unless they are views."""
-    if _sees_strides(node) or (shows_results and node.op == "output"):
+    if sees(node):
         return list(node.all_input_nodes)
     visible = (tree_leaves(node.args)[index] for index in node.meta.get("user_visible_output_idxs", ()))
     return [each for each in visible if isinstance(each, Node) and base(each) is not each]
@@ -92,12 +102,12 @@ def _restore(node: Node) -> None:
         user.replace_input_with(node, copy)
 
 
-def _restore_where_seen(graph: Any, moved: set[Node], shows_results: bool) -> None:
-    """`moved` has the inputs that arrive in another layout."""
+def restore_where_seen(graph: Any, moved: set[Node], sees: Callable[[Node], bool]) -> None:
+    """Before each node that `sees` strides. `moved` has the inputs that arrive in another layout."""
     seen: dict[Node, None] = {}
     for node in graph.nodes:
         inputs = moved.intersection(node.all_input_nodes)
-        seen |= dict.fromkeys(_to_restore(each, node) for each in _seen_by(node, shows_results) if each in inputs)
+        seen |= dict.fromkeys(_to_restore(each, node) for each in _seen_by(node, sees) if each in inputs)
         if inputs or node.target in CONVOLUTIONS or node.target in NORMS:
             moved.add(node)
     for node in seen:
@@ -116,7 +126,7 @@ def keep_visible_strides(module: Any, examples: Sequence[Any], is_backward: bool
     for each in module.modules():
         if isinstance(each, torch.fx.GraphModule):
             # The branches of a `cond` must agree on their results' strides.
-            _restore_where_seen(each.graph, moved, shows_results=is_backward or each is not module)
+            restore_where_seen(each.graph, moved, partial(_matters_to_inductor, is_backward or each is not module))
             each.recompile()
 
 

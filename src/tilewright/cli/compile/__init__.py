@@ -1,0 +1,1 @@
+"""`tilewright compile`: kernels for a program that is not Python."""
