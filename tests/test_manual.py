@@ -3,19 +3,24 @@
 import contextlib
 import doctest
 import json
+import os
 import re
 import runpy
 import shlex
 import shutil
+import subprocess
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
 
 import pytest
+from drivers import AS_ANOTHER_USER, NO_COMPILER, launches, on_fake_driver
 from support import ROOT, python
 
 import tilewright as tw
 from tilewright.cli.bench.results import Method, Report, Result
+from tilewright.records import seen
 
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
 
@@ -53,6 +58,8 @@ class Reader:
                 assert f"\n{line.split()[1]}:" in (ROOT / "Makefile").read_text()
             elif note == "gpu" and not self._gpu:
                 assert "needs an NVIDIA GPU" in self._run(line).stderr
+            elif line.startswith("cc "):
+                assert line in (ROOT / "examples/launch.c").read_text()
             else:
                 done = self._run(line)
                 assert done.returncode == 0, done.stderr
@@ -63,6 +70,27 @@ class Reader:
         printed = (done := self._run(line)).stdout + done.stderr
         assert doctest.OutputChecker().check_output(expected, printed, doctest.ELLIPSIS), printed
         shutil.copytree(ROOT / "examples", "examples", dirs_exist_ok=True)
+
+    def dockerfile(self, note, text):
+        """Follows COPY, ENV and CMD, as another user and with no compiler. With no GPU, the driver is a fake."""
+        steps, environment = [line.split(maxsplit=1) for line in text.splitlines()], {}
+        with tempfile.TemporaryDirectory() as image:
+            os.chmod(image, 0o755)
+            for name, rest in steps:
+                if name == "COPY":
+                    *sources, target = rest.split()
+                    subprocess.run(["cp", "-r", *sources, Path(image, target)], check=True)
+                elif name == "ENV":
+                    environment |= [rest.replace("/app", image).split("=")]
+            script = Path(image, json.loads(dict(steps)["CMD"])[1]).read_text()
+            script, environment["TILEWRIGHT_CACHE"] = NO_COMPILER + AS_ANOTHER_USER + script, f"{image}/no/cache"
+            if self._gpu:
+                done = python("-c", script, cwd=image, gpu=True, **environment)
+            else:
+                done = on_fake_driver(script.replace('"cuda"', '"cpu"'), cwd=image, **environment)
+                assert launches(done.stderr), done.stderr
+            assert done.returncode == 0, done.stderr
+            assert not Path(image, "no").exists()
 
     def diff(self, path, text):
         old, new = ("".join(line[1:] for line in text.splitlines(True) if line[0] == sign) for sign in "-+")
@@ -78,6 +106,7 @@ def test_the_examples_run(page, gpu, tmp_path, monkeypatch, empty_cache):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     reader = Reader(gpu)
+    seen.clear()
     with contextlib.ExitStack() as undo:
         undo.callback(tw.disable)
         undo.callback(sys.modules.pop, "examples", None)

@@ -4,6 +4,7 @@ import csv
 import json
 import re
 import struct
+import subprocess
 import zipfile
 
 import numpy as np
@@ -29,12 +30,19 @@ def test_importing_loads_neither_pytorch_nor_cuda(tmp_path):
     assert not loaded & {"torch", "cupy", "cuda", "matplotlib", "typer"}
 
 
-def test_the_demo_runs_from_a_wheel_with_no_cuda_package_or_pytorch(tmp_path):
-    built = python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT, cwd=tmp_path)
+def test_the_demo_runs_from_a_git_url_and_its_wheel_with_no_cuda_package_or_pytorch(tmp_path):
+    """The repository gets what git would take of the files as they are now."""
+    git = ["git", f"--git-dir={tmp_path}/repository", "-c", "user.name=test", "-c", "user.email=test@localhost"]
+    subprocess.run([*git, "init", "--quiet", "--bare"], check=True)
+    for step in (["add", "."], ["commit", "--quiet", "--no-gpg-sign", "--no-verify", "--message", "All"]):
+        subprocess.run([*git, f"--work-tree={ROOT}", *step], cwd=ROOT, check=True)
+    options = "--no-deps", "--no-index", "--no-build-isolation"
+    built = python("-m", "pip", "wheel", *options, f"git+file://{tmp_path}/repository", cwd=tmp_path)
     assert built.returncode == 0, built.stderr
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
-    assert (tmp_path / "site/tilewright/cli/suite.csv").exists()
+    for data in ("suite.csv", "compile/kernels.c.in"):
+        assert (tmp_path / "site/tilewright/cli" / data).exists()
     script = (
         "import sys; sys.modules.update(torch=None, cupy=None, cuda=None); import tilewright.cli as cli;"
         "assert 'site' in cli.__file__; sys.argv[1:] = ['demo']; cli.main()"

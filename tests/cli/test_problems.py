@@ -366,3 +366,19 @@ def test_every_saved_report_opens(tmp_path, monkeypatch):
 def test_a_report_of_version_1_opens():
     layer = "n=2 c=3 k=8 size=12x14 taps=3 stride=2 padding=1 layout=channels-first dtype=fp32 precision=tf32"
     assert texts(ROOT / "tests/stored/report_v1.csv") == [f"conv2d {layer} bias=yes", f"conv2d_weight {layer}"]
+
+
+def test_a_report_of_version_2_opens():
+    found = problems.read_all([str(ROOT / "tests/stored/report_v2.csv")])
+    assert [len(case.op_call.further) for case in found.cases] == [0, 1, 0, 0]
+    assert all(case.plans(H100) for case in found.cases)
+    assert [each.launches(H100)[-1].kernel.name for each in found.fixed] == ["tw_many_jobs", "tw_normalise"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [("[16], [1]", "[16], []"), ("jobs", "job"), ("groups", "group"), ('""float32""', "7"), ("]}", "]")]
+)
+def test_a_damaged_call_in_a_report_is_refused(tmp_path, old, new):
+    path = file_with(tmp_path, (ROOT / "tests/stored/report_v2.csv").read_text().replace(old, new))
+    with pytest.raises(ValueError, match=r"problems\.csv|save it again"):
+        [each.launches(H100) for each in problems.read_all([str(path)]).fixed]

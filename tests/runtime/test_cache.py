@@ -9,16 +9,19 @@ import stat
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from support import ROOT, Place, python
 
 import tilewright as tw
+from tilewright.cli import doctor
 from tilewright.ops.execute import call
 from tilewright.planning import store
-from tilewright.runtime import cache
+from tilewright.runtime import binaries, cache
 from tilewright.runtime.engines import gpu
 
 # For other processes. `tune(rows)` stores a winner as the autotuner would, and `tuned(rows)` finds its time.
@@ -190,3 +193,23 @@ def test_another_users_file_counts_as_missing(empty_cache, monkeypatch):
     else:
         monkeypatch.setattr(os, "geteuid", lambda: 65534)
     assert cache.read("planted") is None
+
+
+def test_the_least_recently_used_binaries_are_evicted_and_nothing_else(empty_cache, monkeypatch):
+    made = []
+    tools = SimpleNamespace(identity=lambda target: "", compile=lambda source, target: made.append(source) or code)
+    code = SimpleNamespace(code=bytes(400_000))
+    monkeypatch.setattr(binaries, "toolchain", lambda target: tools)
+    monkeypatch.setenv("TILEWRIGHT_CACHE_MIB", "1")
+    tune(1, 5.0)
+    cache.write("binaries/notes.bin", bytes(2**21))
+    for source in "abacab":
+        assert binaries.binary(source, "sm90") == code.code
+        # A file's times are coarse.
+        time.sleep(0.02)
+    assert (made, len(cache.listing(binaries.FILES))) == ([*"abcb"], 2)
+    assert (tuned(1), len(cache.read("binaries/notes.bin"))) == (5.0, 2**21)
+    assert "2 binaries in 0.8 of at most 1 MiB, and 1 tuning results" in doctor._cache(has_bundle=False)
+    monkeypatch.setenv("TILEWRIGHT_CACHE_MIB", "1 GB")
+    with pytest.raises(ValueError, match="TILEWRIGHT_CACHE_MIB must be a whole number"):
+        binaries.binary("d", "sm90")

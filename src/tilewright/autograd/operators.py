@@ -24,7 +24,8 @@ from tilewright.problem.activations import Activation
 
 _TENSORS = "Tensor first, Tensor second, Tensor? bias, Tensor? scales, Tensor? residual"
 _FURTHER = ", ".join(f"Tensor? {name}=None" for name in FURTHER)
-_SCHEMA = f"({_TENSORS}, Scalar alpha, Scalar beta, SymInt[] size, str options, {_FURTHER}) -> Tensor"
+# `size` is optional, since AOTInductor passes an empty list as None.
+_SCHEMA = f"({_TENSORS}, Scalar alpha, Scalar beta, SymInt[]? size, str options, {_FURTHER}) -> Tensor"
 
 # They are written only where they are used.
 _RARE_OPTIONS = "in_activation", "preactivation", "shuffle", "statistics", "winograd"
@@ -65,7 +66,6 @@ def run(op_call: OpCall, tensors: Tensors) -> Any:
 def read(operation: Operation, arguments: Tensors) -> tuple[OpCall, Tensors]:
     # PyTorch leaves out the last arguments if they are at their defaults.
     tensors, (alpha, beta, size, text, *rest) = arguments[:5], arguments[5:]
-    # AOTInductor passes an empty list as None.
     options: dict[str, Any] = options_text.from_text(text) | {"size": tuple(size or ())}
     further = {name: each for name, each in zip(FURTHER, rest, strict=False) if each is not None}
     return OpCall(operation, options, options["activation"], alpha, beta, options["precision"], further), tensors

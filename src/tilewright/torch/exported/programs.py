@@ -12,6 +12,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch.export import ExportedProgram, ExportGraphSignature
 from torch.fx import Node
+from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 from tilewright.runtime import emulation
 from tilewright.targets import H100
@@ -24,6 +25,10 @@ def decomposed(program: ExportedProgram, table: Mapping[Any, Any]) -> ExportedPr
     with torch.no_grad():
         copy = program.run_decompositions(dict(table))
     view_to_reshape(copy.graph_module)
+    # PyTorch adds ranges for sizes that the graph does not hold, and would warn of each whenever it is loaded.
+    for symbol in copy.range_constraints.keys() - program.range_constraints.keys():
+        if symbol_is_type(symbol, SymT.SIZE):
+            del copy.range_constraints[symbol]
     return copy
 
 
