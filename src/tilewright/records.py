@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import os
 import threading
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -71,6 +72,7 @@ class Report(list[Record]):
 
     # The process's calls for which no record has a problem.
     _calls: Sequence[SavedCall] = ()
+    _lacks_calls = False
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the problems that our kernels can take to a new CSV file, for `tilewright bundle` and its fellows."""
@@ -81,6 +83,8 @@ class Report(list[Record]):
         rows = dict.fromkeys(tuple(problem.get(name, "") for name in columns) for problem in problems)
         with open(path, "x", newline="", encoding="utf-8") as file:
             csv.writer(file).writerows([columns, *rows])
+        if self._lacks_calls:
+            warnings.warn(f"{path} lists only this process's first {saved_calls.MOST_CALLS} calls", stacklevel=2)
 
     def __repr__(self) -> str:
         from rich.console import Console
@@ -137,6 +141,7 @@ class Ledger:
             report = Report(replace(record) for record in self._records if record.count)
             report.unlisted = self._unlisted.count if self._unlisted else 0
             report._calls = [each for each in [*saved_calls.made] if each not in self._in_short]
+            report._lacks_calls = len(saved_calls.made) >= saved_calls.MOST_CALLS
             return report
 
 

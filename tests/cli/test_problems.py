@@ -242,7 +242,7 @@ def test_a_table_as_a_spreadsheet_saves_it(tmp_path, form):
         (CLEAN.replace(",7,2", ",7"), "line 2: this row has 7 cells"),
         (CLEAN.replace(",7,2", ",7,2,1"), "line 2: '1' is under no heading"),
         (CLEAN.replace("stem", '"stem'), "line 2: unexpected end of data"),
-        ("op,m,n,k,version\nmatmul,1,1,1,2\n", "reads version 1 of the format, not '2'"),
+        ("op,m,n,k,version\nmatmul,1,1,1,3\n", "reads the format up to version 2, not '3'"),
         ("starting\nMIOpenDriver conv -n x\n", "line 2: n must be a whole number"),
     ],
 )

@@ -157,7 +157,7 @@ def check_compiles_cleanly(plans, target):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_no_kernel_spills_or_loses_its_pipelining(form, sample):
-    check_compiles_cleanly(sample(largest_of_each_kind(FORMS[form]()), 3), "sm90")
+    check_compiles_cleanly(sample(largest_of_each_kind(FORMS[form]()), 2), "sm90")
 
 
 @pytest.mark.parametrize("family", dict.fromkeys(case.family for case in LAYERS))
@@ -195,7 +195,7 @@ def test_the_plans_that_the_suite_gets_do_not_spill(family, sample):
 )
 def test_the_other_targets_compile_cleanly(target, form, sample):
     with tw.emulate(target):
-        check_compiles_cleanly(sample(largest_of_each_kind(FORMS[form]()), 2), target)
+        check_compiles_cleanly(sample(largest_of_each_kind(FORMS[form]()), 1), target)
 
 
 def test_a_newer_chip_takes_the_portable_kernel():

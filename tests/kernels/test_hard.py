@@ -23,9 +23,10 @@ from support import Place, assert_close, check_conv, check_matmul, command, enab
 import tilewright as tw
 from tilewright.cli import problems
 from tilewright.kernels import ALGORITHMS
-from tilewright.ops.execute import call
+from tilewright.ops.execute import call, saved_calls
 from tilewright.planning.reuse import sum_order
 from tilewright.problem import Tensor
+from tilewright.records import seen
 from tilewright.runtime.engines import gpu
 from tilewright.targets import H100
 from tilewright.torch.attention import ATTENTION
@@ -219,6 +220,8 @@ def descriptions_kept(place, lengths):
             if type(each) is LRU_CACHE and each.cache_info().maxsize:
                 each.cache_clear()
         override._routes.clear()
+        saved_calls.made.clear()
+        seen.clear()
         gc.collect()
         return sum(type(each) is Tensor for each in gc.get_objects())
 
@@ -251,7 +254,7 @@ def resident_mebibytes():
 
 def sizes_at_half_and_whole(where, count):
     """The exact results come from the CPU, since cuDNN and cuBLAS keep plans for each shape too."""
-    sizes = []
+    sizes, saved_calls.MOST_CALLS = [], 4096
     with Place(where) as place, enabled():
         w = place.randn(8, 8, 3)
         # Arrays that grew steadily would fragment the C heap by themselves.

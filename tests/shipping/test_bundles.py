@@ -18,6 +18,7 @@ from tilewright import release
 from tilewright.cli import bundle as bundle_command
 from tilewright.cli import doctor, problems
 from tilewright.cli.bundle import run_bundle
+from tilewright.ops.execute import saved_calls
 from tilewright.planning import store
 from tilewright.records import seen
 from tilewright.runtime import arrays, bundle, engines
@@ -240,3 +241,15 @@ def test_a_first_pass_takes_at_most_a_second_longer_than_eager_pytorchs(tmp_path
     assert ours.returncode == 0, ours.stderr
     assert float(ours.stdout) <= float(eager.stdout) + 1
     assert not [*(tmp_path / "cache").iterdir()]
+
+
+def test_a_report_says_when_its_list_of_calls_is_full(tmp_path, monkeypatch):
+    monkeypatch.setattr(saved_calls, "made", {})
+    monkeypatch.setattr(saved_calls, "MOST_CALLS", 2)
+    forget_calls()
+    with tw.emulate("sm90"):
+        for rows in (1, 2, 3):
+            tw.matmul(torch.ones(rows, 8).half(), torch.ones(8, 8).half())
+    with pytest.warns(UserWarning, match="only this process's first 2 calls"):
+        tw.report().save(tmp_path / "calls.csv")
+    assert (tmp_path / "calls.csv").read_text().count("matmul") == 2

@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch._inductor.config
 import torch.distributed as dist
 import torch.nn.functional as F
 from support import Place
@@ -95,8 +96,8 @@ def on_the_kernels(world):
 
 @contextlib.contextmanager
 def on_the_host_path():
-    """The backend rewrites as it does for the emulator, but the calls are far quicker."""
-    with tw.emulate(), contextlib.ExitStack() as stack:
+    """The backend rewrites as it does for the emulator, but the calls are far quicker, and Inductor compiles no C++."""
+    with tw.emulate(), torch._inductor.config.patch(fallback_by_default=True), contextlib.ExitStack() as stack:
         for module in (call, norm_call):
             stack.enter_context(mock.patch.object(module, "engine_for", return_value=None))
         yield
