@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 from support import Place, forget_calls, ieee_convolutions
 
 from tilewright.cli.gpus import why_no_gpu
-from tilewright.kernels.passes import cost
+from tilewright.kernels.core.cost import rates_of
 from tilewright.ops.execute import call, norm_call
 from tilewright.records import seen
 from tilewright.runtime.engines import gpu
@@ -94,7 +94,7 @@ def empty_cache(tmp_path, monkeypatch):
 def dear_passes(monkeypatch):
     """Planning then fuses whatever a kernel can, however small the layer."""
     for name in ("sum_parts", "prologue"):
-        monkeypatch.setitem(cost.RATES, f"{name}_launch_us", 1e3)
+        monkeypatch.setitem(vars(rates_of("passes", "sm90")), f"{name}_launch_us", 1e3)
 
 
 KERNEL_PLACES = ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)]

@@ -10,25 +10,22 @@ import re
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
 import torch
 import typer
-from dataset import FITTED, HELD_OUT, Row, Timings, name_of, read_problems, read_timings, write_timings
+from dataset import FITTED, HELD_OUT, Row, read_problems, read_timings, write_timings
 
+from tilewright.cli.survey import Timings, name_of, times_us
 from tilewright.kernels.core.plan import Plan
 from tilewright.planning import autotune
-from tilewright.problem import Tensor
-from tilewright.runtime.arrays import PyTorch
 from tilewright.runtime.binaries import binary
-from tilewright.runtime.engines import gpu
-from tilewright.runtime.rotation import Rotation
 from tilewright.targets.toolchains import source_of
 
-ROUNDS, ROWS_IN_TURN = 5, 16
+ROWS_IN_TURN = 16
 # For a piece that is fitted to: the model's best plans, and the most to time of those that need no new kernel.
 BEST, MOST_COMPILED = 3, 36
 # Plans that are predicted to be slower than this never win.
@@ -55,23 +52,6 @@ def chosen(row: Row, plans: list[Plan], compiled: set[Hashable], explored: int) 
     wanted = autotune.contenders(plans) if row.held_out else plans[:BEST] + explorers
     compiled.update(plan.main.structure for plan in wanted)
     return wanted + [plan for plan in near if plan.main.structure in compiled][:MOST_COMPILED]
-
-
-def random_operand(tensor: Tensor) -> Any:
-    length = tensor.offset + tensor.span_bytes.stop // tensor.itemsize
-    if tensor.itemsize == 1:
-        # In either fp8 these are finite.
-        return torch.randint(0, 120, (length,), dtype=torch.uint8, device="cuda")
-    return torch.randn(length, dtype=getattr(torch, tensor.dtype), device="cuda")
-
-
-def times_us(plans: Sequence[Plan]) -> dict[str, float]:
-    """As the autotuner takes them."""
-    inputs = plans[0].problem.operands[:-1]
-    arrays = {each: random_operand(each) for each in inputs if each.shape}
-    values = [arrays[each].data_ptr() + each.offset * each.itemsize if each.shape else 1 for each in inputs]
-    bench = autotune.Bench(plans, gpu(0), values, Rotation(gpu(0), PyTorch(), torch.device("cuda", 0)))
-    return {name_of(plan): plan.measured_us for plan in bench.time_plans(plans, ROUNDS)}
 
 
 def extended(known: dict[str, float], wanted: list[Plan], plans: list[Plan], lock: Any) -> dict[str, float]:

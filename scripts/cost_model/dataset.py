@@ -8,15 +8,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tilewright.cli import problems
+from tilewright.cli.survey import FORMAT_VERSION, Timings, name_of, plans_of
 from tilewright.kernels.core.plan import Plan
-from tilewright.planning.candidates import candidates
-from tilewright.targets import H100
+from tilewright.targets.chip import H100, Chip, Speeds
 
 PROBLEMS, FITTED, HELD_OUT = map(Path(__file__).with_name, ("problems.csv", "h100.json.xz", "held_out.json.xz"))
 VERSION = 1
 
-# By a problem's text: for each of its pieces, the microseconds of each plan that was timed, by `name_of` the plan.
-Timings = dict[str, list[dict[str, float]]]
+Timed = list[tuple[Plan, float]]
 
 
 class Row(NamedTuple):
@@ -28,13 +27,25 @@ class Row(NamedTuple):
     text: str
 
     def plans(self) -> list[list[Plan]]:
-        """For each piece, the cost model's choice first."""
-        (case,) = problems.read([self.text])
-        return [candidates(piece, H100, uses_store=False) for piece in case.operation.pieces_on(case.problem, H100)]
+        return plans_of(*problems.read([self.text]), H100)
 
 
-def name_of(plan: Plan) -> str:
-    return " ".join([plan.kernel, *(f"{name}={value}" for name, value in plan.config.items())])
+def timed_plans(timings: Timings, chip: Chip) -> Timed:
+    timed = []
+    for text, pieces in timings.items():
+        for plans, times in zip(plans_of(*problems.read([text]), chip), pieces, strict=True):
+            timed += [(plan, times[name_of(plan)]) for plan in plans if name_of(plan) in times]
+    return timed
+
+
+def read_survey(path: Path) -> tuple[Chip, Timings]:
+    """A file from `tilewright survey`."""
+    stored = json.loads(path.read_bytes())
+    if not isinstance(stored, dict) or stored.get("version") != FORMAT_VERSION or "bench" not in stored:
+        raise ValueError(f"{path} is not version {FORMAT_VERSION} of what tilewright survey writes")
+    if wrong := stored["bench"]["wrong"]:
+        raise ValueError(f"{path} has wrong values, which need a fix before any fit: {', '.join(wrong)}")
+    return Chip(**stored["chip"] | {"speeds": Speeds(**stored["chip"]["speeds"])}), stored["timings"]
 
 
 def read_problems() -> list[Row]:

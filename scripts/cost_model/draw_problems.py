@@ -23,7 +23,8 @@ from tilewright.cli import problems
 from tilewright.cli.bench import networks
 from tilewright.cli.problems import settings
 from tilewright.cli.problems.case import case_of
-from tilewright.cli.roofline import Floor
+from tilewright.cli.roofline import floor_of
+from tilewright.targets import H100
 
 # A layer's settings, as `tilewright bench` takes them.
 Layer = dict[str, Any]
@@ -161,7 +162,7 @@ def as_case(layer: Layer) -> problems.Case:
 
 
 def floor_us(case: problems.Case) -> float:
-    return Floor(case.flops, case.bytes, case.operands[0].itemsize).us
+    return floor_of(case, H100).us
 
 
 def family_of(case: problems.Case) -> str:

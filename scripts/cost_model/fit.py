@@ -1,25 +1,27 @@
 """Fits the cost model to the timings: each family's rates.json, and then the trees that correct its estimates.
 
-It needs scipy and catboost, and no GPU. It never sees the problems that are held out.
+It needs scipy and catboost, and no GPU. It never sees the problems that are held out. Given files from `tilewright
+survey`, it fits rates for their targets instead, and no trees.
 """
 
 import json
 import random
 import tempfile
+from collections import defaultdict
 from pathlib import Path
+from typing import Annotated
 
-import catboost
 import numpy as np
 import typer
-from dataset import FITTED, name_of, read_problems, read_timings
+from dataset import FITTED, Timed, read_problems, read_survey, read_timings, timed_plans
 from scipy.optimize import least_squares
 
-import tilewright.kernels
-from tilewright.kernels.core.cost import rates_of
-from tilewright.kernels.core.plan import Plan
+from tilewright.kernels.core.cost import rates_file, rates_of
 from tilewright.planning import correction
+from tilewright.targets import H100
 
-KERNELS = Path(tilewright.kernels.__file__).parent
+# Those whose kernels run on any card. Hopper adds its own.
+FAMILIES = "direct", "passes", "portable", "wgrad"
 
 # The rates are fitted to so many timings of each kernel at most.
 MOST_TIMINGS = 1500
@@ -27,24 +29,15 @@ MOST_TIMINGS = 1500
 INERTIA, NUDGE = 0.5, 1e-5
 TREES = {"iterations": 1500, "depth": 6, "learning_rate": 0.15, "rsm": 0.5, "border_count": 64, "random_seed": 0}
 
-Timed = list[tuple[Plan, float]]
-
-
-def timed_plans() -> Timed:
-    (_, timings), timed = read_timings(FITTED), []
-    for row in (row for row in read_problems() if not row.held_out and row.text in timings):
-        for plans, times in zip(row.plans(), timings[row.text], strict=True):
-            timed += [(plan, times[name_of(plan)]) for plan in plans if name_of(plan) in times]
-    return timed
-
 
 def log_errors(timed: Timed) -> np.ndarray:
     return np.log([time_us / plan.estimated_us() for plan, time_us in timed])
 
 
-def fit_rates(timed: Timed) -> None:
+def fit_rates(timed: Timed, target: str) -> None:
     """All families at once, since they share the passes. Every rate is positive, so its logarithm is what moves."""
-    families = {path: vars(rates_of(path.parent.name)) for path in sorted(KERNELS.glob("*/rates.json"))}
+    names = sorted([*FAMILIES, "sm90"] if target == H100.target else FAMILIES)
+    families = {rates_file(name, target): vars(rates_of(name, target)) for name in names}
     places, sample = [(rates, name) for rates in families.values() for name in rates], []
     for kernel in sorted({plan.kernel for plan, _ in timed}):
         own = [each for each in timed if each[0].kernel == kernel]
@@ -68,6 +61,8 @@ def fit_rates(timed: Timed) -> None:
 
 
 def fit_trees(timed: Timed) -> None:
+    import catboost
+
     features = [correction.features(plan) for plan, _ in timed]
     names = sorted({name for each in features for name, value in each.items() if isinstance(value, int | float)})
     table = correction.table(names, features).T
@@ -92,11 +87,31 @@ def fit_trees(timed: Timed) -> None:
     np.savez_compressed(correction.FILE, **correction.TREES)
 
 
-def main(rates: bool = True) -> None:
+def fit_surveys(paths: list[Path]) -> None:
+    by_target = defaultdict(list)
+    for chip, timings in map(read_survey, paths):
+        if chip.target == H100.target:
+            raise ValueError(f"{chip.name} is a Hopper, whose timings collect.py takes")
+        by_target[chip.target] += timed_plans(timings, chip)
+    for target, timed in by_target.items():
+        if not timed:
+            raise ValueError(f"no plan that was timed on {target} is offered by this release")
+        before = np.abs(log_errors(timed)).mean()
+        fit_rates(timed, target)
+        print(f"{target}: {len(timed)} estimates were {before:.0%} off, and are {np.abs(log_errors(timed)).mean():.0%}")
+        # A target without files of its own has moved the H100's rates.
+        rates_of.cache_clear()
+
+
+def main(surveys: Annotated[list[Path] | None, typer.Argument()] = None, rates: bool = True) -> None:
     """With --no-rates, only the trees are fitted again."""
-    timed = timed_plans()
+    if surveys:
+        return fit_surveys(surveys)
+    _, timings = read_timings(FITTED)
+    fitted = (row.text for row in read_problems() if not row.held_out and row.text in timings)
+    timed = timed_plans({text: timings[text] for text in fitted}, H100)
     if rates:
-        fit_rates(timed)
+        fit_rates(timed, H100.target)
     print(f"{len(timed)} timings differ from their estimates by {log_errors(timed).std():.1%}")
     fit_trees(timed)
 

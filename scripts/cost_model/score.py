@@ -5,8 +5,9 @@ from dataclasses import replace
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from dataset import HELD_OUT, Row, name_of, read_problems, read_timings
+from dataset import HELD_OUT, Row, read_problems, read_timings
 
+from tilewright.cli.survey import name_of
 from tilewright.planning.candidates import sort_key
 
 

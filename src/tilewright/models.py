@@ -7,22 +7,22 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from tilewright.ops.describe import checks
 from tilewright.ops.execute.precompile import compile_all, deferring, needed_by
+from tilewright.ops.permissions import Permissions
 from tilewright.planning.preferences import tuning
 from tilewright.records import Report, seen
 from tilewright.snapshot import Snapshot
 
 
-def enable(*, always: bool = False, winograd: bool = False) -> None:
+def enable(*, always: bool = False, winograd: bool = False, accumulate: str = "fp32") -> None:
     """From now on, PyTorch convolutions and norms on the GPU run on our kernels, forward and backward.
 
     Unless it is told to take them `always`, it leaves with PyTorch those that are not expected to gain on their chip.
-    `winograd` lets layers trade some accuracy for speed, as that keyword of `conv2d` does.
+    `winograd` and `accumulate` let layers trade some accuracy for speed, as those keywords of `conv2d` do.
     """
     from tilewright.torch.eager import override
 
-    override.enable(always, checks.flag("winograd", winograd))
+    override.enable(always, Permissions.checked(winograd, accumulate))
 
 
 def disable() -> None:
@@ -31,14 +31,14 @@ def disable() -> None:
         override.disable()
 
 
-def rewrite(program: Any, *, always: bool = False, winograd: bool = False) -> Any:
+def rewrite(program: Any, *, always: bool = False, winograd: bool = False, accumulate: str = "fp32") -> Any:
     """A new `torch.export` program for inference, with our fused calls in the place of this one's layers.
 
-    `always` and `winograd` are as in `enable`. A program on the CPU is rewritten as for an H100.
+    The keywords are as in `enable`. A program on the CPU is rewritten as for an H100.
     """
     from tilewright.torch.exported.rewrite import rewritten
 
-    return rewritten(program, always, checks.flag("winograd", winograd))
+    return rewritten(program, always, Permissions.checked(winograd, accumulate))
 
 
 def freeze(program: Any) -> Any:

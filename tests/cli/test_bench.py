@@ -24,7 +24,7 @@ SMALL = "conv2d n=2 c=16 k=8 size=7 taps=3 padding=1"
 def test_a_report_counts_only_right_answers(tmp_path):
     report = Report(Method(), {"gpu": "a card"})
     for name, peer_us, error in [("a", 40, 2e-4), ("b", 10, 2e-4), ("wrong", 99, 2e-3), ("nan", 99, float("nan"))]:
-        report.add(Result("dense", name, 10, peer_us, flops=4 * 10**9, bytes=3 * 10**6, error=error), tolerance=1e-3)
+        report.add(Result("dense", name, 10, peer_us, flops=4 * 10**9, bytes=3, error=error, floor_us=5), 1e-3)
     saved = json.loads(json.dumps(report.as_json(), allow_nan=False))
     assert saved["version"] == 1
     assert saved["families"] == {"dense": {"geomean": pytest.approx(2), "worst": 1}}

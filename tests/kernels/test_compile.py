@@ -119,6 +119,12 @@ FORMS = {
         for plan in layer(8, 64, 34, 34, filters, 3, 3, residual=(8, filters, 32, 32), winograd=True, **keywords)
         if plan.kernel == "winograd"
     ],
+    "fp16 sums": lambda: [
+        plan
+        for first in (False, True)
+        for plan in layer(1, 128, 9, 9, 256, 3, 3, first=first, accumulate="fp16")
+        if "instruction" in plan.config
+    ],
     "int8": lambda: layer(1, 128, 9, 9, 160, 3, 3, dtype=torch.int8, out_dtype=torch.int8, activation="relu"),
     "fp8": lambda: layer(1, 128, 9, 9, 128, 3, 3, dtype=torch.float8_e4m3fn, out_dtype=torch.float16),
     "depthwise": lambda: layer(1, 64, 28, 28, 64, 7, 7, groups=64, padding=3),
@@ -191,6 +197,9 @@ def test_the_plans_that_the_suite_gets_do_not_spill(family, sample):
         ("sm86", "TF32 channels-first"),
         ("sm89", "3-D in bf16"),
         ("sm89", "fp8"),
+        ("sm89", "fp16 sums"),
+        ("sm100", "3x3"),
+        ("sm120", "3x3"),
     ],
 )
 def test_the_other_targets_compile_cleanly(target, form, sample):
@@ -200,9 +209,9 @@ def test_the_other_targets_compile_cleanly(target, form, sample):
 
 def test_a_newer_chip_takes_the_portable_kernel():
     problem = FORMS["3x3"]()[0].problem
-    plans = candidates(problem, replace(named_chip("sm89"), target="sm120"))
+    plans = candidates(problem, replace(named_chip("sm120"), target="sm121"))
     assert {plan.kernel for plan in plans} == {"portable"}
-    check_compiles_cleanly(plans[:1], "sm120")
+    check_compiles_cleanly(plans[:1], "sm121")
 
 
 def test_spilled_bytes_count_once():

@@ -17,7 +17,7 @@ import typer
 import tilewright
 from tilewright.cli import problems
 from tilewright.runtime.bundle import STRICT_VARIABLE, VARIABLE
-from tilewright.targets import Chip, named_chip
+from tilewright.targets.chip import NAMES, Chip, named_chip
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -39,7 +39,7 @@ _PROBLEMS = (
     "Each is a layer or a family of the suite, a short form such as conv2d c=64 k=64 size=56 taps=3, a quoted "
     "MIOpenDriver or cutlass_profiler line, or a CSV file or a log. Any name=value after one changes it."
 )
-_TARGETS = "sm75, sm80, sm86, sm89, sm90, gfx908, gfx90a, gfx942, vortex8 or vortex32."
+_TARGETS = f"A target or a card: {', '.join(NAMES)}."
 
 Problems = Annotated[list[str], typer.Argument(metavar="PROBLEM...", help=_PROBLEMS, show_default=False)]
 DtypeFlag = Annotated[Dtype | None, typer.Option(help="Give every problem this type.")]
@@ -165,7 +165,7 @@ def bench(
     activation: Annotated[
         str | None, typer.Option(help="Add a bias and this activation, against our own bare call.")
     ] = None,
-    fp16_sums: Annotated[bool, typer.Option("--fp16-sums", help="Let our depthwise kernel add in fp16.")] = False,
+    fp16_sums: Annotated[bool, typer.Option("--fp16-sums", help="Let our side add in fp16.")] = False,
     winograd: Annotated[bool, typer.Option("--winograd", help="Let our side take Winograd's algorithm.")] = False,
     training: Annotated[bool, typer.Option("--training", help="Time the forward pass and both gradients.")] = False,
     models: Annotated[bool, typer.Option("--models", help="Time whole models, which the arguments then name.")] = False,
@@ -182,6 +182,21 @@ def bench(
     options = kernel, tune, eager, quick, residual, activation, accumulate, training, models, winograd
     with _forcing(kernel):
         run_bench(arguments or [], Method(str(dtype or ""), str(layout or ""), *options), json, csv, chart)
+
+
+@app.command()
+def survey(
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[PROBLEM]...", help=f"{_PROBLEMS} By default, half the suite.", show_default=False),
+    ] = None,
+    output: Annotated[Path, typer.Option("--output", "-o", help="A new file.")] = Path("tilewright-survey.json"),
+) -> None:
+    """Check values and time kernels on this card, into a file that you can send us. Needs an NVIDIA GPU and PyTorch."""
+    from tilewright.cli.survey import run_survey
+
+    _leave_any_bundle()
+    run_survey(arguments or [], output)
 
 
 @app.command()

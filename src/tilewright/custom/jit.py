@@ -70,7 +70,7 @@ class JitFunction(KernelFunction):
         """Compiles this call for a target, in the first config that fits. No array is read, so the host's will do."""
         chip, values = named_chip(target), self._gather(*arguments, **keywords)
         (variant, _), *_ = self.variants(chip, self.types_on(chip, values))
-        binary = toolchain(target).compile(source := source_of(variant.kernel, target), target)
+        binary = toolchain(chip.target).compile(source := source_of(variant.kernel, chip.target), chip.target)
         return Compiled(source, binary.assembly, binary.registers, binary.spilled_bytes, variant.kernel.shared_bytes)
 
 

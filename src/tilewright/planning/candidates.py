@@ -55,8 +55,9 @@ def _forced_plans(forced: Forced, problem: AnyProblem, chip: Chip) -> list[Plan]
             return []
         raise ValueError(f"{cannot}: {why_unsuitable(forced.algorithm, problem, chip)}")
     for name, value in forced.config.items():
-        if name not in plans[0].config:
-            raise ValueError(f"{cannot} with {name}={value!r}: its settings are {', '.join(plans[0].config)}")
+        if name not in (settings := dict.fromkeys(each for plan in plans for each in plan.config)):
+            raise ValueError(f"{cannot} with {name}={value!r}: its settings are {', '.join(settings)}")
+        plans = [plan for plan in plans if name in plan.config]
         offered = sorted({plan.config[name] for plan in plans})
         if value not in offered:
             if not forced.is_required:

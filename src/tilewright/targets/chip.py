@@ -14,12 +14,24 @@ def vendor_of(target: str) -> str:
 
 
 @dataclass(frozen=True)
+class Speeds:
+    """A card's boost clock and the peak rate of its memory. GeForce tensor cores add in fp32 at half their rate."""
+
+    clock_mhz: int
+    memory_gb_per_s: int
+    is_geforce: bool = False
+
+
+@dataclass(frozen=True)
 class Chip:
+    """Only NVIDIA's chips have `speeds` of their own. The others are planned at an H100's."""
+
     name: str
     target: str
     sms: int
     shared_bytes: int
     l2_bytes: int
+    speeds: Speeds = Speeds(1980, 3352)
     lanes: int = 32
     # A multiprocessor's registers.
     registers: int = 65536
@@ -51,22 +63,33 @@ class Chip:
 
 H100 = Chip("NVIDIA H100 80GB HBM3", "sm90", sms=132, shared_bytes=227 * 1024, l2_bytes=50 << 20)
 
+# From NVIDIA's whitepapers, data sheets and tuning guides.
+_CARDS = {
+    "t4": Chip("NVIDIA T4", "sm75", 40, 64 << 10, 4 << 20, Speeds(1590, 320)),
+    "a100": Chip("NVIDIA A100 40GB", "sm80", 108, 163 << 10, 40 << 20, Speeds(1410, 1555)),
+    "rtx3090": Chip("NVIDIA GeForce RTX 3090", "sm86", 82, 99 << 10, 6 << 20, Speeds(1695, 936, is_geforce=True)),
+    "rtx4090": Chip("NVIDIA GeForce RTX 4090", "sm89", 128, 99 << 10, 72 << 20, Speeds(2520, 1008, is_geforce=True)),
+    "l4": Chip("NVIDIA L4", "sm89", 58, 99 << 10, 48 << 20, Speeds(2040, 300)),
+    "h100": H100,
+    "b200": Chip("NVIDIA B200", "sm100", 148, 227 << 10, 126 << 20, Speeds(1965, 7672)),
+    "rtx5090": Chip("NVIDIA GeForce RTX 5090", "sm120", 170, 99 << 10, 96 << 20, Speeds(2407, 1792, is_geforce=True)),
+}
+
+# A target stands for the first of its cards.
 _CHIPS = {
-    "sm75": Chip("NVIDIA T4", "sm75", sms=40, shared_bytes=64 * 1024, l2_bytes=4 << 20),
-    "sm80": Chip("NVIDIA A100", "sm80", sms=108, shared_bytes=163 * 1024, l2_bytes=40 << 20),
-    "sm86": Chip("NVIDIA GeForce RTX 3090", "sm86", sms=82, shared_bytes=99 * 1024, l2_bytes=6 << 20),
-    "sm89": Chip("NVIDIA GeForce RTX 4090", "sm89", sms=128, shared_bytes=99 * 1024, l2_bytes=72 << 20),
-    "sm90": H100,
+    **{card.target: next(each for each in _CARDS.values() if each.target == card.target) for card in _CARDS.values()},
     "gfx908": Chip("AMD Instinct MI100", "gfx908", sms=120, shared_bytes=64 * 1024, l2_bytes=8 << 20, lanes=64),
     "gfx90a": Chip("AMD Instinct MI210", "gfx90a", sms=104, shared_bytes=64 * 1024, l2_bytes=8 << 20, lanes=64),
     "gfx942": Chip("AMD Instinct MI300X", "gfx942", sms=304, shared_bytes=64 * 1024, l2_bytes=32 << 20, lanes=64),
     "vortex8": Chip("Vortex with 8 lanes", "vortex8", sms=1, shared_bytes=128 * 1024, l2_bytes=0, lanes=8),
     "vortex32": Chip("Vortex with 32 lanes", "vortex32", sms=1, shared_bytes=128 * 1024, l2_bytes=0),
+    **_CARDS,
 }
+NAMES = [*_CHIPS]
 
 
 def named_chip(target: str) -> Chip:
-    """A typical chip of a target."""
+    """A card by its name, or a typical one of a target."""
     if target not in _CHIPS:
         raise ValueError(f"target must be one of {', '.join(_CHIPS)}, not {target!r}")
     return _CHIPS[target]

@@ -22,7 +22,7 @@ class WarpInstruction:
 
     Both operands lie in shared memory in rows of 16-byte chunks, and one step takes `chunks` of each row. To fetch an
     operand, each lane names the (row, chunk) that its source map gives. A sum's (row, column) is its lane's origin plus
-    its register's offset.
+    its register's offset. Sums of fp16 lie two to a word, and `registers` counts them as they are once promoted.
     """
 
     a_type: Type

@@ -17,7 +17,7 @@ from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 
 from tilewright.autograd.operators import cudnn_preferences
-from tilewright.ops.describe import checks
+from tilewright.ops.permissions import Permissions
 from tilewright.runtime import emulation
 from tilewright.runtime.engines import why_no_kernels
 from tilewright.torch.attention import replace_attention
@@ -42,7 +42,7 @@ class _Pass(_InferenceAware or CustomGraphPass):  # type: ignore[misc]
     The function depends on the chips of these `gpus`, and on the `modes`.
     """
 
-    def __init__(self, earlier: Any, function: Callable[[Any], None], gpus: Sequence[int], *modes: bool) -> None:
+    def __init__(self, earlier: Any, function: Callable[[Any], None], gpus: Sequence[int], *modes: object) -> None:
         self._earlier = earlier if isinstance(earlier, list | tuple) else list(filter(None, [earlier]))
         self._function, self._gpus, self._modes = function, gpus, modes
 
@@ -62,9 +62,9 @@ class _Pass(_InferenceAware or CustomGraphPass):  # type: ignore[misc]
         return None if None in earlier else (get_hash_for_files(_SOURCES), *modes, *places, *earlier)
 
 
-def _rewrite(always: bool, winograd: bool, is_python: bool, graph: Any) -> None:
+def _rewrite(always: bool, permissions: Permissions, is_python: bool, graph: Any) -> None:
     """`is_python` says whether Inductor writes the graph as Python. Otherwise our calls stay operators."""
-    rewrite(graph, always, winograd)
+    rewrite(graph, always, permissions)
     (launch_directly if is_python else expose_noop_copies)(graph)
 
 
@@ -88,9 +88,10 @@ def fold_user_calls(module: Any, always: bool) -> None:
 def compile_graph(
     module: Any, examples: Sequence[Any], mode: str | None = None, options: dict[str, Any] | None = None
 ) -> Callable[..., Any]:
-    """`mode` and `options` are Inductor's, but for the options "always" and "winograd", which are as in `enable`."""
+    """`mode` and `options` are Inductor's, but for those options that are keywords of `enable`."""
     options = dict(options or {})
-    always, winograd = bool(options.pop("always", False)), checks.flag("winograd", options.pop("winograd", False))
+    always = bool(options.pop("always", False))
+    permissions = Permissions.checked(**{name: options.pop(name) for name in Permissions._fields if name in options})
     settings = torch._TorchCompileInductorWrapper(mode, options, None).config
     values = (node.meta.get("example_value") for node in module.graph.nodes)
     gpus = sorted({each.device.index for each in values if isinstance(each, torch.Tensor) and each.is_cuda})
@@ -98,7 +99,7 @@ def compile_graph(
     def setting(name: str) -> Any:
         return settings.get(name, getattr(torch._inductor.config, name))
 
-    modes = always, winograd, not any(map(setting, _WRAPPERS))
+    modes = always, permissions, not any(map(setting, _WRAPPERS))
     for hook, function in (
         ("joint_custom_post_pass", fuse_norms),
         ("post_grad_custom_pre_pass", partial(_rewrite, *modes)),

@@ -14,6 +14,7 @@ from tilewright.ops.execute.call import Prepared
 from tilewright.ops.execute.kernel_call import Launcher
 from tilewright.ops.op_call import OpCall
 from tilewright.ops.operation import OpKind
+from tilewright.ops.permissions import Permissions
 from tilewright.ops.request import DEFAULTS
 from tilewright.problem import Ints, Problem, Tensor, channels_last, row_major
 from tilewright.records import Record, Settings, seen
@@ -36,7 +37,7 @@ class Layer:
     transposed: bool
     output_padding: Sequence[int]
     groups: int
-    winograd: bool = field(default=False, kw_only=True)
+    permissions: Permissions = field(default=Permissions(), kw_only=True)
 
     @property
     def name(self) -> str:
@@ -49,7 +50,7 @@ class Layer:
 
     @property
     def op_call(self) -> OpCall:
-        return OpCall(OPERATIONS[self.name], DEFAULTS | self.window | {"winograd": self.winograd})
+        return OpCall(OPERATIONS[self.name], DEFAULTS | self.window | self.permissions.given)
 
     def weight_and_bias_call(self, last: bool) -> OpCall | None:
         """One call for both their gradients, where its kernel would usually sum the bias's on its way.
@@ -95,7 +96,8 @@ class Layer:
         precision = PyTorch().default_precision(self.input.dtype, "conv") or "ieee"
         types = {"dtype": checks.dtype_name(self.input.dtype), "precision": precision, "bias": int(bias is not None)}
         window = {name: value for name, value in self.window.items() if self.transposed or name != "output_padding"}
-        types |= {"winograd": 1} if self.winograd else {}
+        types |= {"winograd": 1} if self.permissions.winograd else {}
+        types |= {"accumulate": "fp16"} if self.permissions.accumulate == "fp16" and not suffix else {}
         return {"op": self.name + suffix} | sizes | window | types | _layouts(operands)
 
     def record(self, suffix: str, ran_on: str, why: str, problems: Sequence[Settings] = ()) -> Record:

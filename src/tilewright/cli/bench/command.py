@@ -95,7 +95,7 @@ def _model_rows(names: Sequence[str], method: Method, cleanup: ExitStack) -> Row
     return {label: partial(add, label) for label in tasks}
 
 
-def _measure_all(rows: Rows, method: Method) -> Report:
+def measure_all(rows: Rows, method: Method) -> Report:
     """A row that cannot run does not cost the others their times."""
     import torch
 
@@ -123,7 +123,7 @@ def run_bench(
         if chart_path and len(rows) > MOST_CHART_ROWS:
             raise ValueError(f"--chart draws at most {MOST_CHART_ROWS} problems, not {len(rows)}")
         require_nvidia_gpu("bench")
-        report = _measure_all(rows, _as_measured(method, cases))
+        report = measure_all(rows, _as_measured(method, cases))
 
     outputs.console().print(report.table())
     if json_path:

@@ -10,7 +10,6 @@ from typing import Any
 from rich.table import Column, Table
 
 from tilewright.cli import outputs
-from tilewright.cli.roofline import Floor
 
 FORMAT_VERSION = 1
 
@@ -66,14 +65,15 @@ class Result:
     error: float
     operand_bytes: int = 2
     problem: str = ""
+    floor_us: float = 0
 
     @property
     def ratio(self) -> float:
         return self.peer_us / self.ours_us
 
-    @property
-    def floor_us(self) -> float:
-        return Floor(self.flops, self.bytes, self.operand_bytes).us
+    def row(self) -> dict[str, Any]:
+        *measured, floor = asdict(self).items()
+        return dict([*measured, ("ratio", self.ratio), floor])
 
 
 @dataclass
@@ -123,7 +123,7 @@ class Report:
         return table
 
     def rows(self) -> list[dict[str, Any]]:
-        return [asdict(each) | {"ratio": each.ratio, "floor_us": each.floor_us} for each in self.results]
+        return [each.row() for each in self.results]
 
     def as_json(self) -> dict[str, Any]:
         return {

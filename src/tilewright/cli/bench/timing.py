@@ -13,6 +13,8 @@ from tilewright.cli.bench.calls import Call, Operands
 from tilewright.cli.bench.comparison import comparison_for
 from tilewright.cli.bench.results import Method, Result
 from tilewright.cli.problems import Case
+from tilewright.cli.roofline import floor_of
+from tilewright.runtime.engines import gpu
 
 ROUNDS = 15
 ROTATION_BYTES = 150_000_000
@@ -93,6 +95,7 @@ def measure(case: Case, method: Method) -> tuple[Result, float]:
     ours_us, *peers_us = median_times_us(
         [(comparison.ours, sets), *((peer, peer_sets) for peer in comparison.peers())], method
     )
-    work = comparison.passes * case.flops, comparison.passes * case.bytes
-    result = Result(case.family, case.name, ours_us, min(peers_us), *work, error, first[0].itemsize, case.text)
+    flops, size_bytes = comparison.passes * case.flops, comparison.passes * case.bytes
+    about = first[0].itemsize, case.text, comparison.passes * floor_of(case, gpu(torch.cuda.current_device()).chip).us
+    result = Result(case.family, case.name, ours_us, min(peers_us), flops, size_bytes, error, *about)
     return result, comparison.tolerance

@@ -13,7 +13,7 @@ from rich.table import Column, Table
 
 from tilewright.cli import outputs
 from tilewright.cli.problems import Case
-from tilewright.cli.roofline import PEAK_BYTES_PER_US, Floor
+from tilewright.cli.roofline import floor_of
 from tilewright.kernels import ALGORITHMS
 from tilewright.kernels.core.plan import Plan
 from tilewright.lang import Kernel
@@ -40,10 +40,6 @@ def _chip(target: str | None) -> Chip:
         with suppress(ImportError, RuntimeError):
             return gpu(0).chip
     return named_chip(target or H100.target)
-
-
-def _floor(case: Case) -> Floor:
-    return Floor(case.flops, case.bytes, case.operands[0].itemsize)
 
 
 def _waves(plan: Plan) -> float:
@@ -128,17 +124,17 @@ def _choice(plans: Sequence[Plan]) -> Iterator[Fact]:
 
 
 def _facts(case: Case, chip: Chip) -> Iterator[Fact]:
-    pieces, floor = case.plans(chip), _floor(case)
+    pieces, floor = case.plans(chip), floor_of(case, chip)
     if case.name != case.text:
         yield "name", case.name
     yield "problem", case.text
     yield from ((tensor.name, _array(tensor)) for tensor in case.operands)
     yield "output", _array(case.arrays.get("out", case.result))
-    caveat = "" if chip.target == H100.target else ". Times are at an H100's rates"
-    yield "chip", f"{chip.name} ({chip.target}){caveat}"
-    peak = f"{floor.peak_flops_per_us / 1e6:.0f} TFLOP/s"
+    caveat = ". Times are an H100's" + (", scaled to this card" if chip.vendor == "nvidia" else "")
+    yield "chip", f"{chip.name} ({chip.target}){caveat * (chip.target != H100.target)}"
+    peak = f"{floor.flops_per_us / 1e6:.0f} TFLOP/s"
     arithmetic = f"{floor.flops / 1e9:.3g} GFLOP at {peak} take {floor.arithmetic_us:.1f} us"
-    memory = f"{floor.bytes / 1e6:.3g} MB at {PEAK_BYTES_PER_US / 1e6:.1f} TB/s take {floor.memory_us:.1f} us"
+    memory = f"{floor.bytes / 1e6:.3g} MB at {floor.bytes_per_us / 1e6:.2f} TB/s take {floor.memory_us:.1f} us"
     yield "floor", f"{floor.us:.1f} us: {arithmetic}, and {memory}"
     if len(pieces) > 1:
         total_us = sum(plans[0].time_us for plans in pieces)
@@ -165,7 +161,7 @@ def _row(case: Case, chip: Chip) -> dict[str, Any]:
         "config": _settings(first.config),
         "waves": round(_waves(first), 2),
         "us": round(sum(plan.time_us for plan in best), 1),
-        "floor_us": round(_floor(case).us, 1),
+        "floor_us": round(floor_of(case, chip).us, 1),
         "version": FORMAT_VERSION,
     }
 
@@ -202,4 +198,4 @@ def run_explain(
         from tilewright.cli.explain.drawing import draw
 
         best = [plans[0] for plans in cases[0].plans(chip)]
-        draw(picture, cases[0].name, best[0], _floor(cases[0]), sum(plan.time_us for plan in best))
+        draw(picture, cases[0].name, best[0], floor_of(cases[0], chip), sum(plan.time_us for plan in best))

@@ -12,7 +12,7 @@ from matplotlib.patches import Rectangle
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from tilewright.cli import outputs
-from tilewright.cli.roofline import PEAK_BYTES_PER_US, Floor
+from tilewright.cli.roofline import Floor
 from tilewright.kernels.core.plan import Plan
 from tilewright.kernels.direct.cost import BoxWork
 from tilewright.kernels.portable.cost import PortableWork
@@ -84,11 +84,9 @@ def _box(tile: Axes, lanes: Axes, work: BoxWork, config: dict[str, Any]) -> None
 
 
 def _roofline(axes: Axes, floor: Floor, time_us: float) -> None:
-    intensity, ridge = floor.flops / floor.bytes, floor.peak_flops_per_us / PEAK_BYTES_PER_US
+    intensity, ridge = floor.flops / floor.bytes, floor.flops_per_us / floor.bytes_per_us
     corners = np.array([min(intensity / 4, 1), ridge, max(intensity, ridge) * 4])
-    axes.loglog(
-        corners, np.minimum(corners * PEAK_BYTES_PER_US, floor.peak_flops_per_us) / 1e6, "k", label="an H100's limit"
-    )
+    axes.loglog(corners, np.minimum(corners * floor.bytes_per_us, floor.flops_per_us) / 1e6, "k", label="the limit")
     for name, us, marker in (("floor", floor.us, "x"), ("this plan", time_us, "o")):
         axes.plot(intensity, floor.flops / us / 1e6, marker, label=f"{name}, {us:.1f} us")
     for axis in (axes.xaxis, axes.yaxis):

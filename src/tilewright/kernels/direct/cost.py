@@ -8,9 +8,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-from tilewright.kernels.core.cost import CYCLES_PER_US, Rates, memory_us, rates_of, slowest
-from tilewright.problem import AnyProblem, ceil_div
+from tilewright.kernels.core.cost import cycles_us, l2_us, memory_us, rates_of, slowest, tensor_cycles
+from tilewright.problem import AnyProblem, as_gemm, ceil_div
 from tilewright.targets import Chip
+from tilewright.tiles.core.spec import spec_of
 
 
 @dataclass(frozen=True)
@@ -35,14 +36,14 @@ class BoxWork:
     requested_bytes: float
     stretches: float
 
-    rates: ClassVar[Rates] = rates_of("direct")
+    family: ClassVar[str] = "direct"
 
     @property
     def l2_bytes(self) -> float:
         return self.tiles * self.boxes_per_block * self.requested_bytes
 
     def estimated_us(self, problem: AnyProblem, chip: Chip) -> float:
-        rates, blocks = self.rates, ceil_div(self.tiles, chip.sms)
+        rates, blocks = rates_of(self.family, chip.target), ceil_div(self.tiles, chip.sms)
         slots = (
             rates.setup_slots
             + self.arithmetic
@@ -58,12 +59,14 @@ class BoxWork:
         waiting = (ceil_div(blocks, self.blocks_per_sm) + blocks / self.blocks_per_sm) / 2 * alone
         scattered_bytes = self.scattered_stores * self.warps * rates.scattered_bytes
         box_bytes = self.requested_bytes + self.stretches * rates.stretch_bytes + scattered_bytes
+        types = spec_of(as_gemm(problem)).product.types
+        multiplying = tensor_cycles(blocks * self.warps * self.products * 16**3, types, chip)
         limits = (
-            *(cycles * self.boxes_per_block / CYCLES_PER_US for cycles in (issuing, waiting)),
-            self.tiles * self.boxes_per_block * box_bytes / rates.l2_bytes_per_us,
-            memory_us(rates, problem),
+            *(cycles_us(cycles * self.boxes_per_block, chip) for cycles in (issuing, waiting, multiplying)),
+            l2_us(rates, self.tiles * self.boxes_per_block * box_bytes, chip),
+            memory_us(rates, problem, chip),
         )
         # Nothing is multiplied until the first patches come, and nothing is loaded while the last are multiplied.
         ends = self.requested_bytes / rates.arrival_bytes_per_cycle + slots * self.warps * rates.last_cycles
         ends *= min(blocks, self.blocks_per_sm) ** rates.lockstep
-        return rates.launch_us + ends / CYCLES_PER_US + slowest(rates, *limits)
+        return rates.launch_us + cycles_us(ends, chip) + slowest(rates, *limits)

@@ -97,4 +97,4 @@ def step(problem: Problem, chip: Chip) -> Pass:
         lanes = 1 if output.along == "rows" else min(1 << (vectors - 1).bit_length(), chip.lanes)
         return traced(activate, spec, lanes, chip).bind(own)
 
-    return Pass(pass_cost("activate", 2 * problem.output.bytes), launch)
+    return Pass(pass_cost("activate", 2 * problem.output.bytes, chip), launch)

@@ -62,5 +62,5 @@ def bias_sums(spec: KernelSpec, chip: Chip) -> None:
 
 def step(layer: Problem, chip: Chip) -> Pass:
     """It reads the gradient once, as `to_channels_last` does, and so takes that pass's rates."""
-    estimate = pass_cost("to_channels_last", layer.output.bytes)
+    estimate = pass_cost("to_channels_last", layer.output.bytes, chip)
     return Pass(estimate, lambda _: traced(bias_sums, spec_of(layer), chip).bind(layer))

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from tilewright.kernels.core.cost import rates_of
+from tilewright.kernels.core.cost import pace_of, rates_of
+from tilewright.targets import Chip
 
-RATES = vars(rates_of("passes"))
 
-
-def pass_cost(name: str, size_bytes: int) -> Callable[[], float]:
-    return lambda: RATES[f"{name}_launch_us"] + size_bytes / RATES[f"{name}_bytes_per_us"]
+def pass_cost(name: str, size_bytes: int, chip: Chip) -> Callable[[], float]:
+    rates, pace = vars(rates_of("passes", chip.target)), pace_of(chip).memory
+    return lambda: rates[f"{name}_launch_us"] + size_bytes / (rates[f"{name}_bytes_per_us"] * pace)

@@ -127,4 +127,6 @@ def repack(weight: WeightSpec, packing: Packing, chip: Chip) -> None:
 
 def step(problem: Problem, packing: Packing, chip: Chip) -> Pass:
     copy, weight = packed(problem, packing).weight, spec_of(problem).weight
-    return Pass(pass_cost("repack", copy.bytes), lambda _: traced(repack, weight, packing, chip).bind(problem), copy)
+    return Pass(
+        pass_cost("repack", copy.bytes, chip), lambda _: traced(repack, weight, packing, chip).bind(problem), copy
+    )

@@ -114,4 +114,4 @@ def step(parts: Tensor, summing_of: Callable[[int], Summing], fallback: Fallback
         structure = element_type(summing.output.dtype), summing.sharers(chip), FallbackSpec.of(own), chip
         return traced(sum_many_parts, *structure).bind(replace(summing, fallback=own))
 
-    return Pass(pass_cost("sum_many_parts", parts.bytes), launch, parts)
+    return Pass(pass_cost("sum_many_parts", parts.bytes, chip), launch, parts)

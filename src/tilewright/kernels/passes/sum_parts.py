@@ -62,4 +62,4 @@ def step(problem: Problem, splits: int, fallback: Fallback | None, chip: Chip) -
         return traced(sum_parts, spec_of(whole), splits, parts_order(problem.output), chip).bind(whole)
 
     parts = split_k(problem, splits).output
-    return Pass(pass_cost("sum_parts", parts.bytes), launch, parts)
+    return Pass(pass_cost("sum_parts", parts.bytes, chip), launch, parts)

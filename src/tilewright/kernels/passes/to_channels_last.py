@@ -102,4 +102,4 @@ def step(scratch: Tensor, copy_of: Callable[[int], Copy], chip: Chip) -> Pass:
         structure = Access.of(copy.input), copy.tile_channels, chip
         return traced(to_channels_last, *structure).bind(copy)
 
-    return Pass(pass_cost("to_channels_last", scratch.bytes), launch, scratch)
+    return Pass(pass_cost("to_channels_last", scratch.bytes, chip), launch, scratch)

@@ -85,5 +85,5 @@ def transform_filters(weight: WeightSpec, chip: Chip) -> None:
 
 def step(problem: Problem, packing: Packing, chip: Chip) -> Pass:
     copy, weight = packing.of(problem), spec_of(problem).weight
-    cost = pass_cost("sum_parts", problem.weight.bytes + copy.bytes)
+    cost = pass_cost("sum_parts", problem.weight.bytes + copy.bytes, chip)
     return Pass(cost, lambda _: traced(transform_filters, weight, chip).bind(problem), copy)

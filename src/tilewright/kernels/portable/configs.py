@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 from tilewright.kernels.passes.repack import MAX_GROWTH_BYTES, Packing, packed
 from tilewright.kernels.portable.cost import PortableWork
-from tilewright.lang import f32, u32, u32x4
+from tilewright.lang import f16, f32, u32, u32x4
 from tilewright.problem import VECTOR_BYTES, Problem, ceil_div, channels_last, merged
 from tilewright.targets import Chip
-from tilewright.targets.capabilities import warp_instruction, warp_instructions
+from tilewright.targets.capabilities import FP16_SUMS, warp_instruction, warp_instructions
 from tilewright.targets.warp_instruction import WarpInstruction
 from tilewright.tiles.core.access import Access
 from tilewright.tiles.core.schedule import tile_count
@@ -55,6 +55,9 @@ _AMD_SHAPES = (
 # In tiles of wmma. A warp has two sets of registers for sums, and any further tiles wait on its stack.
 _VORTEX_SHAPES = (((4, 4), (1, 2)), ((4, 2), (2, 1)), ((4, 4), (2, 2)), ((2, 4), (1, 2)), ((1, 4), (1, 2)))
 
+# Each instruction rounds an fp16 sum by up to 2^-11. So many of them stay within the bound of 1e-2, on any data.
+_FP16_ROUNDINGS = 32
+
 # Of a thread's 255 registers, what sums and loads in flight may take. Addresses and operands need the rest.
 _REGISTER_BUDGET = 176
 
@@ -87,15 +90,22 @@ def _instruction(spec: KernelSpec, chip: Chip) -> WarpInstruction:
     return warp_instruction(chip, spec.product.types)
 
 
-def promotion_terms(spec: KernelSpec, chip: Chip) -> int | None:
+def has_fp16_sums(config: Config) -> bool:
+    return isinstance(config, ChoosingConfig) and config.instruction == FP16_SUMS
+
+
+def promotion_terms(spec: KernelSpec, config: Config, chip: Chip) -> int | None:
     instruction = _instruction(spec, chip)
+    if has_fp16_sums(config):
+        return _FP16_ROUNDINGS * (16 if chip.generation >= 80 else 8)
     if instruction.a_type == f32 and not instruction.prepare:
         return IEEE_PROMOTION_TERMS if spec.product.long_ieee_sum else None
     return FP8_PROMOTION_TERMS if spec.product.is_fp8 else PROMOTION_TERMS if spec.product.long_sum else None
 
 
 def _sum_registers(spec: KernelSpec, config: Config, chip: Chip) -> int:
-    return config.warp_filters * config.warp_pixels // chip.lanes * (2 if promotion_terms(spec, chip) else 1)
+    totals = config.warp_filters * config.warp_pixels // chip.lanes
+    return totals + (totals // 2 if has_fp16_sums(config) else totals if promotion_terms(spec, config, chip) else 0)
 
 
 def step_count(problem: Problem, config: Config, chip: Chip) -> int:
@@ -137,6 +147,8 @@ def _tilings(spec: KernelSpec, chip: Chip) -> Iterator[Config]:
         sizes = filters, pixels, row_bytes // default.a_type.bytes, warp_filters, warp_pixels
         if chip.vendor == "nvidia":
             yield Config(*sizes)
+            if spec.product.fp16_sums and default.b_type == f16 and not spec.layer:
+                yield ChoosingConfig(*sizes, FP16_SUMS)
             continue
         for name, instruction in warp_instructions(chip, spec.product.types).items():
             if warp_pixels % instruction.rows == warp_filters % instruction.columns == 0:

@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tilewright.kernels.core import cost
-from tilewright.kernels.core.cost import FMAS_PER_CYCLE, PRODUCTS_PER_CYCLE, SHARED_BYTES_PER_CYCLE
+from tilewright.kernels.core.cost import PRODUCTS_PER_CYCLE, SHARED_BYTES_PER_CYCLE
+from tilewright.lang import f16
 from tilewright.problem import Problem, ceil_div
 from tilewright.targets import Chip
+from tilewright.targets.nvidia import peaks
 from tilewright.targets.warp_instruction import WarpInstruction
 from tilewright.tiles.core.spec import spec_of
 from tilewright.tiles.core.tiling import Tiling
-
-RATES = cost.rates_of("portable")
 
 
 @dataclass(frozen=True)
@@ -26,22 +26,24 @@ class PortableWork:
     l2_bytes: float
 
     def estimated_us(self, problem: Problem, chip: Chip) -> float:
+        rates = cost.rates_of("portable", chip.target)
         tiling, spec, size = self.tiling, spec_of(problem), self.instruction.a_type.bytes
         outputs, rows = tiling.filters * tiling.pixels, tiling.filters + tiling.pixels
         if self.instruction.registers == 1:
-            multiplying = outputs / FMAS_PER_CYCLE * RATES.fma_cycles
+            multiplying = outputs / peaks.fmas_per_cycle(chip) * rates.fma_cycles
         else:
-            multiplying = outputs * size / 2 / PRODUCTS_PER_CYCLE * RATES.product_cycles
+            multiplying = outputs * size / 2 / PRODUCTS_PER_CYCLE * rates.product_cycles
         shared = 2 * (rows + (outputs * self.warps) ** 0.5) * size / SHARED_BYTES_PER_CYCLE
         sides = (tiling.pixels, spec.input), (tiling.filters, spec.weight)
-        scalar_cycles = sum(count for count, access in sides if access.along != "vectors") * RATES.scalar_load_cycles
+        scalar_cycles = sum(count for count, access in sides if access.along != "vectors") * rates.scalar_load_cycles
         # A weight gradient loads each element by itself.
-        loading = shared * RATES.shared_cycles + (rows * RATES.wgrad_load_cycles if spec.layer else scalar_cycles)
+        loading = shared * rates.shared_cycles + (rows * rates.wgrad_load_cycles if spec.layer else scalar_cycles)
 
         tiles = ceil_div(self.tiles, chip.sms)
         together = min(tiles, self.blocks_per_sm)
-        latency = RATES.step_cycles + loading * tiling.depth / self.warps * RATES.lone_warp_cycles
-        step = cost.slowest(RATES, tiling.depth * multiplying, tiling.depth * loading, latency / together)
-        store = outputs * cost.thread_store_cycles(RATES, spec.output) / 2
-        cycles = tiles * (self.steps_per_tile * step + store + RATES.tile_cycles / together)
-        return cost.mainloop_us(RATES, problem, cycles, self.l2_bytes)
+        latency = rates.step_cycles + loading * tiling.depth / self.warps * rates.lone_warp_cycles
+        limit = cost.tensor_cycles(outputs * tiling.depth, spec.product.types, chip, self.instruction.sum_type == f16)
+        step = cost.slowest(rates, tiling.depth * multiplying, tiling.depth * loading, latency / together, limit)
+        store = outputs * cost.thread_store_cycles(rates, spec.output) / 2
+        cycles = tiles * (self.steps_per_tile * step + store + rates.tile_cycles / together)
+        return cost.mainloop_us(rates, problem, chip, cycles, self.l2_bytes)

@@ -18,6 +18,7 @@ from tilewright.kernels.core.algorithm import Unsuitable, algorithm
 from tilewright.kernels.portable.configs import (
     Config,
     configs,
+    has_fp16_sums,
     packing,
     promotion_terms,
     shared_bytes,
@@ -34,7 +35,7 @@ from tilewright.tiles.core.pixels import LinearPixels
 from tilewright.tiles.core.schedule import Schedule
 from tilewright.tiles.core.smem_layouts import chunk_address
 from tilewright.tiles.core.spec import KernelSpec
-from tilewright.tiles.epilogue.fallback import exact_fragment
+from tilewright.tiles.epilogue.fallback import exact_after_overflow, exact_fragment
 from tilewright.tiles.epilogue.moments import MomentParts, Slots, linear_set_tiles, slots_for
 from tilewright.tiles.epilogue.warp_writer import WarpBuffer, WarpWriter
 from tilewright.tiles.warp.operands import Filters, Image
@@ -91,7 +92,7 @@ class Block:
 
     def summing(self, kind: type[WarpGemm], warp: Value) -> tuple[WarpGemm, WarpWriter]:
         """For one of the `config.warps` warps that multiply."""
-        config, terms = self._config, promotion_terms(self._spec, self._chip)
+        config, terms = self._config, promotion_terms(self._spec, self._config, self._chip)
         across, size = config.filters // config.warp_filters, (config.warp_pixels, config.warp_filters)
         origin = warp // across * config.warp_pixels, warp % across * config.warp_filters
         gemm = kind(self._instruction, size, origin, self._lane, self._row_bytes, terms and terms // config.depth)
@@ -101,7 +102,8 @@ class Block:
         return gemm, WarpWriter(staging, self.runs, buffer, self._lane, self._chip.lanes, parts)
 
 
-FPROP = Fprop(packing, moment_slots=_moment_slots)
+# An fp16 sum that has overflowed needs the same slow path as one that a zero has spoiled.
+FPROP = Fprop(packing, adds_zero_terms=lambda _, config: has_fp16_sums(config), moment_slots=_moment_slots)
 
 
 @algorithm(configs, work, FPROP, Wgrad(as_gemm))
@@ -129,7 +131,8 @@ def portable(spec: KernelSpec, config: Config, chip: Chip) -> None:
             current, following = block.buffer(step & 1), block.buffer(step & 1 ^ 1)
             gemm.accumulate(*block.tiles_in(current), meanwhile=starts(following))
             finish_loading()
-        exact_fragment(spec.fallback, gemm.fragments[0], block.runs, block.tile)
+        screen = exact_after_overflow if has_fp16_sums(config) else exact_fragment
+        screen(spec.fallback, gemm.fragments[0], block.runs, block.tile)
 
 
 def _specialised_configs(problem: Problem, chip: Chip) -> Iterator[Config]:

@@ -23,4 +23,4 @@ def step(problem: Problem, chip: Chip) -> Pass:
         arrays = {name: by_element(each) for name, each in terms.items()}
         return walking(prologue, layout, layout.streaming, images, chip, activation=activation, **arrays)
 
-    return Pass(pass_cost("prologue", 2 * problem.input.bytes), launch, images["output"])
+    return Pass(pass_cost("prologue", 2 * problem.input.bytes, chip), launch, images["output"])

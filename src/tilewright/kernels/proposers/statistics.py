@@ -20,7 +20,9 @@ def _from_parts(parts: Tensor, problem: Problem, chip: Chip) -> Pass:
     assert problem.epilogue.moments
     result = problem.epilogue.moments.with_axes((parts.shape[0], MOMENTS), (MOMENTS, 1))
     kernel = merge_channel_sums if problem.epilogue.norm else merge_moments
-    return Pass(pass_cost("sum_many_parts", parts.bytes), lambda _: merging(kernel, parts, chip, moments=result), parts)
+    return Pass(
+        pass_cost("sum_many_parts", parts.bytes, chip), lambda _: merging(kernel, parts, chip, moments=result), parts
+    )
 
 
 def _by_set(image: Tensor, sets: int) -> Tensor:
@@ -44,7 +46,7 @@ def _from_output(problem: Problem, moments: Tensor, chip: Chip) -> list[Pass]:
         terms = {each.name.removeprefix("norm_"): by_element(each) for each in norm.terms}
         summing = partial(summing, derivative=norm.derivative, **terms)
     return [
-        Pass(pass_cost("sum_parts", len(images) * problem.output.bytes), lambda _: summing()),
+        Pass(pass_cost("sum_parts", len(images) * problem.output.bytes, chip), lambda _: summing()),
         _from_parts(by_group(parts, sets * filters), problem, chip),
     ]
 

@@ -10,13 +10,13 @@ from typing import ClassVar
 from tilewright.kernels.core import cost
 from tilewright.kernels.core.cost import PRODUCTS_PER_CYCLE, SHARED_BYTES_PER_CYCLE, slowest
 from tilewright.problem import Problem, ceil_div
-from tilewright.targets import Chip
+from tilewright.targets import H100, Chip
 from tilewright.targets.nvidia import wgmma
 from tilewright.targets.nvidia.threads import WARPGROUP_THREADS
 from tilewright.tiles.core.spec import KernelSpec, spec_of
 from tilewright.tiles.core.tiling import HopperTiling
 
-RATES = cost.rates_of("sm90")
+RATES = cost.rates_of("sm90", H100.target)
 
 # With only two patches, the next cannot load while one is transformed and one is read.
 TWO_PATCH_SLOWDOWN = 1.07
@@ -90,7 +90,7 @@ class HopperWork:
             # One group's store hides behind the other's mainloop, but each group still has both to do.
             between_tiles = slowest(RATES, mainloop, alone / 2) / slowest(RATES, 1, 0.5)
         cycles = self._start_cycles() + (waves - 1) * between_tiles + alone
-        time_us = cost.mainloop_us(RATES, problem, cycles, self.l2_bytes)
+        time_us = cost.mainloop_us(RATES, problem, chip, cycles, self.l2_bytes)
         return time_us + RATES.cluster_launch_us * (tiling.cluster > 1)
 
 

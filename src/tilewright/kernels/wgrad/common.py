@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewright.kernels.core.algorithm import Unsuitable
-from tilewright.kernels.core.cost import rates_of
 from tilewright.kernels.direct import common as direct
 from tilewright.kernels.direct.cost import BoxWork
 from tilewright.kernels.proposers.wgrad import Wgrad
@@ -21,7 +20,7 @@ WGRAD = Wgrad(adds_zero_terms=True)
 
 
 class WgradWork(BoxWork):
-    rates = rates_of("wgrad")
+    family = "wgrad"
 
 
 def check_supported(problem: WeightGradient) -> tuple[Problem, KernelSpec]:

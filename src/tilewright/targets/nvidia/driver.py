@@ -13,7 +13,7 @@ from cuda.bindings import driver as cu
 
 from tilewright.lang import Kernel, Launch
 from tilewright.lang.tree import Items, Pointer
-from tilewright.targets.chip import Chip
+from tilewright.targets.chip import H100, Chip, Speeds
 from tilewright.targets.nvidia import compiler
 from tilewright.targets.nvidia.tensor_map import Im2colMap, TensorMap
 from tilewright.targets.nvidia.threads import follow_previous_kernel
@@ -44,12 +44,18 @@ class Device:
             )
 
         self.context = call(cu.cuDevicePrimaryCtxRetain, handle)
+        name = call(cu.cuDeviceGetName, 256, handle).split(b"\0")[0].decode()
+        # Clocks are in kHz, and memory moves its bus's bits twice in each of its cycles.
+        memory_gb_per_s = round(2 * fact("MEMORY_CLOCK_RATE") * fact("GLOBAL_MEMORY_BUS_WIDTH") / 8e6)
+        own = fact("CLOCK_RATE") // 1000, memory_gb_per_s
         self.chip = Chip(
-            name=call(cu.cuDeviceGetName, 256, handle).split(b"\0")[0].decode(),
+            name=name,
             target=f"sm{fact('COMPUTE_CAPABILITY_MAJOR')}{fact('COMPUTE_CAPABILITY_MINOR')}",
             sms=fact("MULTIPROCESSOR_COUNT"),
             shared_bytes=fact("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
             l2_bytes=fact("L2_CACHE_SIZE"),
+            # A chip that shares the host's memory may report no rate for it.
+            speeds=Speeds(*own, is_geforce="GeForce" in name) if all(own) else H100.speeds,
         )
 
     def check_compiler(self) -> None:

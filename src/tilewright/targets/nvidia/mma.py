@@ -86,9 +86,14 @@ def load_matrices(machine: Machine, row: Any) -> Any:
 
 
 @cache
-def _mma(a_type: Type, b_type: Type, row_groups: int, chunks: int, first: int, length: int = 8) -> Instruction:
-    """Groups of 8 x 8 sums, in the registers from `first` on. An operand is 8 rows of one 16-byte chunk."""
-    registers, total = range(first, first + 2 * row_groups), sum_type(a_type)
+def _mma(
+    a_type: Type, b_type: Type, total: Type, row_groups: int, chunks: int, first: int, length: int = 8
+) -> Instruction:
+    """Groups of 8 x 8 sums, in the registers from `first` on. An operand is 8 rows of one 16-byte chunk.
+
+    Sums of fp16 lie two to a register, and are rounded once in each instruction.
+    """
+    registers = range(first, first + row_groups * total.bytes // 2)
 
     def matrix(operands: list[NDArray[Any]], type: Type) -> NDArray[np.float32]:
         return operand_values(np.concatenate([register.reshape(8, 4) for register in operands], axis=1), type)
@@ -98,15 +103,22 @@ def _mma(a_type: Type, b_type: Type, row_groups: int, chunks: int, first: int, l
         words = [per_lane(machine, operand) for operand in operands]
         a, b = words[: row_groups * chunks], words[row_groups * chunks :]
         left = np.concatenate([matrix(a[group::row_groups], a_type) for group in range(row_groups)])
-        rows, columns = (index[: len(registers)] for index in sum_positions(8))
-        machine.own(sums)[registers] += (left @ matrix(b, b_type).T)[rows, columns].astype(total.numpy)
+        product, own = left @ matrix(b, b_type).T, machine.own(sums)
+        if total == f16:
+            added = own[registers].view(f16.numpy) + product.reshape(row_groups, -1)
+            own[registers] = added.astype(f16.numpy).view(u32.numpy)
+        else:
+            rows, columns = (index[: len(registers)] for index in sum_positions(8))
+            own[registers] += product[rows, columns].astype(total.numpy)
 
-    shape, suffix = f"m{8 * row_groups}n8k{chunks * 16 // a_type.bytes}", type_suffix(a_type, b_type)
+    shape = f"m{8 * row_groups}n8k{chunks * 16 // a_type.bytes}"
+    suffix = "f16.f16.f16" if total == f16 else type_suffix(a_type, b_type)
     a, b = [f"a{index}" for index in range(row_groups * chunks)], [f"b{index}" for index in range(chunks)]
     sums = "{" + ", ".join(f"%{register}" for register in registers) + "}"
     lists = ", ".join("{" + ", ".join(f"${name}" for name in names) + "}" for names in (a, b))
     text = f"mma.sync.aligned.{shape}.row.col.{suffix}.{suffix[:3]} {sums}, {lists}, {sums};"
-    operands: dict[str, Type | InOut] = {"sums": InOut(total, length), **dict.fromkeys(a + b, u32)}
+    operands: dict[str, Type | InOut] = {"sums": InOut(u32 if total == f16 else total, length)}
+    operands |= dict.fromkeys(a + b, u32)
     return Instruction(f"mma_{shape}_{a_type}_from_{first}_of_{length}", text, meaning, operands)
 
 
@@ -115,26 +127,32 @@ def multiply_words(type: Type, generation: int, sums: Registers, a: Sequence[Val
     step = 2 if generation >= 80 else 1
     for first in range(0, len(b), step):
         part = b[first : first + step]
-        _mma(type, type, 2, len(part), 0, len(sums))(sums, *a[2 * first :][: 2 * len(part)], *part)
+        _mma(type, type, f32, 2, len(part), 0, len(sums))(sums, *a[2 * first :][: 2 * len(part)], *part)
 
 
 @cache
-def mma_sync(a_type: Type, b_type: Type, generation: int) -> WarpInstruction | None:
-    """16 x 16 sums over 32 bytes of depth, which one ldmatrix of each operand feeds. None if the chip lacks it."""
+def mma_sync(a_type: Type, b_type: Type, generation: int, total: Type | None = None) -> WarpInstruction | None:
+    """16 x 16 sums over 32 bytes of depth, which one ldmatrix of each operand feeds. None if the chip lacks it.
+
+    Operands of fp16 may have that as the sums' type, `total`.
+    """
     if generation < (89 if a_type in FP8 else 75 if a_type in (f16, i8) else 80):
         return None
     chunks, row_groups = (2, 2) if generation >= 80 else (1, 1 if a_type == i8 else 2)
+    total = total or sum_type(a_type)
+    words = 2 * total.bytes
 
     def multiply(sums: Registers, a: Value, b: Value) -> None:
         a_words, b_words = unpack(a, u32), unpack(b, u32)
         for half, chunk, group in itertools.product(range(2), range(0, 2, chunks), range(0, 2, row_groups)):
             a_part, b_part = a_words[2 * chunk + group :][: row_groups * chunks], b_words[2 * half + chunk :][:chunks]
-            _mma(a_type, b_type, row_groups, chunks, 4 * half + 2 * group)(sums, *a_part, *b_part)
+            first = (2 * half + group) * words // 4
+            _mma(a_type, b_type, total, row_groups, chunks, first, words)(sums, *a_part, *b_part)
 
     return WarpInstruction(
         a_type=f32 if a_type == tf32 else a_type,
         b_type=f32 if b_type == tf32 else b_type,
-        sum_type=sum_type(a_type),
+        sum_type=total,
         rows=16,
         columns=16,
         chunks=2,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
-from tilewright.lang import Int, Registers, Value, loop, minimum
+from tilewright.lang import Int, Registers, Value, f16, f32, loop, minimum, u32, unpack
 
 
 def clear(arrays: Sequence[Registers]) -> None:
@@ -13,10 +13,15 @@ def clear(arrays: Sequence[Registers]) -> None:
             array[index] = 0
 
 
+def _widened(sums: Registers, index: int) -> Value:
+    """Words hold two sums of fp16."""
+    return unpack(sums[index // 2], f16)[index % 2].to(f32) if sums.type == u32 else sums[index]
+
+
 def promote(sums: Sequence[Registers], totals: Sequence[Registers]) -> None:
     for total, partial in zip(totals, sums, strict=True):
         for index in range(len(total)):
-            total[index] += partial[index]
+            total[index] += _widened(partial, index)
 
 
 def promoted_steps(

@@ -21,6 +21,7 @@ from tilewright.lang import (
     LocalArray,
     Value,
     Variable,
+    constant,
     f32,
     loop,
     minimum,
@@ -146,6 +147,13 @@ def exact_fragment(
     for (filter, pixel), value in exact.items():
         array, index = fragment.registers[pixel, filter]
         array[index] = value
+
+
+def exact_after_overflow(fallback: FallbackSpec | None, fragment: Fragment, pixels: Pixels, tile: Tile) -> None:
+    """For sums that were added in fp16, any of which may have overflowed on its way. An Inf first becomes a NaN."""
+    for array, index in fragment.registers.values():
+        array[index] = multiply_add(array[index], constant(0, f32), array[index])
+    exact_fragment(fallback, fragment, pixels, tile, Reach())
 
 
 def exact_weights(fallback: FallbackSpec | None, sums: Sums, locate: Callable[..., tuple[Value, Value]]) -> Sums:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from tilewright.lang import Int, Registers, Value, Variable, constant, f32, loop, pack, u32
+from tilewright.lang import Int, Registers, Value, Variable, constant, f16, f32, loop, pack, u32
 from tilewright.problem import VECTOR_BYTES
 from tilewright.targets.warp_instruction import Map, WarpInstruction
 from tilewright.tiles.core.fragment import Fragment
-from tilewright.tiles.core.promotion import clear, promoted_steps
+from tilewright.tiles.core.promotion import clear, promote, promoted_steps
 
 # A tile in shared memory: from a row and a chunk, to that chunk's address in the row so many below.
 Chunks = Callable[[Value, Int], Callable[[int], Value]]
@@ -34,7 +34,8 @@ class WarpGemm:
         self._row_bytes, self._period = row_bytes, period
         self._rows, self._columns = range(0, size[0], instruction.rows), range(0, size[1], instruction.columns)
         corners = [(row, column) for row in self._rows for column in self._columns]
-        self._sums = {corner: Registers("sums", instruction.sum_type, instruction.registers) for corner in corners}
+        type, each = (u32, 2) if instruction.sum_type == f16 else (instruction.sum_type, 1)
+        self._sums = {corner: Registers("sums", type, instruction.registers // each) for corner in corners}
         self._totals = (
             {each: Registers("totals", f32, instruction.registers) for each in corners} if period else self._sums
         )
@@ -96,7 +97,12 @@ class PrefetchingWarpGemm(WarpGemm):
         zeros = pack([constant(0, u32)] * 4)
         self._held = [{row: Variable("held", zeros) for row in side} for side in (self._rows, self._columns)]
         yield from super().steps(count)
-        self._multiply(self._totals, self._held, [])
+        if self._instruction.sum_type == f16:
+            self.clear()
+            self._multiply(self._sums, self._held, [])
+            promote([*self._sums.values()], [*self._totals.values()])
+        else:
+            self._multiply(self._totals, self._held, [])
 
     def _operands(self, filters: Chunks, pixels: Chunks) -> Iterator[Operands]:
         earlier: Operands = self._held

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from tilewright.ops.execute.precompile import Deferral, deferral
+from tilewright.ops.permissions import Permissions
 from tilewright.planning import preferences
 from tilewright.problem import VECTOR_BYTES
 from tilewright.records import seen
@@ -28,7 +29,7 @@ MOST_ROUTES = 4096
 _FP32 = torch.float32
 
 _library: Any = None
-_always = _winograd = False
+_always, _permissions = False, Permissions()
 _routes: dict[Any, Route] = {}
 _kind = PyTorch()
 _deferral, _is_deterministic = deferral.get, _kind.is_deterministic
@@ -80,7 +81,7 @@ def _forward(original: Callable[..., Any]) -> Callable[..., Any]:
         key = _key(input, weight, bias, options)
         if not (route := _routes.get(key)) or deferred:
             theirs = partial(original, input, weight, bias, *options)
-            layer = Layer(input, weight, *options, winograd=_winograd)
+            layer = Layer(input, weight, *options, permissions=_permissions)
             route = route or _remembered(key, forward_route(layer, bias, _always, theirs))
             if deferred:
                 return _deferred(deferred, route, arrays, theirs)
@@ -98,7 +99,10 @@ def _backward(original: Callable[..., Any]) -> Callable[..., Any]:
         arrays, options, wanted = (gradient, input, weight), others[1:-1], others[-1]
         key = _key(input, weight, gradient, options), *wanted
         if not (route := _routes.get(key)) or deferred:
-            layer, theirs = Layer(input, weight, *options, winograd=_winograd), partial(original, *arrays, *others)
+            layer, theirs = (
+                Layer(input, weight, *options, permissions=_permissions),
+                partial(original, *arrays, *others),
+            )
             route = route or _remembered(key, backward_route(layer, gradient, wanted, _always, theirs))
             if deferred:
                 return _deferred(deferred, route, arrays, theirs)
@@ -137,11 +141,11 @@ def _overrides() -> dict[str, Callable[[Any], Callable[..., Any]]]:
     return {"convolution": _forward, "convolution_backward": _backward, **norms}
 
 
-def enable(always: bool, winograd: bool) -> None:
-    global _library, _always, _winograd
-    if _library and (always, winograd) == (_always, _winograd):
+def enable(always: bool, permissions: Permissions) -> None:
+    global _library, _always, _permissions
+    if _library and (always, permissions) == (_always, _permissions):
         return
-    _always, _winograd = always, winograd
+    _always, _permissions = always, permissions
     _routes.clear()
     if _library:
         return

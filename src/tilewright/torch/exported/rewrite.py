@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec
 from torch.utils._pytree import tree_map_only
 
+from tilewright.ops.permissions import Permissions
 from tilewright.torch.backend import fold_user_calls
 from tilewright.torch.exported.programs import decomposed, editing, rebuilt
 from tilewright.torch.inductor.norm_fusion import fuse_norms
@@ -71,12 +72,12 @@ def _without_assertions(graph: Any) -> Any:
     return graph
 
 
-def _rewrite_graph(graph: Any, always: bool, winograd: bool) -> set[str]:
+def _rewrite_graph(graph: Any, always: bool, permissions: Permissions) -> set[str]:
     """Gives the reasons for any layers that stay with PyTorch."""
     remove_noop_ops(_without_assertions(graph))
     fuse_norms(graph)
     restore_where_seen(graph, set(), depends_on_strides)
-    rewrite(graph, always, winograd)
+    rewrite(graph, always, permissions)
     remove_noop_ops(graph)
     graph.eliminate_dead_code()
     return {left[-1] for node in graph.nodes if (left := node.meta.pop("left_with_pytorch", None))}
@@ -87,14 +88,14 @@ def _as_buffer(spec: InputSpec) -> InputSpec:
     return replace(spec, kind=InputKind.BUFFER, persistent=True) if spec.kind is InputKind.PARAMETER else spec
 
 
-def rewritten(program: ExportedProgram, always: bool, winograd: bool) -> ExportedProgram:
+def rewritten(program: ExportedProgram, always: bool, permissions: Permissions) -> ExportedProgram:
     calls = decomposed(program, {})
     with editing(calls):
         _as_user_calls(_without_assertions(calls.graph))
         fold_user_calls(calls.graph_module, always)
         result, reasons = decomposed(calls, _table(always)), set[str]()
         for module in (each for each in result.graph_module.modules() if isinstance(each, torch.fx.GraphModule)):
-            reasons |= _rewrite_graph(module.graph, always, winograd)
+            reasons |= _rewrite_graph(module.graph, always, permissions)
             module.recompile()
     if reasons:
         warnings.warn(f"tilewright leaves some layers with PyTorch: {'; '.join(sorted(reasons))}", stacklevel=3)

@@ -67,7 +67,8 @@ def _asks_for_sums(norm: NormNode) -> Node | None:
     fused, bare = layer.best_plans(*summing), layer.best_plans(layer.op_call, layer.tensors)
     if len(fused) != 1 or not as_gemm(fused[0].main.problem).epilogue.norm:
         return None
-    if fused[0].predicted_us >= bare[0].predicted_us + pass_cost("sum_parts", 2 * bare[0].problem.output.bytes)():
+    pass_us = pass_cost("sum_parts", 2 * bare[0].problem.output.bytes, bare[0].chip)()
+    if fused[0].predicted_us >= bare[0].predicted_us + pass_us:
         return None
     norm.node.prepend(gradient)
     layer.change(*summing)

@@ -53,7 +53,7 @@ def _fuse_activation(source: Node, activation: Any, layer: CallNode) -> None:
     """Otherwise the layer before would store the activated image too, which is what the loader has to beat."""
     op_call, activated = _with_prologue(layer, activation, None, None), layer.tensors[INPUT]
     for fused, bare in zip(*(layer.best_plans(each, layer.tensors) for each in (op_call, layer.op_call)), strict=True):
-        storing_us = pass_cost("sum_parts", bare.problem.input.bytes)()
+        storing_us = pass_cost("sum_parts", bare.problem.input.bytes, bare.chip)()
         if fused.choices[IN_LOADER] and fused.predicted_us < bare.predicted_us + storing_us:
             layer.change(op_call, layer.replacing(INPUT, source))
             erase_unread(activated)

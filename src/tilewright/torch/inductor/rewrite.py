@@ -16,6 +16,7 @@ from tilewright.autograd import operators
 from tilewright.autograd.norms import NORM
 from tilewright.ops.describe import OPERATIONS
 from tilewright.ops.op_call import OpCall
+from tilewright.ops.permissions import Permissions
 from tilewright.ops.request import DEFAULTS
 from tilewright.problem import VECTOR_BYTES
 from tilewright.runtime import emulation
@@ -216,15 +217,14 @@ class _Rewriter:
             self._editor.put(new, old)
 
 
-def _permit_winograd(graph: Any) -> None:
+def _permit(graph: Any, permissions: Permissions) -> None:
     for layer in call_nodes(graph):
-        if "winograd" in layer.operation.options:
-            layer.change(layer.op_call.with_options(winograd=True), layer.tensors)
+        if own := {name: value for name, value in permissions.given.items() if name in layer.operation.options}:
+            layer.change(layer.op_call.with_options(**own), layer.tensors)
 
 
-def rewrite(graph: Any, always: bool, winograd: bool) -> None:
+def rewrite(graph: Any, always: bool, permissions: Permissions) -> None:
     _Rewriter(graph, always).run()
-    if winograd:
-        _permit_winograd(graph)
+    _permit(graph, permissions)
     fold_gradient_sums(graph)
     fuse_prologues(graph)
