@@ -51,7 +51,7 @@ class Core:
         self.cpu.mem_map(0x80000000, 1 << 22)
         self.cpu.mem_map(SHARED - (1 << 24), (1 << 24) + 128 * 1024)
         self.cpu.ctl_exits_enabled(True)
-        self.cpu.hook_add(unicorn.UC_HOOK_BLOCK, lambda cpu, address, size, _: self.path.append(address))
+        self.cpu.hook_add(unicorn.UC_HOOK_BLOCK, lambda cpu, address, size, _: self.path.append((address, size)))
         accesses = unicorn.UC_HOOK_MEM_READ | unicorn.UC_HOOK_MEM_WRITE
         self.cpu.hook_add(accesses, lambda cpu, _, at, *rest: self.shared[-1].append(at), None, SHARED, 2**32 - 1)
 
@@ -109,10 +109,14 @@ class Core:
                 paths.add((*self.path, self.cpu.reg_read(PC)))
             if len(paths) > 1:
                 raise Divergence(f"after {warp.pc:#x}")
-            warp.pc = paths.pop()[-1]
+            *blocks, warp.pc = paths.pop()
+            self.counts[f"instructions of warp {warp.number}"] += sum(
+                at not in self.words for first, size in blocks for at in range(first, first + size, 4)
+            )
             for addresses in zip(*self.shared, strict=False):
                 self.counts["bank conflicts"] += max(Counter(at // 4 % BANKS for at in set(addresses)).values()) - 1
         word, warp.pc = self.words[warp.pc], warp.pc + 4
+        self.counts[f"instructions of warp {warp.number}"] += 1
         opcode, result, function = word & 0x7F, word >> 7 & 31, word >> 12 & 7
         if opcode == WMMA:
             self._wmma(warp, 16 + 8 * result)

@@ -179,6 +179,24 @@ def test_the_main_loop_has_no_bank_conflicts(monkeypatch, depth, transposed):
     assert conflicts[0] == conflicts[1]
 
 
+@pytest.mark.parametrize(("depth", "most_for_wmma"), [(8, 19), (16, 16.5)])
+def test_how_many_instructions_a_warp_runs(monkeypatch, depth, most_for_wmma):
+    """The original kernel has 13 for each wmma. docs/targets.md has these counts."""
+
+    def counted(terms):
+        counts = as_binaries(monkeypatch)
+        with Place("vortex8") as place, tw.force("specialised", **ORIGINAL | {"depth": depth}):
+            check_matmul(*operands(place, 32, 32, terms))
+        return np.reshape([counts[f"instructions of warp {warp}"] for warp in range(16)], (2, 8)).sum(axis=1)
+
+    # 16 terms take 32 wmma.
+    short, long = counted(16), counted(32)
+    (loading, multiplying), outside = (long - short) / 32, (2 * short - long).sum()
+    assert 13 < multiplying < most_for_wmma
+    assert loading < 53
+    assert outside < 5200
+
+
 def test_a_program_can_run_what_compile_writes(tmp_path):
     cases = problems.read(["conv_transpose1d c=3 k=5 size=7 taps=3 stride=2 dtype=fp32 bias=yes"])
     run_compile(cases, named_chip("vortex8"), tmp_path)

@@ -42,6 +42,8 @@ class WarpInstruction:
     prepare: Callable[[Value], Value] | None = None
     # The same product in another set of registers, for every second tile.
     alternate: Multiply | None = None
+    # Whether an operand is just the words of a lane's chunks, which then need not be aligned.
+    takes_words: bool = False
 
 
 def _inner_product(sums: Registers, a: Value, b: Value) -> None:

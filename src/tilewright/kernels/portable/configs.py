@@ -28,6 +28,7 @@ from tilewright.tiles.core.strided import chunk_channels, load_unit
 from tilewright.tiles.core.tiling import Tiling
 from tilewright.tiles.epilogue.warp_writer import WarpBuffer
 from tilewright.tiles.warp.operands import has_tap_masks, sum_sizes
+from tilewright.tiles.warp.rows import rows_for
 from tilewright.tiles.warp.staged_loader import CpAsyncLoader, loader_for
 
 # (filters, pixels) for a block and for a warp.
@@ -114,7 +115,9 @@ def step_count(problem: Problem, config: Config, chip: Chip) -> int:
 
 
 def shared_bytes(spec: KernelSpec, config: Config, chip: Chip) -> int:
-    buffers = 2 * (config.filters + config.pixels) * config.depth * _instruction(spec, chip).a_type.bytes
+    instruction = config.instruction_for(spec, chip)
+    rows = rows_for(instruction, config.depth * instruction.a_type.bytes)
+    buffers = 2 * (config.filters + config.pixels) * rows.pitch_bytes
     return max(buffers, config.warps * WarpBuffer(spec.output, config.warp_pixels, config.warp_filters).bytes)
 
 

@@ -1,7 +1,7 @@
 """Implicit GEMM for any chip and any problem, on whichever warp-level instruction the chip has for the type.
 
 Tiles:    `filters` by a run of `pixels` consecutive output pixels, one for each block. Each warp sums a rectangle.
-Memory:   two swizzled buffers, each with `depth` terms of both operands. While one is multiplied, the next step's
+Memory:   two buffers, each with `depth` terms of both operands. While one is multiplied, the next step's
           operands are on their way to the other: through registers, or past them where the chip and the layout allow.
           The epilogue then reuses the buffers.
 Barriers: one for the whole block in each step, which both publishes the new buffer and frees the old.
@@ -33,15 +33,15 @@ from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel
 from tilewright.tiles.core.pixels import LinearPixels
 from tilewright.tiles.core.schedule import Schedule
-from tilewright.tiles.core.smem_layouts import chunk_address
 from tilewright.tiles.core.spec import KernelSpec
 from tilewright.tiles.epilogue.fallback import exact_after_overflow, exact_fragment
 from tilewright.tiles.epilogue.moments import MomentParts, Slots, linear_set_tiles, slots_for
 from tilewright.tiles.epilogue.warp_writer import WarpBuffer, WarpWriter
 from tilewright.tiles.warp.operands import Filters, Image
 from tilewright.tiles.warp.pixel_loaders import GradientLoader, WgradIm2colLoader
+from tilewright.tiles.warp.rows import rows_for
 from tilewright.tiles.warp.staged_loader import ChunkLoader, CpAsyncLoader, loader_for
-from tilewright.tiles.warp.warp_gemm import Chunks, PrefetchingWarpGemm, WarpGemm
+from tilewright.tiles.warp.warp_gemm import Chunks, PrefetchingWarpGemm, WarpGemm, WordWarpGemm
 
 
 def _moment_slots(problem: Problem, config: Config, chip: Chip) -> Slots | None:
@@ -60,6 +60,7 @@ class Block:
         self._spec, self._config, self._chip = spec, config, chip
         self._instruction, self.runs = config.instruction_for(spec, chip), LinearPixels(spec.window, config.pixels)
         self._row_bytes = config.depth * self._instruction.a_type.bytes
+        self._rows = rows_for(self._instruction, self._row_bytes)
         schedule = Schedule(spec, config, self.runs, lambda problem: step_count(problem, config, chip))
         schedule.launch_each(warps * chip.lanes)
         self._buffers = shared("buffers", shared_bytes(spec, config, chip), alignment_bytes=1024)
@@ -67,14 +68,14 @@ class Block:
         self.tile = schedule.first()
 
     def buffer(self, which: Int) -> Value:
-        return self._buffers + which * ((self._config.filters + self._config.pixels) * self._row_bytes)
+        return self._buffers + which * ((self._config.filters + self._config.pixels) * self._rows.pitch_bytes)
 
     def pixels_in(self, buffer: Value) -> Value:
         """The filters come first."""
-        return buffer + self._config.filters * self._row_bytes
+        return buffer + self._config.filters * self._rows.pitch_bytes
 
     def tiles_in(self, buffer: Value) -> tuple[Chunks, Chunks]:
-        filters, pixels = (partial(chunk_address, tile, self._row_bytes) for tile in (buffer, self.pixels_in(buffer)))
+        filters, pixels = (partial(self._rows.chunk, tile) for tile in (buffer, self.pixels_in(buffer)))
         return filters, pixels
 
     def loaders(self) -> list[ChunkLoader]:
@@ -95,6 +96,7 @@ class Block:
         config, terms = self._config, promotion_terms(self._spec, self._config, self._chip)
         across, size = config.filters // config.warp_filters, (config.warp_pixels, config.warp_filters)
         origin = warp // across * config.warp_pixels, warp % across * config.warp_filters
+        kind = WordWarpGemm if self._instruction.takes_words else kind
         gemm = kind(self._instruction, size, origin, self._lane, self._row_bytes, terms and terms // config.depth)
         staging = WarpBuffer(self._spec.output, *size)
         slots, buffer = partial(_moment_slots, config=config, chip=self._chip), self._buffers + warp * staging.bytes

@@ -64,26 +64,21 @@ template <typename T> INLINE T vx_minimum(T a, T b) {{ return vx_select(vx_less(
 template <typename T> INLINE T vx_maximum(T a, T b) {{ return vx_select(vx_less(b, a) | (vx_equal(a, a) ^ 1), a, b); }}
 """
 
-# A lane whose mask is false reads zeros, and writes to where nothing is kept. Shared memory has 8 banks and moves one
-# word a lane, so the words of each 16 bytes are shuffled by their address, which spreads chunks over all the banks.
+# A lane whose mask is false reads zeros, and writes to where nothing is kept.
 _ACCESSES = """alignas(16) static const char vx_zeros[16] = {};
 alignas(16) char vx_bin[16] = {1};
 template <typename T> struct Words { u32 word[sizeof(T) / 4]; };
-template <int shuffle> INLINE u32& vx_word(u32 address, int index) {
-    return *(u32*)(shuffle ? address ^ (address >> 3 & shuffle) ^ 4 * index : address + 4 * index);
-}
-template <typename T, int shuffle> INLINE T vx_load(u32 address, bool mask) {
+template <typename T> INLINE T vx_load(u32 address, bool mask) {
     Words<T> value;
-    const u32 source = vx_select(mask, address, u32(vx_zeros));
-    _Pragma("unroll") for (int i = 0; i < sizeof(T) / 4; i++) value.word[i] = vx_word<shuffle>(source, i);
+    const u32* source = (u32*)vx_select(mask, address, u32(vx_zeros));
+    _Pragma("unroll") for (int i = 0; i < sizeof(T) / 4; i++) value.word[i] = source[i];
     return bits(T, value);
 }
-template <typename T, int shuffle> INLINE void vx_store(u32 address, T value, bool mask) {
-    const u32 target = vx_select(mask, address, u32(vx_bin));
+template <typename T> INLINE void vx_store(u32 address, T value, bool mask) {
+    u32* target = (u32*)vx_select(mask, address, u32(vx_bin));
     const Words<T> words = bits(Words<T>, value);
-    _Pragma("unroll") for (int i = 0; i < sizeof(T) / 4; i++) vx_word<shuffle>(target, i) = words.word[i];
+    _Pragma("unroll") for (int i = 0; i < sizeof(T) / 4; i++) target[i] = words.word[i];
 }"""
-_SHUFFLES = {"global": 0, "shared": 0b1100}
 
 # clang's own 64-bit shifts branch on the count. These take it one bit at a time.
 _SHIFT = """template <typename T> INLINE T vx_shift_{name}(T value, u32 count) {{
@@ -161,7 +156,10 @@ class Vortex(Dialect):
         return _PRELUDE
 
     def signature(self, kernel: Kernel, names: list[str]) -> str:
-        return f"INLINE void {kernel.name}(const Place& vx{',' * bool(names)}{self.parameters(kernel, names)})"
+        """An argument is read where it is used, so that no warp loads those of another's branch."""
+        named = zip(kernel.parameters, names, strict=True)
+        references = "".join(f",\n        const {each.symbol.type}& {name}" for each, name in named)
+        return f"INLINE void {kernel.name}(const Place& vx{references})"
 
     def condition(self, text: str) -> str:
         return f"const Split split{{{text}}}; split.taken"
@@ -181,10 +179,10 @@ class Vortex(Dialect):
             return Spelling(_BINARY[name].format(a=f"{type}({{0}})", b=f"{type}({{1}})"))
         if name == "select":
             return Spelling(f"vx_select({{0}}, {type}({{1}}), {type}({{2}}))")
-        if (shuffle := _SHUFFLES.get(name.partition("_")[2])) is not None:
+        if name.partition("_")[2] in ("global", "shared"):
             if operation.result:
-                return Spelling(f"vx_load<{operation.result}, {shuffle}>({{0}}, {{1}})", _ACCESSES)
-            return Spelling(f"vx_store<{operands[1]}, {shuffle}>({{0}}, {{1}}, {{2}})", _ACCESSES)
+                return Spelling(f"vx_load<{operation.result}>({{0}}, {{1}})", _ACCESSES)
+            return Spelling(f"vx_store<{operands[1]}>({{0}}, {{1}}, {{2}})", _ACCESSES)
         if name in _WIDE and type in (i64, u64):
             return _WIDE[name]
         if spelling := _SPELLINGS.get(name, operation.spelling):

@@ -40,12 +40,11 @@ _start:
     mul t0, t0, t1
     li sp, {SHARED_MEMORY:#x}
     sub sp, sp, t0
-    call tw_main
-    {simt(TMC, "x0", "x0")}
+    j tw_main
 )");
 
-template <int number> INLINE i32 vx_csr() {{
-    i32 value;
+template <int number> INLINE u32 vx_csr() {{
+    u32 value;
     asm volatile("csrr %0, %1" : "=r"(value) : "i"(number));
     return value;
 }}
@@ -60,20 +59,23 @@ def start_up(kernel: Kernel, chip: Chip) -> str:
     values = "".join(f",\n            vx_argument<{each.symbol.type}>({offset})" for each, offset in places)
     return f"""{_START}
 
-extern "C" void tw_main() {{
-    const i32 warp = vx_csr<{WARP:#x}>(), slot = warp / {warps}, blocks = vx_argument<i32>({arguments.BLOCKS});
-    const i32 slots = vx_csr<{WARPS:#x}>() / {warps} < {most} ? vx_csr<{WARPS:#x}>() / {warps} : {most};
+extern "C" [[noreturn]] void tw_main() {{
+    const u32 warp = vx_csr<{WARP:#x}>(), slot = warp / {warps}, room = vx_csr<{WARPS:#x}>() / {warps};
+    const u32 slots = room < {most} ? room : {most}, blocks = vx_argument<u32>({arguments.BLOCKS});
     if (slots == 0 || vx_csr<{LANES:#x}>() != {chip.lanes}) {{
         vx_argument<u32>({arguments.REFUSED}) = 1;
-        return;
+    }} else if (slot < slots) {{
+        for (u32 block = vx_csr<{CORE:#x}>() * slots + slot; block < blocks; block += vx_csr<{CORES:#x}>() * slots) {{
+            // Read anew, or each warp would work out ahead what every branch needs, and keep that on its stack.
+            const u32 own = vx_csr<{WARP:#x}>(), lane = vx_csr<{LANE:#x}>() % {chip.lanes};
+            const i32 place = own / {warps}, rank = own % {warps}, thread = rank * {chip.lanes} + lane;
+            const i32 shared = {SHARED_MEMORY:#x} + place * {pitch};
+            const Place vx = {{thread, rank, i32(block), i32(blocks), shared, place, {warps}}};
+            {kernel.name}(vx{values});
+            vx_sync_block(vx);
+        }}
     }}
-    if (slot >= slots) return;
-    const i32 thread = warp % {warps} * {chip.lanes} + vx_csr<{LANE:#x}>();
-    const i32 shared = {SHARED_MEMORY:#x} + slot * {pitch};
-    for (i32 block = vx_csr<{CORE:#x}>() * slots + slot; block < blocks; block += vx_csr<{CORES:#x}>() * slots) {{
-        const Place vx = {{thread, warp % {warps}, block, blocks, shared, slot, {warps}}};
-        {kernel.name}(vx{values});
-        vx_sync_block(vx);
-    }}
+    asm volatile("{simt(TMC, "x0", "x0")}");
+    __builtin_unreachable();
 }}
 """

@@ -105,6 +105,7 @@ def wmma(lanes: int) -> WarpInstruction:
         fetch=_fetch,
         multiply=_instruction(0),
         alternate=_instruction(1),
+        takes_words=True,
         lane_origin=lambda lane: lane_origin(lane, lanes),
         register_offset=register_offset,
     )

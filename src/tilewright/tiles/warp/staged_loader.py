@@ -1,4 +1,4 @@
-"""The portable loaders, from global memory to swizzled shared memory.
+"""The portable loaders, from global memory to shared memory.
 
 Each thread owns one chunk of a step in several rows, so it keeps one cursor along the sum, and a little about each row.
 """
@@ -8,16 +8,16 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
-from tilewright.lang import Type, Value, store, thread_index, when
+from tilewright.lang import Type, Value, thread_index, when
 from tilewright.problem import VECTOR_BYTES
 from tilewright.targets import Chip
 from tilewright.targets.nvidia import async_copy
 from tilewright.targets.warp_instruction import WarpInstruction
 from tilewright.tiles.core.access import Access
 from tilewright.tiles.core.schedule import Tile
-from tilewright.tiles.core.smem_layouts import chunk_address
 from tilewright.tiles.core.strided import chunk_channels, finish_chunk, load_chunks
 from tilewright.tiles.warp.operands import Operand
+from tilewright.tiles.warp.rows import rows_for
 
 
 class ChunkLoader(ABC):
@@ -26,7 +26,7 @@ class ChunkLoader(ABC):
     def __init__(
         self, type: Type, instruction: WarpInstruction, rows: int, row_bytes: int, threads: int, along_rows: bool
     ) -> None:
-        self._type, self._instruction, self._row_bytes = type, instruction, row_bytes
+        self._type, self._instruction, self._layout = type, instruction, rows_for(instruction, row_bytes)
         chunks, thread = row_bytes // VECTOR_BYTES, thread_index()
         span = threads // chunks
         self._row, self._chunk = (thread % span, thread // span) if along_rows else (thread // chunks, thread % chunks)
@@ -39,7 +39,7 @@ class ChunkLoader(ABC):
         return self._chunk.to(index_type) + first_step * self._chunks
 
     def _aim(self, tile: Value) -> None:
-        self._destination = chunk_address(tile, self._row_bytes, self._row, self._chunk)
+        self._destination = self._layout.chunk(tile, self._row, self._chunk)
 
     @abstractmethod
     def start(self, tile: Value) -> None:
@@ -48,7 +48,7 @@ class ChunkLoader(ABC):
     def finish(self) -> None:
         for below, values in self._loaded.items():
             chunk = finish_chunk(values, self._type, self._instruction.prepare)
-            store(self._destination(below), chunk, self._takes_part)
+            self._layout.store(self._destination(below), chunk, self._takes_part)
 
 
 class StagedLoader(ChunkLoader):

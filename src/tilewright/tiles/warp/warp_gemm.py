@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import lru_cache
 
-from tilewright.lang import Int, Registers, Value, Variable, constant, f16, f32, loop, pack, u32
+from tilewright.lang import Int, Registers, Value, Variable, constant, f16, f32, load, loop, pack, u32
 from tilewright.problem import VECTOR_BYTES
 from tilewright.targets.warp_instruction import Map, WarpInstruction
 from tilewright.tiles.core.fragment import Fragment
@@ -112,3 +113,23 @@ class PrefetchingWarpGemm(WarpGemm):
         for held, last in zip(self._held, earlier, strict=True):
             for row, variable in held.items():
                 variable.set(last[row])
+
+
+class WordWarpGemm(WarpGemm):
+    """For an instruction that `takes_words`, in fixed registers. So each operand is loaded just as it is needed."""
+
+    def _words(self, tile: Chunks, first_row: Value, source: Map, chunk: int) -> Callable[[int], list[Value]]:
+        address, count = tile(first_row + source(self._lane)[0], chunk), self._instruction.chunks * VECTOR_BYTES
+        return lambda row: [load(f32, address(row) + offset) for offset in range(0, count, f32.bytes)]
+
+    def accumulate(self, filters: Chunks, pixels: Chunks, meanwhile: Sequence[Callable[[], None]]) -> None:
+        instruction = self._instruction
+        for call in meanwhile:
+            call()
+        for chunk in range(0, self._row_bytes // VECTOR_BYTES, instruction.chunks):
+            # The registers hold the latest of each operand.
+            a = lru_cache(1)(self._words(pixels, self._origin[0], instruction.a_source, chunk))
+            b = lru_cache(1)(self._words(filters, self._origin[1], instruction.b_source, chunk))
+            ways = itertools.cycle(filter(None, [instruction.multiply, instruction.alternate]))
+            for (row, column), sums in self._sums.items():
+                next(ways)(sums, a(row), b(column))
