@@ -63,7 +63,7 @@ class Chip:
 
 H100 = Chip("NVIDIA H100 80GB HBM3", "sm90", sms=132, shared_bytes=227 * 1024, l2_bytes=50 << 20)
 
-# From NVIDIA's whitepapers, data sheets and tuning guides.
+# NVIDIA's published figures.
 _CARDS = {
     "t4": Chip("NVIDIA T4", "sm75", 40, 64 << 10, 4 << 20, Speeds(1590, 320)),
     "a100": Chip("NVIDIA A100 40GB", "sm80", 108, 163 << 10, 40 << 20, Speeds(1410, 1555)),

@@ -1,4 +1,4 @@
-"""How many products a multiprocessor makes in a cycle, at most. From NVIDIA's whitepaper for each architecture."""
+"""How many products a multiprocessor makes in a cycle, at most. These give NVIDIA's published peaks."""
 
 from __future__ import annotations
 
