@@ -6,6 +6,7 @@ import math
 import os
 import time
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from tilewright.cli.bench import command as bench
 from tilewright.cli.bench.comparison import comparison_for
 from tilewright.cli.bench.results import Method, Report, Result
 from tilewright.cli.bench.turns import Turns
+from tilewright.targets import named_chip
 
 SMALL = "conv2d n=2 c=16 k=8 size=7 taps=3 padding=1"
 
@@ -90,6 +92,7 @@ def test_bench_writes_its_files_and_keeps_names_as_text(tmp_path, monkeypatch, c
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a card")
     monkeypatch.setattr(timing, "comparison_for", lambda case, method: comparison_for(case, method, "cpu"))
     monkeypatch.setattr(timing, "median_times_us", lambda contenders, method: [2.0, 3.0])
+    monkeypatch.setattr(timing, "gpu", lambda _: SimpleNamespace(chip=named_chip("l4")))
     names = ["=SUM(A1)", "[bold]b[/i] :smile:", r"$\frac$", "_hidden"]
     rows = "".join(f"{name},{name},conv1d,2,2,9,3,1\n" for name in names) + "uneven,,conv_transpose1d,2,2,9,3,1+0"
     (tmp_path / "in.csv").write_text("name,family,op,c,k,size,taps,padding\n" + rows)
@@ -101,6 +104,9 @@ def test_bench_writes_its_files_and_keeps_names_as_text(tmp_path, monkeypatch, c
     assert all(name in printed and chart.count(f"<!-- {name} -->") == 2 for name in names)
     saved = json.loads((tmp_path / "b.json").read_text())
     assert [(row["name"], row["ratio"]) for row in saved["results"]] == [(name, 1.5) for name in names]
+    assert all(row["floor_us"] == pytest.approx(row["bytes"] / 300e3) for row in saved["results"])
+    columns = "family,name,ours_us,peer_us,flops,bytes,error,operand_bytes,problem,ratio,floor_us,version\n"
+    assert (tmp_path / "b.csv").read_text().startswith(columns)
     assert [row["name"] for row in csv.DictReader((tmp_path / "b.csv").read_text().splitlines())] == [
         "'=SUM(A1)",
         *names[1:],

@@ -96,6 +96,6 @@ def measure(case: Case, method: Method) -> tuple[Result, float]:
         [(comparison.ours, sets), *((peer, peer_sets) for peer in comparison.peers())], method
     )
     flops, size_bytes = comparison.passes * case.flops, comparison.passes * case.bytes
-    about = first[0].itemsize, case.text, comparison.passes * floor_of(case, gpu(torch.cuda.current_device()).chip).us
+    about = first[0].itemsize, case.text, comparison.passes * floor_of(case, gpu(0).chip).us
     result = Result(case.family, case.name, ours_us, min(peers_us), flops, size_bytes, error, *about)
     return result, comparison.tolerance
