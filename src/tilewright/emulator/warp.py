@@ -18,7 +18,7 @@ from tilewright.emulator.writes import Write
 from tilewright.lang import Launch
 from tilewright.lang.machine import RANK_SHIFT, Addresses, Bytes, Clock, FaultKind, Lanes, RegisterFile
 from tilewright.lang.tree import Site
-from tilewright.targets.nvidia.threads import follow_previous_kernel
+from tilewright.targets.nvidia.threads import starts_early
 
 T = TypeVar("T")
 
@@ -59,7 +59,7 @@ class Warp:
         self._agent, self.lane_order = self._events.agent(self), LaneOrder()
         # A copy of the clock's ordinary row, which the writes to global memory share until it next changes.
         self._known: Clock | None = None
-        self._is_early = follow_previous_kernel.operation in cluster.launch.kernel.operations
+        self._is_early = starts_early(cluster.launch.kernel)
 
     def each_lane(self, *operands: Any) -> Iterator[tuple[Any, ...]]:
         for lane in np.flatnonzero(self.active):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from tilewright.kernels.core.plan import Plan
+from tilewright.kernels.core.plan import Plan, workspace_bytes
 from tilewright.planning.candidates import sort_key
 from tilewright.runtime.engines import CudaEngine
 from tilewright.runtime.rotation import Contender, Rotation
@@ -22,9 +22,7 @@ class Bench:
     def __init__(self, plans: Sequence[Plan], gpu: CudaEngine, inputs: Sequence[int], rotation: Rotation) -> None:
         self._gpu, self._rotation = gpu, rotation
         *tensors, output = operands = plans[0].problem.operands
-        sizes = sorted((each.bytes, each.name) for plan in plans for each in plan.workspace)
-        largest = {name: size_bytes for size_bytes, name in sizes}
-        self._workspace = {name: rotation.scratch(size_bytes) for name, size_bytes in largest.items()}
+        self._workspace = {name: rotation.scratch(size_bytes) for name, size_bytes in workspace_bytes(plans).items()}
         self._sets = [[*inputs, rotation.room_for(output)]]
         for _ in range(rotation.set_count(operands) - 1):
             # A tensor with no dimension is a number.

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from tilewright.kernels.core.plan import Plan
+from tilewright.kernels.core.plan import Plan, workspace_bytes
 from tilewright.lang import Kernel, Launch
 from tilewright.lang.tree import Pointer
 from tilewright.problem import Tensor, as_gemm, round_up
@@ -29,12 +29,6 @@ def place_of(argument: Any, plan: Plan) -> tuple[str, int]:
     """The array that a pointer or a tensor map is for, and its offset in bytes. A plan's operand may be a slice."""
     tensor = next(each for each in (*plan.problem.operands, *plan.workspace) if each.name == argument.operand)
     return tensor.name, tensor.offset * tensor.itemsize + argument.offset_bytes
-
-
-def workspace_bytes(plans: Sequence[Plan]) -> dict[str, int]:
-    """The plans run in turn, so they share scratch of one name."""
-    scratch = sorted((each.bytes, each.name) for plan in plans for each in plan.workspace)
-    return {name: size_bytes for size_bytes, name in scratch}
 
 
 def _argument(argument: Any, plan: Plan, numbers: Mapping[str, float]) -> dict[str, Any]:

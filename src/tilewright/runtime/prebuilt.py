@@ -14,7 +14,7 @@ from tilewright.lang.tree import Grid, Operation, Parameter, Pointer, Symbol
 from tilewright.lang.types import SCALARS
 from tilewright.runtime.bundle import Bundle, binary_name
 from tilewright.targets.nvidia.tensor_map import TENSOR_MAP, Im2colMap, TensorMap
-from tilewright.targets.nvidia.threads import follow_previous_kernel
+from tilewright.targets.nvidia.threads import follow_previous_kernel, starts_early
 from tilewright.targets.toolchains import source_of
 
 _TYPES = {each.name: each for each in (*SCALARS, TENSOR_MAP)}
@@ -53,7 +53,7 @@ def as_json(launch: Launch, target: str) -> dict[str, Any]:
         "blocks": launch.blocks,
         "threads": kernel.grid.threads,
         "shared_bytes": kernel.shared_bytes,
-        "starts_early": follow_previous_kernel.operation in kernel.operations,
+        "starts_early": starts_early(kernel),
         "parameters": [(each.symbol.name, each.symbol.type.name) for each in kernel.parameters],
         "arguments": [*map(_written, launch.arguments)],
     }

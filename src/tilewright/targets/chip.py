@@ -75,9 +75,8 @@ _CARDS = {
     "rtx5090": Chip("NVIDIA GeForce RTX 5090", "sm120", 170, 99 << 10, 96 << 20, Speeds(2407, 1792, is_geforce=True)),
 }
 
-# A target stands for the first of its cards.
 _CHIPS = {
-    **{card.target: next(each for each in _CARDS.values() if each.target == card.target) for card in _CARDS.values()},
+    **{_CARDS[name].target: _CARDS[name] for name in ("t4", "a100", "rtx3090", "rtx4090", "h100", "b200", "rtx5090")},
     "gfx908": Chip("AMD Instinct MI100", "gfx908", sms=120, shared_bytes=64 * 1024, l2_bytes=8 << 20, lanes=64),
     "gfx90a": Chip("AMD Instinct MI210", "gfx90a", sms=104, shared_bytes=64 * 1024, l2_bytes=8 << 20, lanes=64),
     "gfx942": Chip("AMD Instinct MI300X", "gfx942", sms=304, shared_bytes=64 * 1024, l2_bytes=32 << 20, lanes=64),

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -44,6 +45,10 @@ class WarpInstruction:
     alternate: Multiply | None = None
     # Whether an operand is just the words of a lane's chunks, which then need not be aligned.
     takes_words: bool = False
+
+    def in_turns(self) -> Iterator[Multiply]:
+        """The product for each tile, one after another."""
+        return itertools.cycle(filter(None, [self.multiply, self.alternate]))
 
 
 def _inner_product(sums: Registers, a: Value, b: Value) -> None:

@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright.cli.problems import Case
-from tilewright.kernels.core.plan import Plan
+from tilewright.kernels.core.plan import Plan, workspace_bytes
 from tilewright.lang import Kernel, Launch, Type
-from tilewright.planning.manifest import place_of, workspace_bytes
+from tilewright.planning.manifest import place_of
 from tilewright.problem import Tensor, round_up
 from tilewright.targets.nvidia.tensor_map import Im2colMap, TensorMap
-from tilewright.targets.nvidia.threads import follow_previous_kernel
+from tilewright.targets.nvidia.threads import starts_early
 from tilewright.targets.toolchains import source_of
 
 SCRATCH_ALIGNMENT_BYTES = 256
@@ -140,8 +140,8 @@ def _binary(index: int, code: bytes) -> Iterator[str]:
 
 
 def _kernel(index: int, kernel: Kernel) -> str:
-    starts_early = int(follow_previous_kernel.operation in kernel.operations)
-    return _braced(_literal(kernel.name), f"code_{index}", kernel.grid.threads, kernel.shared_bytes, starts_early) + ","
+    launching = kernel.grid.threads, kernel.shared_bytes, int(starts_early(kernel))
+    return _braced(_literal(kernel.name), f"code_{index}", *launching) + ","
 
 
 def _lines(parts: Iterable[Iterable[str]]) -> str:

@@ -130,8 +130,9 @@ def _facts(case: Case, chip: Chip) -> Iterator[Fact]:
     yield "problem", case.text
     yield from ((tensor.name, _array(tensor)) for tensor in case.operands)
     yield "output", _array(case.arrays.get("out", case.result))
-    caveat = ". Times are an H100's" + (", scaled to this card" if chip.vendor == "nvidia" else "")
-    yield "chip", f"{chip.name} ({chip.target}){caveat * (chip.target != H100.target)}"
+    scaling = ", scaled to this card" if chip.vendor == "nvidia" else ""
+    caveat = "" if chip.target == H100.target else f". Times are an H100's{scaling}"
+    yield "chip", f"{chip.name} ({chip.target}){caveat}"
     peak = f"{floor.flops_per_us / 1e6:.0f} TFLOP/s"
     arithmetic = f"{floor.flops / 1e9:.3g} GFLOP at {peak} take {floor.arithmetic_us:.1f} us"
     memory = f"{floor.bytes / 1e6:.3g} MB at {floor.bytes_per_us / 1e6:.2f} TB/s take {floor.memory_us:.1f} us"

@@ -62,7 +62,7 @@ class Pace(NamedTuple):
     memory: float = 1
 
 
-def _plans_as_timed(chip: Chip) -> bool:
+def _takes_h100_rates(chip: Chip) -> bool:
     """The trees that correct Hopper's estimates know only the H100's own."""
     return chip.target == H100.target or chip.vendor != "nvidia"
 
@@ -70,7 +70,7 @@ def _plans_as_timed(chip: Chip) -> bool:
 @cache
 def pace_of(chip: Chip) -> Pace:
     """NVIDIA states no rate for most L2 caches. Measured ones go roughly with the multiprocessors' cycles."""
-    if _plans_as_timed(chip):
+    if _takes_h100_rates(chip):
         return Pace()
     clock = chip.speeds.clock_mhz / H100.speeds.clock_mhz
     return Pace(clock, clock * chip.sms / H100.sms, chip.speeds.memory_gb_per_s / H100.speeds.memory_gb_per_s)
@@ -82,8 +82,10 @@ def cycles_us(cycles: float, chip: Chip) -> float:
 
 def tensor_cycles(products: float, types: tuple[Type, Type] | None, chip: Chip, fp16_sums: bool = False) -> float:
     """A limit that the rates lack, since `mma.sync` does not reach it on an H100. On GeForce it is the usual one."""
+    if _takes_h100_rates(chip):
+        return 0
     per_cycle = peaks.tensor_products_per_cycle(chip, types, fp16_sums)
-    return 0 if _plans_as_timed(chip) or not per_cycle else products / per_cycle
+    return products / per_cycle if per_cycle else 0
 
 
 def slowest(rates: Rates, *times: float) -> float:

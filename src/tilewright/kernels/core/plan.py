@@ -149,3 +149,9 @@ class Plan:
         config = ", ".join(f"{name}={value!r}" for name, value in self.config.items())
         measured = "" if self.measured_us is None else f", measured {self.measured_us:.1f} us"
         return f"<{self.kernel}({config}): predicted {self.predicted_us:.1f} us{measured}>"
+
+
+def workspace_bytes(plans: Sequence[Plan]) -> dict[str, int]:
+    """For plans that run in turn, and so share scratch of one name."""
+    scratch = sorted((each.bytes, each.name) for plan in plans for each in plan.workspace)
+    return {name: size_bytes for size_bytes, name in scratch}

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from tilewright.kernels.core.cost import cycles_us, l2_us, memory_us, rates_of, slowest, tensor_cycles
-from tilewright.problem import AnyProblem, as_gemm, ceil_div
+from tilewright.lang import f16
+from tilewright.problem import AnyProblem, ceil_div
 from tilewright.targets import Chip
-from tilewright.tiles.core.spec import spec_of
 
 
 @dataclass(frozen=True)
@@ -59,8 +59,8 @@ class BoxWork:
         waiting = (ceil_div(blocks, self.blocks_per_sm) + blocks / self.blocks_per_sm) / 2 * alone
         scattered_bytes = self.scattered_stores * self.warps * rates.scattered_bytes
         box_bytes = self.requested_bytes + self.stretches * rates.stretch_bytes + scattered_bytes
-        types = spec_of(as_gemm(problem)).product.types
-        multiplying = tensor_cycles(blocks * self.warps * self.products * 16**3, types, chip)
+        # They are of fp16 or of bf16, at one rate.
+        multiplying = tensor_cycles(blocks * self.warps * self.products * 16**3, (f16, f16), chip)
         limits = (
             *(cycles_us(cycles * self.boxes_per_block, chip) for cycles in (issuing, waiting, multiplying)),
             l2_us(rates, self.tiles * self.boxes_per_block * box_bytes, chip),

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from tilewright.kernels.passes.repack import MAX_GROWTH_BYTES, Packing, packed
 from tilewright.kernels.portable.cost import PortableWork
-from tilewright.lang import f16, f32, u32, u32x4
+from tilewright.lang import f32, u32, u32x4
 from tilewright.problem import VECTOR_BYTES, Problem, ceil_div, channels_last, merged
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import FP16_SUMS, warp_instruction, warp_instructions
@@ -150,7 +150,7 @@ def _tilings(spec: KernelSpec, chip: Chip) -> Iterator[Config]:
         sizes = filters, pixels, row_bytes // default.a_type.bytes, warp_filters, warp_pixels
         if chip.vendor == "nvidia":
             yield Config(*sizes)
-            if spec.product.fp16_sums and default.b_type == f16 and not spec.layer:
+            if spec.product.fp16_sums and not spec.layer:
                 yield ChoosingConfig(*sizes, FP16_SUMS)
             continue
         for name, instruction in warp_instructions(chip, spec.product.types).items():

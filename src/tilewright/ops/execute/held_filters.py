@@ -43,9 +43,8 @@ class HeldFilters(Launcher):
         weight, address = next(
             each for each in zip(plan.arrays[0], operands, strict=False) if each[0].name == self._weight
         )
-        if (
-            key := (binary_of(packing.kernel, self.engine.chip.target), packing.arguments, address)
-        ) not in self._copies:
+        key = binary_of(packing.kernel, self.engine.chip.target), packing.arguments, address
+        if key not in self._copies:
             scratch = next(each for each in plan.workspace if each.name == PACKED)
             copy = self._kind.allocator(scratch, self._device)()
             self.engine.starter([packing], [weight], [scratch])([address, self._kind.address(copy)], stream)

@@ -16,7 +16,7 @@ from tilewright.lang.tree import Items, Pointer
 from tilewright.targets.chip import H100, Chip, Speeds
 from tilewright.targets.nvidia import compiler
 from tilewright.targets.nvidia.tensor_map import Im2colMap, TensorMap
-from tilewright.targets.nvidia.threads import follow_previous_kernel
+from tilewright.targets.nvidia.threads import starts_early
 
 
 class DriverError(RuntimeError):
@@ -151,7 +151,7 @@ class _BoundLaunch:
         config.gridDimX, config.blockDimX = launch.blocks, launch.kernel.grid.threads
         config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
         config.sharedMemBytes = launch.kernel.shared_bytes
-        if follow_previous_kernel.operation in launch.kernel.operations:
+        if starts_early(launch.kernel):
             early = cu.CUlaunchAttribute()
             early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             early.value.programmaticStreamSerializationAllowed = 1

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.lang import Value, boolean, i32
+from tilewright.lang import Kernel, Value, boolean, i32
 from tilewright.lang.machine import RANK_SHIFT, Blocked, Machine, uniform, whole_warp
 from tilewright.lang.primitives import meet
 from tilewright.targets.nvidia.mbarrier import barriers_of_block
@@ -94,3 +94,8 @@ def follow_previous_kernel(machine: Machine) -> None:
     A kernel that has this is launched early, so before it, it must not touch what the previous kernel may.
     """
     machine.follow_previous_kernel()
+
+
+def starts_early(kernel: Kernel) -> bool:
+    """Whether it is launched with programmatic dependent launch."""
+    return follow_previous_kernel.operation in kernel.operations

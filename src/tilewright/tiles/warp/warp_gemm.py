@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
 
@@ -65,8 +64,7 @@ class WarpGemm:
     def _multiply(
         self, sums: Mapping[tuple[int, int], Registers], operands: Operands, pending: list[Callable[[], None]]
     ) -> None:
-        (a, b), instruction = operands, self._instruction
-        ways = itertools.cycle(filter(None, [instruction.multiply, instruction.alternate]))
+        (a, b), ways = operands, self._instruction.in_turns()
         for row in self._rows:
             for column in self._columns:
                 next(ways)(sums[row, column], a[row], b[column])
@@ -130,6 +128,6 @@ class WordWarpGemm(WarpGemm):
             # The registers hold the latest of each operand.
             a = lru_cache(1)(self._words(pixels, self._origin[0], instruction.a_source, chunk))
             b = lru_cache(1)(self._words(filters, self._origin[1], instruction.b_source, chunk))
-            ways = itertools.cycle(filter(None, [instruction.multiply, instruction.alternate]))
+            ways = instruction.in_turns()
             for (row, column), sums in self._sums.items():
                 next(ways)(sums, a(row), b(column))

@@ -217,14 +217,15 @@ class _Rewriter:
             self._editor.put(new, old)
 
 
-def _permit(graph: Any, permissions: Permissions) -> None:
+def _permit(graph: Any, name: str, setting: Any) -> None:
     for layer in call_nodes(graph):
-        if own := {name: value for name, value in permissions.given.items() if name in layer.operation.options}:
-            layer.change(layer.op_call.with_options(**own), layer.tensors)
+        if name in layer.operation.options:
+            layer.change(layer.op_call.with_options(**{name: setting}), layer.tensors)
 
 
 def rewrite(graph: Any, always: bool, permissions: Permissions) -> None:
     _Rewriter(graph, always).run()
-    _permit(graph, permissions)
+    for name, setting in permissions.given.items():
+        _permit(graph, name, setting)
     fold_gradient_sums(graph)
     fuse_prologues(graph)
