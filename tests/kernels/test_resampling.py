@@ -1,10 +1,13 @@
 """Upsampling and `pixel_unshuffle` before a layer, and `pixel_shuffle` after it."""
 
+import random
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Place, assert_close, channels_first, convolution, exact_conv, guarded_allocations
+from nonfinite import assert_same_values, plant
+from support import Place, assert_close, channels_first, convolution, exact_conv, guarded_allocations, one_plan
 
 import tilewright as tw
 
@@ -26,6 +29,47 @@ def test_upsample(anywhere, sizes, factors, window):
     w = w[:, : x.shape[1] // window.get("groups", 1)]
     y = convolution(w)(x, w, bias, upsample=factors, activation="relu", **window)
     assert_close(y, exact_conv(enlarged(x, factors), w, bias, **window).relu())
+
+
+# The layer's sizes, the factors, the window, and whether it is channels-first.
+UPSAMPLED = {
+    "four phases": ((1, 8, 3, 4, 8, 3, 3), 2, {"padding": 1}, False),
+    "interleaved": ((1, 8, 3, 4, 8, 3, 3), 2, {"padding": 1}, True),
+    "stacked": ((1, 8, 2, 3, 8, 3, 3), (4, 2), {"padding": (1, 2)}, False),
+    "stacked, channels-first": ((1, 3, 3, 2, 4, 2, 3), (3, 1), {"padding": 1}, True),
+    "products": ((2, 8, 5, 8, 2), 4, {}, False),
+    "depthwise": ((1, 8, 3, 4, 8, 3, 3), 2, {"padding": 1, "groups": 8}, False),
+    "groups": ((1, 16, 3, 4, 16, 3, 2), (2, 3), {"padding": ((2, 0), (0, 1)), "groups": 2}, True),
+    "wide": ((1, 136, 2, 2, 8, 3, 3), 2, {"padding": 1}, False),
+    "a volume": ((1, 8, 2, 2, 2, 8, 3, 1, 3), (2, 1, 2), {"padding": (1, 0, 1)}, False),
+}
+
+
+@pytest.mark.parametrize("case", UPSAMPLED)
+def test_upsampling_keeps_each_inf_and_nan(anywhere, sample, case):
+    sizes, factors, window, first = UPSAMPLED[case]
+    for seed in sample(range(8), 2):
+        x, w, _ = anywhere.layer(*sizes)
+        x, w = (channels_first if first else lambda *both: both)(x, w[:, : x.shape[1] // window.get("groups", 1)])
+        plant((x, w)[seed % 2], random.Random(seed), count=2)
+        plan = one_plan(tw.explain(convolution(w), x, w, upsample=factors, **window), seed)
+        with tw.force(plan.kernel):
+            y = convolution(w)(x, w, upsample=factors, **window)
+        assert_same_values(y, exact_conv(enlarged(x.cpu(), factors), w.cpu(), **window), 1e-3, (seed, plan.kernel))
+
+
+def test_summed_taps_may_overflow(anywhere):
+    x, w = anywhere.image(1, 8, 3, 3, scale=1e-3), anywhere.randn(8, 8, 3, 3).sign() * 4e4
+    assert_close(tw.conv2d(x, w, padding=1, upsample=2), exact_conv(enlarged(x, 2), w, padding=1))
+
+
+def test_upsamplings_gradients_keep_each_inf_and_nan():
+    x, w, _ = Place("host").layer(1, 4, 3, 3, 4, 3, 3, dtype=torch.float32)
+    tensors, gradient = [x.requires_grad_(), w.requires_grad_()], torch.ones(1, 4, 6, 6)
+    gradient[0, 0, 2, 2] = torch.inf
+    results = tw.conv2d(x, w, padding=1, upsample=2), PEERS["upsample"](x.double(), w.double()).float()
+    found, exact = (torch.autograd.grad(each, tensors, gradient) for each in results)
+    torch.testing.assert_close(found, exact, equal_nan=True)
 
 
 @pytest.mark.parametrize(("factor", "channels", "first"), [(2, 32, False), (3, 1, True), (2, 3, False)])

@@ -5,6 +5,7 @@ import re
 
 import torch
 import torch.nn.functional as F
+from nonfinite import assert_same_values
 from torch import nn
 from torch._inductor.utils import run_and_get_code
 from torch.nn.utils.parametrizations import weight_norm
@@ -184,7 +185,17 @@ def test_training_through_upsampling(rewritten):
         for each in (torch.compile(model, backend="tilewright"), model)
     )
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4, check_stride=True)
-    assert "conv_transpose2d bias" in fused()
+    assert "conv_transpose2d bias" not in fused()
+
+
+@torch.no_grad()
+def test_upsampling_keeps_each_inf_and_nan(rewritten):
+    model = nn.Sequential(nn.Upsample(scale_factor=2), conv(8, 8), nn.ReLU()).to(rewritten.device).half()
+    x = rewritten.randn(1, 8, 3, 3)
+    x[0, 0, 1, 1] = torch.inf
+    ours = torch.compile(model, backend="tilewright")(x)
+    assert_same_values(ours, model.cpu().double()(x.cpu().double()), 1e-3)
+    assert fused() == ["conv_transpose2d bias activation"]
 
 
 def test_a_wide_attention(kernels, sample, monkeypatch):

@@ -138,7 +138,8 @@ def _as_tuple(results: Any) -> tuple[Any, ...]:
 
 def _perform(request: Request, traced: bool) -> Any:
     (op_call, tensors, out), transformed = OpCall.of(request), is_transformed()
-    if by_pytorch := unfused.first_step(op_call):
+    is_derived = "unsummed" in op_call.further and (transformed or _needs_gradient(request))
+    if by_pytorch := unfused.upsampling if is_derived else unfused.first_step(op_call):
         if not (traced or transformed or torch._C._is_any_autocast_enabled() or _needs_gradient(request)):
             return call.execute(*request)
         op_call = op_call if out is None else op_call.with_options(out_dtype=out.dtype)

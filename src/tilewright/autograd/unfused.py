@@ -12,9 +12,11 @@ import torch.nn.functional as F
 
 from tilewright.autograd import statistics
 from tilewright.autograd.activation import activate, sums_channels
-from tilewright.ops.describe import layouts
+from tilewright.ops.describe import OPERATIONS, layouts, window
 from tilewright.ops.describe.fusions import PROLOGUE_TERMS
 from tilewright.ops.op_call import OpCall, Tensors
+from tilewright.ops.operation import OpKind
+from tilewright.ops.request import DEFAULTS
 from tilewright.problem.activations import TERMS
 
 # From a call and its five tensors to its results.
@@ -59,6 +61,31 @@ def _activation(perform: Perform, op_call: OpCall, tensors: Tensors) -> Sequence
     results = [layouts.to_layout(value, layout) if layout else value]
     results += [preactivation] if options.get("preactivation") else []
     return [*results, *(statistics.computed(op_call, results[0]) if options.get("statistics") else ())]
+
+
+def _repeated(image: Any, axis: int, factor: int) -> Any:
+    """It keeps the order of the image's strides."""
+    order = sorted(range(image.dim()), key=lambda each: -image.stride(each))
+    copies = image.permute(order).repeat_interleave(factor, order.index(axis % image.dim()))
+    return copies.permute([order.index(each) for each in range(image.dim())])
+
+
+def upsampling(perform: Perform, op_call: OpCall, tensors: Tensors) -> Sequence[Any]:
+    """Summed taps have derivatives, but would lose their NaNs. So the input is enlarged, for the layer as it was."""
+    (input, _, *others), weight, rank = tensors, op_call.further["unsummed"], op_call.operation.rank
+    options, pads = op_call.options, []
+    factors, crops, _, sizes = window.resolve_transposed(
+        input.shape, tensors[1].shape, options["stride"], options["padding"], options["output_padding"], 1
+    )
+    for axis, factor, (crop, _), size in zip(range(-rank, 0), factors, crops, sizes, strict=True):
+        input, reach = _repeated(input, axis, factor), weight.shape[axis] - 1
+        # One rank's segment of an image may need only some copies of its outer rows.
+        start, stop = crop - reach, crop + size
+        pads.append((max(-start, 0), max(stop - input.shape[axis], 0)))
+        input = input.narrow(axis, max(start, 0), stop - pads[-1][1] - max(start, 0))
+    forward = _without(op_call, ["unsummed"])._replace(operation=OPERATIONS[OpKind.FPROP.named(rank)])
+    sliding = {"stride": 1, "padding": tuple(pads)}
+    return perform(forward._replace(options=DEFAULTS | options | sliding), [input, weight, *others])
 
 
 def first_step(op_call: OpCall) -> Callable[[Perform, OpCall, Tensors], Sequence[Any]] | None:

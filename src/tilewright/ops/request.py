@@ -31,7 +31,8 @@ DEFAULTS = {
 }
 
 # The arrays that few calls have. Only the backend gives a norm's, or a `shift`, which is added to sums before alpha.
-FURTHER = "shift", *TERMS, "in_scale", "in_shift", "norm_mean", "norm_rstd", "norm_weight", "norm_bias"
+# `unsummed` is the weight of a layer with `upsample`, which runs as a transposed one.
+FURTHER = "shift", *TERMS, "in_scale", "in_shift", "norm_mean", "norm_rstd", "norm_weight", "norm_bias", "unsummed"
 
 # The operation; the names of the arrays; the names and types of the numbers; and the activation with all other options.
 Structure = tuple[Any, ...]

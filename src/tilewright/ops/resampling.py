@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from tilewright.ops.describe import checks, images, operation_for, window
+from tilewright.ops.describe import OPERATIONS, checks, images, window
 from tilewright.ops.op_call import OpCall
 from tilewright.ops.operation import OpKind
 from tilewright.ops.request import Request
@@ -48,7 +48,7 @@ def _checked(name: str, request: Request, ones: tuple[str, ...]) -> tuple[OpCall
 
 
 def upsampled(request: Request, given: Any) -> Request:
-    """Nearest upsampling and a layer, as one transposed layer."""
+    """Nearest upsampling and a layer, as one transposed layer. The weight goes along for sums that are not finite."""
     op_call, (input, weight, *others), out, kind = _checked("upsample", request, ("stride", "dilation"))
     options, rank = op_call.options, op_call.operation.rank
     checks.dtype("a weight with upsample", checks.dtype_name(weight.dtype), checks.FLOATS)
@@ -61,7 +61,8 @@ def upsampled(request: Request, given: Any) -> Request:
     cropped = tuple((count - 1 - before, count - 1 - after) for count, (before, after) in zip(taps, pads, strict=True))
     if min(map(min, cropped)) < 0:
         raise ValueError(f"upsample needs padding that is narrower than the filter's {taps}, not {pads}")
-    transposed = op_call._replace(operation=operation_for(OpKind.TRANSPOSED, rank))
+    further = {**op_call.further, "unsummed": weight}
+    transposed = op_call._replace(operation=OPERATIONS[OpKind.TRANSPOSED.named(rank)], further=further)
     summed = _summed_taps(kind, weight, factors, options["groups"])
     return transposed.with_options(stride=factors, padding=cropped, output_padding=0).request(
         [input, summed, *others], out

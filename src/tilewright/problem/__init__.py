@@ -1,6 +1,6 @@
 """What a call asks for, as plain records that every package may import, and the pure rewrites of those."""
 
-from tilewright.problem.convolution import Fallback, Interleaving, Problem
+from tilewright.problem.convolution import Fallback, Interleaving, Problem, Unsummed
 from tilewright.problem.epilogue import NO_EPILOGUE, EpilogueSpec
 from tilewright.problem.tensor import (
     FNUZ_DTYPES,
@@ -34,6 +34,7 @@ __all__ = [
     "Ints",
     "Problem",
     "Tensor",
+    "Unsummed",
     "WeightGradient",
     "WgradGemm",
     "as_gemm",

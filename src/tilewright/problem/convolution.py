@@ -29,14 +29,31 @@ class Interleaving:
 
 
 @dataclass(frozen=True)
+class Unsummed:
+    """The `weight` of a layer on an input that is upsampled by these `factors`, before its taps were added up.
+
+    Its tap t belongs to the problem's tap `(lead + phase + t) // factor`. The problem may have a filter for each of so
+    many `phases` along each axis, the last axis fastest. They run faster than the layer's filters if `phases_first`.
+    """
+
+    weight: Tensor
+    factors: Ints
+    leads: Ints = ()
+    phases: Ints = ()
+    phases_first: bool = False
+
+
+@dataclass(frozen=True)
 class Fallback:
     """What a kernel needs to recompute a NaN from its own terms: the convolution as the caller's operands hold it.
 
     Unless the plan `adds_zero_terms` of its own, the only zeros that are no terms are the layer's structural padding.
+    One that `doubts_infinities` recomputes those too.
     """
 
     layer: Problem
     adds_zero_terms: bool
+    doubts_infinities: bool = False
 
 
 @hashed_once
@@ -49,7 +66,8 @@ class Problem:
     the output has. With a `fold`, each tap of the weight stands for so many, whose channels lie side by side. If
     it is `flipped`, the weight's taps count from the last. `structural_padding` only lines up a phase of a transposed
     convolution, so its zeros are no terms of the sums. With an `upsampling`, the inputs lie so many places apart
-    along each axis. The padding counts those places, and the empty ones between are no terms either.
+    along each axis. The padding counts those places, and the empty ones between are no terms either. If the weight's
+    taps are sums, the terms are those of the `unsummed` layer, with all its padding.
 
     The input first goes through any `prologue`.
     The output is what the `epilogue` makes of the sums, and zero in any channels that it has beyond K.
@@ -75,6 +93,7 @@ class Problem:
     fallback: Fallback | None = None
     prologue: PrologueSpec | None = None
     allows_winograd: bool = False
+    unsummed: Unsummed | None = None
 
     @property
     def operands(self) -> tuple[Tensor, ...]:
@@ -83,6 +102,7 @@ class Problem:
         further = [
             *(self.prologue.terms.values() if self.prologue else ()),
             *(epilogue.norm.terms if epilogue.norm else ()),
+            *([self.unsummed.weight] if self.unsummed else ()),
         ]
         return *epilogue.numbers, self.input, self.weight, *epilogue.arrays, *further, *epilogue.results, self.output
 

@@ -18,7 +18,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from tilewright.problem import Axis, Interleaving, Problem, Tensor, ceil_div, collapsed
+from tilewright.problem import Axis, Interleaving, Problem, Tensor, Unsummed, ceil_div, collapsed
 
 # Stands for the filters, in a list of spatial axes.
 _FILTERS = -1
@@ -163,6 +163,14 @@ def _stacking(problem: Problem, chosen: Sequence[Phases]) -> list[int]:
     return next(order for order in orders if all(len(_nested(each, order, chosen)) <= 2 for each in outputs))
 
 
+def _unsummed(problem: Problem, chosen: Sequence[Phases], order: Sequence[int]) -> Unsummed | None:
+    if not (given := problem.unsummed):
+        return None
+    each_axis = zip(chosen, given.weight.shape[2:], problem.padding_before, given.factors, strict=True)
+    leads = tuple(each.first - (taps - 1 - cropped) - each.start * factor for each, taps, cropped, factor in each_axis)
+    return replace(given, leads=leads, phases=tuple(each.width for each in chosen), phases_first=order[0] != _FILTERS)
+
+
 def _convolution(problem: Problem, chosen: Sequence[Phases], order: Sequence[int]) -> Problem:
     input, weight, padding, steps = problem.input, problem.weight, [], []
     for axis, phases in enumerate(chosen):
@@ -183,6 +191,7 @@ def _convolution(problem: Problem, chosen: Sequence[Phases], order: Sequence[int
         flipped=math.prod(weight.shape[2:]) > 1 or interleaving is not None,
         interleaving=interleaving,
         structural_padding=any(map(any, padding)),
+        unsummed=_unsummed(problem, chosen, order),
     )
     return _stacked(problem, piece, chosen, order) if any(phases.width > 1 for phases in chosen) else piece
 

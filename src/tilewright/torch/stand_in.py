@@ -78,7 +78,7 @@ def stand_in(request: Request) -> Any:
     if not isinstance(arrays[0], torch.Tensor) or operation.kind is OpKind.WGRAD_AND_BIAS:
         return None
     op_call, tensors, out = OpCall.of(request)
-    if op_call.options.get("statistics") or unfused.first_step(op_call):
+    if op_call.options.get("statistics") or unfused.first_step(op_call) or "unsummed" in op_call.further:
         return None
     problem, result = (op_call if out is None else op_call.with_options(out_dtype=out.dtype)).describe(tensors)
     theirs = PyTorch().default_precision(arrays[0].dtype, op_call.operation.precision_flag)

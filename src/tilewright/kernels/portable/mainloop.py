@@ -34,7 +34,7 @@ from tilewright.targets.capabilities import follow_previous_kernel
 from tilewright.tiles.core.pixels import LinearPixels
 from tilewright.tiles.core.schedule import Schedule
 from tilewright.tiles.core.spec import KernelSpec
-from tilewright.tiles.epilogue.fallback import exact_after_overflow, exact_fragment
+from tilewright.tiles.epilogue.fallback import Reach, exact_fragment
 from tilewright.tiles.epilogue.moments import MomentParts, Slots, linear_set_tiles, slots_for
 from tilewright.tiles.epilogue.warp_writer import WarpBuffer, WarpWriter
 from tilewright.tiles.warp.operands import Filters, Image
@@ -104,8 +104,7 @@ class Block:
         return gemm, WarpWriter(staging, self.runs, buffer, self._lane, self._chip.lanes, parts)
 
 
-# An fp16 sum that has overflowed needs the same slow path as one that a zero has spoiled.
-FPROP = Fprop(packing, adds_zero_terms=lambda _, config: has_fp16_sums(config), moment_slots=_moment_slots)
+FPROP = Fprop(packing, may_overflow=has_fp16_sums, moment_slots=_moment_slots)
 
 
 @algorithm(configs, work, FPROP, Wgrad(as_gemm))
@@ -133,8 +132,9 @@ def portable(spec: KernelSpec, config: Config, chip: Chip) -> None:
             current, following = block.buffer(step & 1), block.buffer(step & 1 ^ 1)
             gemm.accumulate(*block.tiles_in(current), meanwhile=starts(following))
             finish_loading()
-        screen = exact_after_overflow if has_fp16_sums(config) else exact_fragment
-        screen(spec.fallback, gemm.fragments[0], block.runs, block.tile)
+        # Any fp16 sum may overflow by itself, so no other tells for it.
+        reach = Reach() if has_fp16_sums(config) else None
+        exact_fragment(spec.fallback, gemm.fragments[0], block.runs, block.tile, reach)
 
 
 def _specialised_configs(problem: Problem, chip: Chip) -> Iterator[Config]:

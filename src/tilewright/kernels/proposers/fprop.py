@@ -57,11 +57,11 @@ class Fprop:
     """Proposes forward plans, with and without split-K.
 
     `packing` says how a config needs the filters repacked, if at all, which the `packing_step` does. `view` says how
-    the kernel sees the problem. The next two say what an Inf or NaN needs. A config `adds_zero_terms` if it multiplies
-    real values by zeros that are no terms of the sum (tiles/epilogue/fallback.py); that is asked of the problem before
-    repacking. It `skips_terms` if it leaves out terms that are zeros (kernels/passes/skipped_rows.py). If its epilogue
-    can give statistics, `moment_slots` says in which parts. Where a kernel `loads_prologue`, or its epilogue
-    `has_two_stages`, that is an alternative to a pass.
+    the kernel sees the problem. Three say what an Inf or NaN needs. A config `adds_zero_terms` if it
+    multiplies real values by zeros that are no terms of the sum (tiles/epilogue/fallback.py); that is asked of the
+    problem before repacking. It `may_overflow` if its sums are narrower than fp32. It `skips_terms` if it leaves out
+    terms that are zeros (kernels/passes/skipped_rows.py). If its epilogue can give statistics, `moment_slots` says in
+    which parts. Where a kernel `loads_prologue`, or its epilogue `has_two_stages`, that is an alternative to a pass.
     """
 
     packing: Callable[[Problem, Any, Chip], Packing | None] = lambda problem, config, chip: None
@@ -72,6 +72,7 @@ class Fprop:
     loads_prologue: Callable[[Problem], bool] = never
     has_two_stages: Callable[[Problem], bool] = never
     takes_upsampled: bool = False
+    may_overflow: Callable[[Any], bool] = never
     packing_step: Callable[[Problem, Packing, Chip], Step] = repack.step
 
     takes = Problem
@@ -136,10 +137,11 @@ class Fprop:
                 yield from (plan for plan in plans(splits) if plan.main.work.tiles <= max(2 * chip.sms, splits))
 
     def _fallback(self, problem: Problem, config: Any, packing: Packing | None) -> Fallback | None:
-        """None unless the sums take in zeros that are no terms. Integers are never NaN."""
+        """None unless a sum that is not finite may be wrong. Integers are always finite."""
         zeros = bool(problem.interleaving or (packing and packing.groups > 1)) or self.adds_zero_terms(problem, config)
-        needed = (zeros or problem.structural_padding) and problem.terms and problem.input.dtype != "int8"
-        return Fallback(problem, zeros) if needed else None
+        doubts = bool(problem.unsummed) or self.may_overflow(config)
+        needed = (zeros or doubts or problem.structural_padding) and problem.terms and problem.input.dtype != "int8"
+        return Fallback(problem, zeros, doubts) if needed else None
 
     def _plan(
         self,

@@ -8,7 +8,7 @@ from typing import Any
 
 from tilewright.ops.describe import checks, epilogue, images, window
 from tilewright.ops.operation import RANKS, Described, Operation, OpKind
-from tilewright.problem import Problem, Tensor
+from tilewright.problem import Ints, Problem, Tensor, Unsummed
 from tilewright.problem.phases import phases
 
 
@@ -16,6 +16,15 @@ def by_filter(weight: Tensor, groups: int) -> Tensor:
     """A weight of shape (C, K / groups, ...) as (K, C / groups, ...)."""
     channels, stride = weight.shape[0] // groups, weight.strides[0]
     return weight.transposed().sliced(1, 0, channels).with_rows([weight.axes[1], (groups, channels * stride)])
+
+
+def _unsummed(given: Tensor, summed: Tensor, factors: Ints, dilations: Ints) -> Unsummed:
+    """`summed` is by filter. Each of its axes has a tap more for each further copy of an input."""
+    taps = (count - factor + 1 for count, factor in zip(summed.shape[2:], factors, strict=True))
+    checks.dtype(given.name, given.dtype, checks.FLOATS)
+    if given.shape != (shape := (*summed.shape[:2], *taps)) or max(dilations) > 1:
+        raise ValueError(f"unsummed needs a dilation of 1 and the shape {shape}, not {dilations} and {given.shape}")
+    return Unsummed(given, factors)
 
 
 def _describe(
@@ -43,10 +52,11 @@ def _describe(
     strides, pads, dilations, sizes = window.resolve_transposed(
         given.shape, weight.shape, stride, padding, output_padding, dilation
     )
-    allowances = checks.allowances(accumulate, precision, winograd)
+    filters, allowances = by_filter(weight, groups), checks.allowances(accumulate, precision, winograd)
+    unsummed = _unsummed(tensors["unsummed"], filters, strides, dilations) if "unsummed" in tensors else None
 
     def bare(input: Tensor, output: Tensor) -> Problem:
-        return Problem(input, by_filter(weight, groups), output, strides, pads, dilations, groups=groups, **allowances)
+        return Problem(input, filters, output, strides, pads, dilations, groups=groups, unsummed=unsummed, **allowances)
 
     shape = weight.shape[1] * groups, *sizes
     return images.described(bare, given, shape, tensors, activation, out_dtype, out_layout, preactivation)

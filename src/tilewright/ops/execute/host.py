@@ -79,7 +79,7 @@ def _meeting(
         before = (slice(None),) * (input.ndim - 2 - problem.rank + axis)
         reached, seen = _seen(problem, axis, wanted, tap[axis])
         input, count = input[*before, seen], wanted.stop - wanted.start
-        if problem.structural_padding:
+        if problem.structural_padding and not problem.unsummed:
             outputs = outputs[*before, reached]
         elif input.shape[len(before)] < count:
             # These zeros are terms: they make a NaN of a factor that is not finite.
@@ -168,6 +168,17 @@ def _taps(problem: Problem, weight: NDArray[Any]) -> Iterator[tuple[Ints, slice,
         yield tap, filters, weight[index]
 
 
+def _unsummed_taps(problem: Problem, weight: NDArray[Any]) -> Iterator[tuple[Ints, slice, NDArray[Any]]]:
+    """The same for the taps that the problem's are sums of."""
+    own = problem.unsummed
+    assert own is not None
+    weight, filters = weight.astype(problem.input.dtype, copy=False), own.weight.shape[0]
+    for (index, phase), tap in itertools.product(enumerate(np.ndindex(own.phases)), np.ndindex(weight.shape[1:-1])):
+        seen = tuple(sum(parts) // factor for *parts, factor in zip(own.leads, phase, tap, own.factors, strict=True))
+        in_turn, together = slice(index, None, math.prod(own.phases)), slice(index * filters, (index + 1) * filters)
+        yield seen, in_turn if own.phases_first else together, weight[:, *tap]
+
+
 @np.errstate(all="ignore")
 def _through_prologue(prologue: PrologueSpec, input: NDArray[Any], terms: Mapping[str, Any]) -> NDArray[Any]:
     value = input.astype(np.float64)
@@ -200,7 +211,8 @@ def _norm_sums(norm: NormGradient, gradient: NDArray[Any], terms: Mapping[str, A
 
 def _convolve(problem: Problem, operands: Sequence[Any]) -> None:
     terms = {tensor.name: _operand(tensor, given) for tensor, given in zip(problem.operands, operands, strict=True)}
-    input, output, weight = terms[problem.input.name], terms["output"], terms[problem.weight.name]
+    taps, tensor = (_unsummed_taps, problem.unsummed.weight) if problem.unsummed else (_taps, problem.weight)
+    input, output, weight = terms[problem.input.name], terms["output"], terms[tensor.name]
     input = _through_prologue(problem.prologue, input, terms) if problem.prologue else input
     weight, batch_axes = _channels(weight, problem.channels), len(problem.output.batch)
     # float64 holds sums of int8 products exactly, and unlike the integers it has a fast product.
@@ -209,7 +221,7 @@ def _convolve(problem: Problem, operands: Sequence[Any]) -> None:
         for tile in _tiles(problem):
             *pixels, _, _ = output[tile].shape
             sums = np.zeros((*pixels, problem.filters), sum_type)
-            for tap, filters, weights in _taps(problem, weight[tile[:batch_axes]]):
+            for tap, filters, weights in taps(problem, weight[tile[:batch_axes]]):
                 _add_tap(
                     problem, sums[..., filters], input[tile[: batch_axes + 1]], weights, tile[batch_axes + 1 :], tap
                 )

@@ -140,18 +140,35 @@ class ProductSpec:
 
 
 @dataclass(frozen=True)
+class UnsummedSpec(Access):
+    """The structure of a problem's `Unsummed`."""
+
+    taps: Ints
+    factors: Ints
+    phases: Ints
+    phases_first: bool
+
+
+@dataclass(frozen=True)
 class FallbackSpec:
     """The structure of a problem's `Fallback`, which the slow path for NaNs is compiled for."""
 
     layer: KernelSpec
     adds_zero_terms: bool
+    doubts_infinities: bool
     structural_padding: bool
+    unsummed: UnsummedSpec | None
 
     @classmethod
     def of(cls, fallback: Fallback | None) -> FallbackSpec | None:
         if fallback is None:
             return None
-        return cls(spec_of(fallback.layer), fallback.adds_zero_terms, fallback.layer.structural_padding)
+        layer, unsummed = fallback.layer, None
+        if own := layer.unsummed:
+            named = {"factors": own.factors, "phases": own.phases, "phases_first": own.phases_first}
+            unsummed = UnsummedSpec.of(own.weight, 0, taps=own.weight.shape[2:], **named)
+        reasons = fallback.adds_zero_terms, fallback.doubts_infinities, layer.structural_padding
+        return cls(spec_of(layer), *reasons, unsummed)
 
 
 @hashed_once

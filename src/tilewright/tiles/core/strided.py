@@ -16,9 +16,9 @@ from tilewright.tiles.core.spec import WeightSpec
 class Strided:
     """Strides are in bytes and pointer-wide, so no size is a special case. The spatial ones come fastest first."""
 
-    def __init__(self, name: str, access: Access) -> None:
-        """`name` is that of the problem's field."""
-        tensor, rank = attrgetter(name), access.rank
+    def __init__(self, field: str, access: Access) -> None:
+        """`field` is the problem's, such as "input" or "unsummed.weight"."""
+        tensor, name, rank = attrgetter(field), field.replace(".", "_"), access.rank
 
         def stride(label: str, index: int) -> Value:
             def value(problem: Problem) -> int:

@@ -26,7 +26,7 @@ from tilewright.tiles.direct.box_copy import finish_copies
 from tilewright.tiles.direct.box_loaders import Patch, load_taps
 from tilewright.tiles.direct.box_writers import Runs, RunWriter, StagedWriter, staging
 from tilewright.tiles.direct.boxes import Box, BoxTiling, box_grid, gaps, output_extents, own_box
-from tilewright.tiles.epilogue.fallback import Reach, Sums, are_suspect, each_sum, exact_sum, is_nan, recomputed
+from tilewright.tiles.epilogue.fallback import Reach, Sums, are_suspect, each_sum, exact_sum, is_in_doubt, recomputed
 from tilewright.tiles.epilogue.terms import OutputTerms, Sum
 
 # Copies whose rows straddle these lines of shared memory made 3x3 depthwise layers 10% slower on an H100.
@@ -100,7 +100,7 @@ class BoxBlock:
     def store(
         self, buffer: Value, box: Box, origin: Sequence[Value], runs: Runs, reach: Reach, filter_stop: Int | None = None
     ) -> None:
-        """Recomputes in registers any sums that are NaN, and stores those before the box's filter `filter_stop`."""
+        """Recomputes in registers any sums in doubt, and stores those before the box's filter `filter_stop`."""
         spec, geometry, along = self._spec, self._geometry, self._geometry.along
         writer = self._staged_writer(buffer) if geometry.staged else RunWriter(spec, geometry.tiling, along)
         if spec.fallback:
@@ -112,7 +112,7 @@ class BoxBlock:
     def stage_and_store(
         self, buffer: Value, box: Box, origin: Sequence[Value], runs: Runs, reach: Reach, spoiled: Value | bool = False
     ) -> None:
-        """For kernels with no register to spare: NaNs, or all if they are `spoiled`, are recomputed once staged."""
+        """For kernels with no register to spare: doubtful sums, or all if `spoiled`, are recomputed once staged."""
         writer, sums = self._staged_writer(buffer), _by_place(runs, self._geometry.along)
         writer.stage(origin, runs)
         if fallback := self._spec.fallback:
@@ -121,7 +121,7 @@ class BoxBlock:
                 culprit = Variable("culprit", terms.middle)
                 for _, offsets in each_sum(sums):
                     own, address = self._sum_at(box, origin, terms, offsets), writer.address(origin, offsets)
-                    with when(own.wanted & (is_nan(load(f32, address)) | spoiled)):
+                    with when(own.wanted & (is_in_doubt(fallback, load(f32, address)) | spoiled)):
                         store(address, exact_sum(own, culprit))
         writer.store_staged(box)
 

@@ -4,6 +4,9 @@ Some plans multiply by zeros that are no terms of the sum: the zeros of a banded
 tile, or around the input of a transposed convolution's phase. Such a product is 0 or NaN, so a sum is right unless it
 is NaN. A thread screens its sums, and adds up each NaN again from its own terms (tiles/epilogue/terms.py).
 
+Other plans may give an Inf where a NaN or a number is right: those with sums in fp16, and those whose taps are sums of
+the layer's own. They add up each Inf again too.
+
 A NaN ends a sum, and the term that ended one is tried first for the next. So a tensor that is full of NaN costs one
 term for each output.
 """
@@ -21,7 +24,6 @@ from tilewright.lang import (
     LocalArray,
     Value,
     Variable,
-    constant,
     f32,
     loop,
     minimum,
@@ -54,6 +56,10 @@ class Reach(NamedTuple):
 
 def is_nan(value: Value) -> Value:
     return value != value
+
+
+def is_in_doubt(fallback: FallbackSpec, sum: Value) -> Value:
+    return is_nan(sum * 0.0 if fallback.doubts_infinities else sum)
 
 
 def _any_nonfinite(values: Sequence[Value]) -> Value:
@@ -99,11 +105,13 @@ def each_sum(sums: Sums) -> Iterator[tuple[Value, list[Int]]]:
 def are_suspect(fallback: FallbackSpec, sums: Sums, reach: Reach) -> Value:
     """One sum tells for all that an input reaches, and a weight reaches all its filter's in one phase."""
     phases = fallback.layer.window.factors if fallback.layer.window.upsampling else itertools.repeat(1)
+    by_input = fallback.adds_zero_terms or fallback.doubts_infinities
+    by_weight = fallback.structural_padding or fallback.unsummed
     screened = [
         value
         for place, value in sums.items()
-        if (fallback.adds_zero_terms and place[reach.axis] % reach.length == 0)
-        or (fallback.structural_padding and all(map(operator.lt, place[1:], phases)))
+        if (by_input and place[reach.axis] % reach.length == 0)
+        or (by_weight and all(map(operator.lt, place[1:], phases)))
     ]
     return _any_nonfinite(screened)
 
@@ -123,7 +131,7 @@ def recomputed(
             waiting[index] = value
         for slot, offsets in each_sum(sums):
             own = sum_at(terms, offsets)
-            with when(own.wanted & is_nan(waiting[slot])):
+            with when(own.wanted & is_in_doubt(fallback, waiting[slot])):
                 waiting[slot] = exact_sum(own, culprit)
         for index, value in enumerate(results.values()):
             value.set(waiting[index])
@@ -134,7 +142,7 @@ def recomputed(
 def exact_fragment(
     fallback: FallbackSpec | None, fragment: Fragment, pixels: Pixels, tile: Tile, reach: Reach | None = None
 ) -> None:
-    """Recomputes, in place, a mainloop's sums that are NaN. With no other `reach`, an input reaches all filters."""
+    """Recomputes, in place, a mainloop's doubtful sums. With no other `reach`, an input reaches all filters."""
     if not fallback:
         return
 
@@ -149,13 +157,6 @@ def exact_fragment(
         array[index] = value
 
 
-def exact_after_overflow(fallback: FallbackSpec | None, fragment: Fragment, pixels: Pixels, tile: Tile) -> None:
-    """For sums that were added in fp16, any of which may have overflowed on its way. An Inf first becomes a NaN."""
-    for array, index in fragment.registers.values():
-        array[index] = multiply_add(array[index], constant(0, f32), array[index])
-    exact_fragment(fallback, fragment, pixels, tile, Reach())
-
-
 def exact_weights(fallback: FallbackSpec | None, sums: Sums, locate: Callable[..., tuple[Value, Value]]) -> Sums:
     """A weight gradient's sums, with those that are NaN recomputed. `locate(*offsets)` gives an index and a mask."""
     if not fallback:
@@ -164,9 +165,9 @@ def exact_weights(fallback: FallbackSpec | None, sums: Sums, locate: Callable[..
 
 
 def exact_total(fallback: FallbackSpec, kind: type[Terms], total: Value, sum_of: Callable[[Terms], Sum]) -> Value:
-    """The one sum that a thread of a split-K reduction has, recomputed if it is NaN."""
+    """The one sum that a thread of a split-K reduction has, recomputed if it is in doubt."""
     exact = Variable("exact_total", total)
-    with when(is_nan(total)):
+    with when(is_in_doubt(fallback, total)):
         terms = kind(fallback)
         with when((own := sum_of(terms)).wanted):
             exact.set(exact_sum(own, Variable("culprit", terms.middle)))

@@ -12,15 +12,16 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tilewright.lang import Value, about, constant, f32, i32, i64, load, parameter, select
+from tilewright.lang import Value, about, constant, f32, i32, load, parameter, select
 from tilewright.problem import Ints, Problem
 from tilewright.tiles.core.divide import Divisor, unravel
 from tilewright.tiles.core.input_view import InputView
 from tilewright.tiles.core.pixels import Pixel
 from tilewright.tiles.core.spec import FallbackSpec
-from tilewright.tiles.core.strided import Strided, nested_row_bytes, stored_tap
+from tilewright.tiles.core.strided import Strided
 from tilewright.tiles.core.thread_map import digits
 from tilewright.tiles.core.window import per_dimension
+from tilewright.tiles.epilogue.term_weights import StoredWeights, UnsummedWeights
 
 
 @dataclass(frozen=True)
@@ -74,39 +75,33 @@ class OutputTerms(_Terms):
 
     def __init__(self, fallback: FallbackSpec) -> None:
         super().__init__(fallback)
-        spec = self._spec
         with about(_layer):
-            self._weight = Strided.weight(spec.weight)
+            own = fallback.unsummed
+            self._weights = UnsummedWeights(self._spec, own) if own else StoredWeights(self._spec)
         # The term that is least often padding.
-        self.middle = constant(_middle(spec.window.taps), self._type)
+        self.middle = constant(_middle(self._weights.taps), self._type)
 
     def of(self, batch: Sequence[Value], pixel: Pixel, filter: Value) -> Sum:
-        spec, fallback, weight = self._spec, self._fallback, self._weight
+        spec, fallback, weights = self._spec, self._fallback, self._weights
         position, sample = [at.to(self._type) for at in pixel.position], pixel.sample
         if len(position) < spec.rank:
             # The kernel sees a 1x1 layer as one matrix for each sample.
             position, (sample, *batch) = unravel(sample, self._output_size()[:-1]), batch
         wanted = pixel.exists & (filter < self._filters)
-        if not fallback.adds_zero_terms:
+        if not (fallback.adds_zero_terms or fallback.doubts_infinities):
             wanted &= self._meets_padding(position)
         image = self._input.at_row(sample, batch)
         with about(_layer):
-            axes = spec.weight.row_axes
-            taps = weight.start(batch) + (
-                nested_row_bytes("weight", axes, filter) if axes else filter.to(i64) * weight.row
-            )
+            own = weights.of(batch, filter, self._input.window.corner(position))
 
         def term(index: Value) -> Value:
-            *tap, channel = digits(index, (*spec.window.taps[::-1], 1))
-            seen, inside = self._seen(image, position, tap, channel, filter, wanted)
-            is_term = inside if fallback.structural_padding else wanted
-            if spec.weight.interleaving:
-                tap[0], is_stored = stored_tap(spec.weight, filter.to(self._type), tap[0])
-                is_term &= is_stored
-            factor = load(spec.weight.type, weight.at_channel(weight.moved(taps, tap), channel), is_term)
-            return select(is_term, seen * factor.to(f32), 0.0)
+            *tap, channel = digits(index, (*weights.taps[::-1], 1))
+            seen, inside = self._seen(image, position, own.seen_by(tap), channel, filter, wanted)
+            is_term = inside if fallback.structural_padding and not fallback.unsummed else wanted
+            factor, is_term = own.weight(tap, channel, is_term)
+            return select(is_term, seen * factor, 0.0)
 
-        return Sum(self._channels.value * math.prod(spec.window.taps), term, wanted)
+        return Sum(self._channels.value * math.prod(weights.taps), term, wanted)
 
     def _meets_padding(self, position: Sequence[Value]) -> Value:
         window, meets = self._input.window, []

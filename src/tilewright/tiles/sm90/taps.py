@@ -53,16 +53,17 @@ def _padding_share(problem: Problem) -> float:
 
 def _needs_padded_products(problem: Problem) -> bool:
     """Whether the padding is terms of the sums, and a weight that is Inf or NaN could make NaNs of them."""
-    return bool(problem.rank) and not problem.structural_padding and problem.input.dtype != "int8"
+    are_terms = bool(problem.unsummed) or not problem.structural_padding
+    return bool(problem.rank) and are_terms and problem.input.dtype != "int8"
 
 
 @lru_cache(maxsize=64)
 def skips_terms(problem: Problem) -> bool:
     """Whether `LiveTaps` leaves out such products, so that kernels/passes/skipped_rows.py must follow the mainloop.
 
-    It does so only where that saves more than the launch costs.
+    It does so only where that saves more than the launch costs, and never for summed taps, which may have overflowed.
     """
-    products = problem.pixels * problem.filters * problem.terms
+    products = 0 if problem.unsummed else problem.pixels * problem.filters * problem.terms
     return _needs_padded_products(problem) and _padding_share(problem) * products >= LEAST_SKIPPED_PRODUCTS
 
 

@@ -85,6 +85,8 @@ def _fold(node: Any, always: bool) -> None:
     if mode != "zeros" or not are_sizes(window) or not (found := _keyword_for(way[0])):
         return
     (input, keyword), function = found, OUR_FUNCTIONS.get(node.target, node.target)
+    if "upsample" in keyword and example(node).requires_grad:
+        return
     if (
         not holds_still(input, way)
         or not takes(always, window[-1], first, weight, bias)
@@ -122,7 +124,7 @@ def _fold_sharded(node: Any) -> None:
         return
     (input, factors), pads = way[0].args, integers("padding", padding, example(weight).dim() - 2, least=0)
     fits = all(map(operator.lt, pads, example(weight).shape[2:])) and max(tree_leaves((stride, dilation))) == 1
-    if fits and holds_still(input, way):
+    if fits and not example(node).requires_grad and holds_still(input, way):
         node.kwargs = {**node.kwargs, "upsample": factors}
         way[0].replace_all_uses_with(input)
         node.graph.erase_node(way[0])

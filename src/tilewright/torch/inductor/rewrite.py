@@ -118,7 +118,8 @@ class _Rewriter:
                 first = _laid_out(first, last)
             if last is not None and residual is not None:
                 residual = residual[(None,) * (first.dim() - residual.dim())].movedim(1, -1 if last else 1)
-            own = op_call._replace(further={"shift": shift}).with_options(out_layout=_LAYOUTS[last])
+            further = {name: tensors[each] for name, each in op_call.further.items()} | {"shift": shift}
+            own = op_call._replace(further=further).with_options(out_layout=_LAYOUTS[last])
             own = with_activation(
                 own, chain.activation, [tensors[each].flatten().float() for each in chain.activation_terms]
             )
@@ -126,7 +127,8 @@ class _Rewriter:
             result = operators.run(own._replace(alpha=alpha), [first, second, bias, scales, residual])
             return result.movedim(-1, 1) if last else result
 
-        results = [self._editor.traced(fused, [*filter(None, operands), *chain.operands], before=chain.end)]
+        given = [*filter(None, operands), *op_call.further.values(), *chain.operands]
+        results = [self._editor.traced(fused, given, before=chain.end)]
         call = results[0] if results[0].target in OURS else results[0].args[0]
         call.meta["stopped_by"] = chain.stopped_by
         with self._graph.inserting_before(chain.end):
@@ -142,11 +144,10 @@ class _Rewriter:
     def _replace_convolution(self, node: Node) -> None:
         operands, arguments = node.args[:3], map_arg(node.args, value)
         if node.target in LAYERS:
-            op_call, (input, weight, _, *fused) = operators.read(OURS[node.target], arguments)
+            op_call, (input, weight, _, *fused) = CallNode(node).op_call, arguments[:5]
             named = (op_call.options[name] for name in ("in_layout", "out_layout", "out_dtype"))
-            is_bare = op_call.alpha == 1 and all(
-                each is None for each in (*fused, *op_call.further.values(), op_call.activation, *named)
-            )
+            is_bare = op_call.alpha == 1 and all(each is None for each in (*fused, op_call.activation, *named))
+            is_bare = is_bare and op_call.further.keys() <= {"unsummed"}
             if not is_bare or input.dim() != weight.dim() or why_not_ours(input, weight):
                 return
         else:
