@@ -173,6 +173,25 @@ def warp_product(type, generation):
     return mma_probe, partial(operands, (type, type), THREADS * 16, 8, True)
 
 
+def warp_product_in_halves(generation):
+    """The same with sums in fp16, two to a register. They are whole numbers, so no rounding shows."""
+
+    def mma_probe(chip):
+        lang.grid(lambda _: 1, THREADS)
+        instruction, thread = mma.mma_sync(f16, f16, generation, f16), lang.thread_index()
+        a, b = (instruction.fetch(tile_from(name, THREADS * 16) + thread * 37 % THREADS * 16) for name in "ab")
+        sums = lang.Registers("sums", u32, 4)
+        for index in range(4):
+            sums[index] = int(np.array([index, -index], np.float16).view(np.uint32)[0])
+        instruction.multiply(sums, a, b)
+        dump_registers(sums)
+
+    def arrays(random):
+        return operands((f16, f16), THREADS * 16, 4, True, random) | {"result": np.zeros(THREADS * 8, np.float16)}
+
+    return mma_probe, arrays
+
+
 def transposed_load():
     def ldmatrix_probe(chip):
         lang.grid(lambda _: 1, THREADS)
@@ -264,6 +283,8 @@ PROBES = {
     "cvt_tf32": convert_to_tf32(),
     "mma_f16": warp_product(f16, 80),
     "mma_f16_sm75": warp_product(f16, 75),
+    "mma_f16_sums": warp_product_in_halves(80),
+    "mma_f16_sums_sm75": warp_product_in_halves(75),
     "mma_bf16": warp_product(bf16, 80),
     "mma_tf32": warp_product(mma.tf32, 80),
     "mma_i8": warp_product(i8, 80),

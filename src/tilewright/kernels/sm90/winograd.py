@@ -156,6 +156,7 @@ def winograd(spec: KernelSpec, config: Config, chip: Chip) -> None:
                 for apply in (transform.inner, transform.outer):
                     for _ in each_patch(tile):
                         apply()
+                    transform.end_round()
 
     def multiply(gemm: WinogradGemm, patches: Value, first_row: int) -> None:
         """One round. Each pair has its two operands in the patch's rows from `first_row` on."""

@@ -7,7 +7,7 @@ Two rows of outputs see four rows of inputs, d0 to d3. A patch serves one of two
     outer     (d0 - d2)/2  (d1 - d3)/2  the next pair's
 
 Halving keeps a sum from overflowing. A thread takes one 16-byte chunk of one column's channels, in two rows of every
-four. No other thread reads those, so the warps need no barrier.
+four. No other thread reads those, so within a round the warps need no barrier.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from tilewright.lang import Int, Type, Value, Variable, load, loop, pack, store,
 from tilewright.problem import Ints
 from tilewright.targets.nvidia import halves
 from tilewright.targets.nvidia.swizzle import CHUNK_BYTES
-from tilewright.targets.nvidia.threads import LANES
+from tilewright.targets.nvidia.threads import LANES, sync_named
 from tilewright.tiles.core.smem_layouts import chunk_address
 from tilewright.tiles.core.thread_map import digits
 from tilewright.tiles.sm90.patch_prologue import FIRST_WARP, WARPS
@@ -30,6 +30,9 @@ from tilewright.tiles.sm90.tma_loaders import PatchLoader
 
 # The rows of one turn of a thread's loop, and the threads that share them. The swizzle must repeat after a turn.
 TURN_ROWS, SHARES = 4, 2
+
+# The lower ones are the block's and the warpgroups'.
+BARRIER = 15
 
 BUDGET = RegisterBudget(producer_groups=2, producer_registers=48, consumer_registers=208)
 
@@ -87,6 +90,10 @@ class PatchTransform:
         with self._pipeline.transformer_wait() as stage, when(self._share < SHARES):
             first = chunk_address(stage[self._loader].address, self._row_bytes, pixel, self._chunk)
             yield ThreadRows(first, self._loader.size, self._row_bytes)
+
+    def end_round(self) -> None:
+        """Rows now change hands. TMA refills a patch in between, but compute-sanitizer does not follow that order."""
+        sync_named(BARRIER, WARPS * LANES)
 
     def inner(self) -> None:
         """To the next patch. A thread takes every other pair."""
