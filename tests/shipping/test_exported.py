@@ -30,6 +30,8 @@ def block(request):
     """A model, an input, and their program."""
     torch.manual_seed(0)
     model, x = Block().eval().to(request.param), torch.randn(3, 6, 6, 8, device=request.param).movedim(-1, 1)
+    # On the GPU, PyTorch's reflecting pad makes any image channels-first. A pad that changes the layout is not folded.
+    x = x.contiguous() if x.is_cuda else x
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield model, x, torch.export.export(model, (x[:2],), dynamic_shapes=BATCH)
 
@@ -45,7 +47,8 @@ def test_a_program_is_fused_and_then_frozen_and_is_itself_left_alone(block):
     assert str(program) == before
     assert all(each.requires_grad for each in model.parameters())
     assert not any(name in str(operators(rewritten)) for name in ("aten.conv", "relu", "silu", "upsample", "pad"))
-    assert {each for each in operators(frozen) if each.startswith("aten")} == {"aten.permute.default"}
+    copies = {"aten.clone.default"} if x.is_contiguous() else set()
+    assert {each for each in operators(frozen) if each.startswith("aten")} == {"aten.permute.default", *copies}
     assert frozen.range_constraints == program.range_constraints
     assert_close(rewritten.module()(x), expected)
     assert rewritten.module()(x[:1]).stride() == model(x[:1]).stride()

@@ -97,7 +97,9 @@ def on_the_kernels(world):
 @contextlib.contextmanager
 def on_the_host_path():
     """The backend rewrites as it does for the emulator, but the calls are far quicker, and Inductor compiles no C++."""
-    with tw.emulate(), torch._inductor.config.patch(fallback_by_default=True), contextlib.ExitStack() as stack:
+    # In that mode Inductor forgets that an in-place all-reduce returns its argument, and would reuse it.
+    eagerly = torch._inductor.config.patch(fallback_by_default=True, allow_buffer_reuse=False)
+    with tw.emulate(), eagerly, contextlib.ExitStack() as stack:
         for module in (call, norm_call):
             stack.enter_context(mock.patch.object(module, "engine_for", return_value=None))
         yield
@@ -127,7 +129,6 @@ def a_model(world):
         own = distribute_module(copy.deepcopy(model), mesh)
         with on_the_host_path(), tw.sharded():
             assert_same(step_of(wrap(own), own, sharded), exact)
-    assert "conv_transpose2d" in {each.operation for each in tw.report()}
 
 
 @torch.no_grad()
@@ -142,6 +143,7 @@ def an_image_decoder(world):
         y = compiled(distribute_tensor(z, mesh, [Shard(2)]))
     assert y.placements == (Shard(2),)
     assert_same([y], [exact])
+    assert "conv_transpose2d" in {each.operation for each in tw.report()}
 
 
 def in_a_rank(rank, world, folder, checks):
