@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
+from typing import Any
 
 from tilewright.kernels import ALGORITHMS, Algorithm
 from tilewright.kernels.core.algorithm import Unsuitable
@@ -85,6 +86,11 @@ def as_planned(problem: AnyProblem, chip: Chip) -> AnyProblem:
     return rewrites.simplified(_for_chip(problem, chip))
 
 
+def _in_use(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A setting that is off is the same as one that a kernel did not yet have when its winner was stored."""
+    return {name: value for name, value in config.items() if value}
+
+
 def candidates(problem: AnyProblem, chip: Chip, forced: Forced | None = None, uses_store: bool = True) -> list[Plan]:
     """The stored winner, if there is one, and then the rest in the cost model's order."""
     problem = as_planned(problem, chip)
@@ -92,7 +98,7 @@ def candidates(problem: AnyProblem, chip: Chip, forced: Forced | None = None, us
     plans = correction.with_predictions(allowed, chip) if allowed else list(_every_plan(problem, chip))
     if uses_store and (winner := store.load(problem, chip)) and (algorithm := ALGORITHMS.get(winner.kernel)):
         for index, plan in enumerate(plans):
-            if plan.main.function is algorithm.function and plan.config == winner.config:
+            if plan.main.function is algorithm.function and _in_use(plan.config) == _in_use(winner.config):
                 plans[index] = replace(plan, measured_us=winner.measured_us)
     return sorted(plans, key=lambda plan: (plan.measured_us is None, sort_key(plan)))
 

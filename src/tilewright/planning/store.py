@@ -107,7 +107,8 @@ def load(problem: AnyProblem, chip: Chip) -> Winner | None:
     name = _file_name("tuning", _subject(problem, chip))
     try:
         winner = Winner(**_read(name)["winner"])
-        return winner if isinstance(winner.kernel, str) and 0 < winner.measured_us < math.inf else None
+        is_whole = isinstance(winner.kernel, str) and isinstance(winner.config, dict)
+        return winner if is_whole and 0 < winner.measured_us < math.inf else None
     except _DAMAGE:
         return None
 

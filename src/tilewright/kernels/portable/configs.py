@@ -5,31 +5,22 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 
 from tilewright.kernels.passes.repack import MAX_GROWTH_BYTES, Packing, packed
+from tilewright.kernels.portable import resources
 from tilewright.kernels.portable.cost import PortableWork
-from tilewright.lang import f32, u32, u32x4
-from tilewright.problem import VECTOR_BYTES, Problem, ceil_div, channels_last, merged
+from tilewright.kernels.portable.settings import ChoosingConfig, Config, default_instruction
+from tilewright.lang import i32
+from tilewright.problem import VECTOR_BYTES, Problem, ceil_div, channels_last, merged, round_up
 from tilewright.targets import Chip
-from tilewright.targets.capabilities import FP16_SUMS, warp_instruction, warp_instructions
-from tilewright.targets.warp_instruction import WarpInstruction
-from tilewright.tiles.core.access import Access
+from tilewright.targets.capabilities import FP16_SUMS, warp_instructions
 from tilewright.tiles.core.schedule import tile_count
-from tilewright.tiles.core.settings import SameBits
-from tilewright.tiles.core.spec import (
-    FP8_PROMOTION_TERMS,
-    IEEE_PROMOTION_TERMS,
-    PROMOTION_TERMS,
-    KernelSpec,
-    spec_of,
-)
-from tilewright.tiles.core.strided import chunk_channels, load_unit
-from tilewright.tiles.core.tiling import Tiling
-from tilewright.tiles.epilogue.warp_writer import WarpBuffer
-from tilewright.tiles.warp.operands import has_tap_masks, sum_sizes
-from tilewright.tiles.warp.rows import rows_for
-from tilewright.tiles.warp.staged_loader import CpAsyncLoader, loader_for
+from tilewright.tiles.core.spec import NARROW_LIMIT, KernelSpec, spec_of
+from tilewright.tiles.core.strided import chunk_channels
+from tilewright.tiles.warp.operands import sum_sizes
+from tilewright.tiles.warp.patch_loader import MOST_SLICES, patch_taps
+from tilewright.tiles.warp.ribbons import RibbonShape, ribbon_shape
 
 # (filters, pixels) for a block and for a warp.
 _NVIDIA_SHAPES = (
@@ -37,6 +28,7 @@ _NVIDIA_SHAPES = (
     ((128, 128), (64, 64)),
     ((64, 256), (64, 64)),
     ((128, 192), (64, 48)),
+    ((64, 192), (64, 48)),
     ((128, 160), (32, 80)),
     ((128, 96), (64, 48)),
     ((128, 128), (64, 32)),
@@ -56,69 +48,29 @@ _AMD_SHAPES = (
 # In tiles of wmma. A warp has two sets of registers for sums, and any further tiles wait on its stack.
 _VORTEX_SHAPES = (((4, 4), (1, 2)), ((4, 2), (2, 1)), ((4, 4), (2, 2)), ((2, 4), (1, 2)), ((1, 4), (1, 2)))
 
-# Each instruction rounds an fp16 sum by up to 2^-11. So many of them stay within the bound of 1e-2, on any data.
-_FP16_ROUNDINGS = 32
+# A patch's room is a multiple of so many places, so that images of similar sizes share a kernel.
+_PLACES_MULTIPLE = 32
 
-# Of a thread's 255 registers, what sums and loads in flight may take. Addresses and operands need the rest.
-_REGISTER_BUDGET = 176
-
-
-@dataclass(frozen=True)
-class Config(Tiling):
-    warp_filters: SameBits[int]
-    warp_pixels: SameBits[int]
-
-    @property
-    def warps(self) -> int:
-        return self.filters // self.warp_filters * (self.pixels // self.warp_pixels)
-
-    def instruction_for(self, spec: KernelSpec, chip: Chip) -> WarpInstruction:
-        return _instruction(spec, chip)
+# A patch must spare at least a quarter of the loads.
+_MOST_PATCH_SHARE = 0.75
 
 
-@dataclass(frozen=True)
-class ChoosingConfig(Config):
-    """For chips that have several instructions for a type."""
-
-    instruction: str
-
-    def instruction_for(self, spec: KernelSpec, chip: Chip) -> WarpInstruction:
-        return warp_instructions(chip, spec.product.types)[self.instruction]
+def _ribbons(problem: Problem, config: Config, chip: Chip) -> RibbonShape:
+    type = default_instruction(spec_of(problem), chip).a_type
+    return ribbon_shape(problem, config.pixels, config.depth * type.bytes)
 
 
-def _instruction(spec: KernelSpec, chip: Chip) -> WarpInstruction:
-    """The default, whose types are those of all the others."""
-    return warp_instruction(chip, spec.product.types)
+def tiled_pixels(problem: Problem, config: Config, chip: Chip) -> int:
+    """With those that a ragged ribbon lacks."""
+    return problem.samples * _ribbons(problem, config, chip).sample_pixels if config.patch_places else problem.pixels
 
 
-def has_fp16_sums(config: Config) -> bool:
-    return isinstance(config, ChoosingConfig) and config.instruction == FP16_SUMS
-
-
-def promotion_terms(spec: KernelSpec, config: Config, chip: Chip) -> int | None:
-    instruction = _instruction(spec, chip)
-    if has_fp16_sums(config):
-        return _FP16_ROUNDINGS * (16 if chip.generation >= 80 else 8)
-    if instruction.a_type == f32 and not instruction.prepare:
-        return IEEE_PROMOTION_TERMS if spec.product.long_ieee_sum else None
-    return FP8_PROMOTION_TERMS if spec.product.is_fp8 else PROMOTION_TERMS if spec.product.long_sum else None
-
-
-def _sum_registers(spec: KernelSpec, config: Config, chip: Chip) -> int:
-    totals = config.warp_filters * config.warp_pixels // chip.lanes
-    return totals + (totals // 2 if has_fp16_sums(config) else totals if promotion_terms(spec, config, chip) else 0)
-
-
-def step_count(problem: Problem, config: Config, chip: Chip) -> int:
-    type = _instruction(spec_of(problem), chip).a_type
+def load_count(problem: Problem, config: Config, chip: Chip) -> int:
+    """How often a whole sum loads its pixels: once in each step, or once for each patch."""
+    if config.patch_places:
+        return ceil_div(problem.channels, config.depth) * math.prod(problem.taps[:-2])
+    type = default_instruction(spec_of(problem), chip).a_type
     return ceil_div(math.prod(sum_sizes(problem, type)), config.depth // chunk_channels(type))
-
-
-def shared_bytes(spec: KernelSpec, config: Config, chip: Chip) -> int:
-    instruction = config.instruction_for(spec, chip)
-    rows = rows_for(instruction, config.depth * instruction.a_type.bytes)
-    buffers = 2 * (config.filters + config.pixels) * rows.pitch_bytes
-    return max(buffers, config.warps * WarpBuffer(spec.output, config.warp_pixels, config.warp_filters).bytes)
 
 
 def packing(problem: Problem, config: Config | None, chip: Chip) -> Packing | None:
@@ -128,26 +80,17 @@ def packing(problem: Problem, config: Config | None, chip: Chip) -> Packing | No
     is_matrix = terms is not None and spec.weight.along == "vectors" and not problem.flipped
     if not problem.rank or not weight.size or is_matrix:
         return None
-    wanted = Packing(weight.dtype, chunk_channels(_instruction(spec, chip).a_type))
+    wanted = Packing(weight.dtype, chunk_channels(default_instruction(spec, chip).a_type))
     return wanted if wanted.of(problem).bytes <= weight.bytes + MAX_GROWTH_BYTES else None
 
 
-def _loader_registers(spec: KernelSpec, access: Access, rows: int, config: Config, chip: Chip) -> float:
-    """What is in flight, and each row's address and mask. In a weight gradient a row also holds its tap."""
-    instruction = _instruction(spec, chip)
-    chunk, unit = chunk_channels(instruction.a_type), load_unit(access, instruction.a_type)
-    in_flight = 0 if loader_for(access, instruction, chip) is CpAsyncLoader else 4 if unit in (u32, u32x4) else chunk
-    each = chunk + 5 + spec.layer.rank if spec.layer else in_flight + 3
-    return rows * config.depth / chunk / (config.warps * chip.lanes) * each
-
-
 def _tilings(spec: KernelSpec, chip: Chip) -> Iterator[Config]:
-    default = _instruction(spec, chip)
+    default = default_instruction(spec, chip)
     shapes = {"nvidia": _NVIDIA_SHAPES, "amd": _AMD_SHAPES, "vortex": _VORTEX_SHAPES}[chip.vendor]
     unit, row_sizes = (default.rows, (32, 64)) if chip.vendor == "vortex" else (1, (64, 128))
     for (block, warp), row_bytes in itertools.product(shapes, row_sizes):
         filters, pixels, warp_filters, warp_pixels = (unit * side for side in (*block, *warp))
-        sizes = filters, pixels, row_bytes // default.a_type.bytes, warp_filters, warp_pixels
+        sizes = filters, pixels, row_bytes // default.a_type.bytes, warp_filters, warp_pixels, 0
         if chip.vendor == "nvidia":
             yield Config(*sizes)
             if spec.product.fp16_sums and not spec.layer:
@@ -158,33 +101,52 @@ def _tilings(spec: KernelSpec, chip: Chip) -> Iterator[Config]:
                 yield ChoosingConfig(*sizes, name)
 
 
+def _takes_patches(problem: Problem, spec: KernelSpec, chip: Chip) -> bool:
+    """The filters must be a matrix, as `packing` leaves them, and a volume's slices evenly spaced."""
+    if chip.vendor != "nvidia" or spec.layer or patch_taps(spec.window) == 1 or not problem.input.size:
+        return False
+    has_slices = problem.rank < 3 or (problem.padding_mode == "zeros" and problem.taps[0] <= MOST_SLICES)
+    padded_rows = problem.samples * math.prod(map(sum, zip(problem.input_size, map(sum, problem.padding), strict=True)))
+    is_narrow = spec.window.index_type == i32 and 2 * padded_rows < NARROW_LIMIT
+    return has_slices and is_narrow and spec.weight.along == "vectors" and not spec.weight.flipped
+
+
+def _with_patches(problem: Problem, spec: KernelSpec, config: Config, chip: Chip) -> Iterator[Config]:
+    if problem.channels > config.depth // 2:
+        places = round_up(_ribbons(problem, config, chip).places, _PLACES_MULTIPLE)
+        if places <= _MOST_PATCH_SHARE * config.pixels * patch_taps(spec.window):
+            yield replace(config, patch_places=places)
+
+
+def _fits(problem: Problem, spec: KernelSpec, config: Config, chip: Chip) -> bool:
+    row_bytes = config.depth * default_instruction(spec, chip).a_type.bytes
+    rows_at_once = config.warps * chip.lanes * VECTOR_BYTES // row_bytes
+    in_ring = [config.filters] if config.patch_places else [config.filters, config.pixels]
+    return (
+        all(rows < rows_at_once or rows % rows_at_once == 0 for rows in in_ring)
+        and (problem.splits == 1 or load_count(problem, config, chip) >= 2 * problem.splits)
+        and resources.memory_for(spec, config, chip).bytes <= chip.shared_bytes
+        and resources.registers(spec, config, chip) <= resources.REGISTER_BUDGET
+    )
+
+
 def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
-    spec = spec_of(packed(problem, packing(problem, None, chip)))
-    for config in _tilings(spec, chip):
-        filters, pixels, instruction = config.filters, config.pixels, config.instruction_for(spec, chip)
-        sides: list[tuple[Access, int]] = [(spec.weight, filters), (spec.input, pixels)]
-        registers = _sum_registers(spec, config, chip) + sum(
-            _loader_registers(spec, *side, config, chip) for side in sides
-        )
-        # A lane of plain FMA holds a chunk of each of its rows and columns. Rows without masks hold positions.
-        registers += 72 if instruction.registers == 1 else 0
-        registers += 0 if has_tap_masks(spec.window) else 24
-        # After sm89, the compiler widens the operands of an fp8 mma.sync in registers.
-        registers += 48 if spec.product.is_fp8 and chip.generation > 89 else 0
-        rows_at_once = config.warps * chip.lanes * VECTOR_BYTES // (config.depth * instruction.a_type.bytes)
-        if (
-            registers <= _REGISTER_BUDGET
-            and shared_bytes(spec, config, chip) <= chip.shared_bytes
-            and all(rows < rows_at_once or rows % rows_at_once == 0 for _, rows in sides)
-            and filters < 2 * max(problem.group_filters, 16)
-            and (problem.splits == 1 or step_count(problem, config, chip) >= 2 * problem.splits)
-        ):
-            yield config
+    spec = spec_of(problem := packed(problem, packing(problem, None, chip)))
+    takes_patches = _takes_patches(problem, spec, chip)
+    for tiling in (each for each in _tilings(spec, chip) if each.filters < 2 * max(problem.group_filters, 16)):
+        alike = tiling, *(_with_patches(problem, spec, tiling, chip) if takes_patches else ())
+        yield from (config for config in alike if _fits(problem, spec, config, chip))
 
 
 def work(problem: Problem, config: Config, chip: Chip) -> PortableWork:
-    spec, steps = spec_of(problem), ceil_div(step_count(problem, config, chip), problem.splits)
-    tiles = tile_count(problem, config, ceil_div(problem.pixels, config.pixels))
-    blocks = max(chip.registers // (config.warps * chip.lanes * (_sum_registers(spec, config, chip) + 110)), 1)
-    l2_bytes = tiles * steps * (config.filters + config.pixels) * config.depth * spec.itemsize
-    return PortableWork(config, tiles, steps, config.instruction_for(spec, chip), config.warps, blocks, l2_bytes)
+    spec, steps = spec_of(problem), ceil_div(load_count(problem, config, chip), problem.splits)
+    tiles, loaded = (
+        tile_count(problem, config, ceil_div(tiled_pixels(problem, config, chip), config.pixels)),
+        1.0 * config.pixels,
+    )
+    if config.patch_places:
+        ribbons, taps = _ribbons(problem, config, chip), patch_taps(spec.window)
+        steps, loaded = steps * taps, ribbons.rows * ribbons.padded_size[0] / taps
+    l2_bytes = tiles * steps * (config.filters + loaded) * config.depth * spec.itemsize
+    instruction, blocks = config.instruction_for(spec, chip), resources.blocks_per_sm(spec, config, chip)
+    return PortableWork(config, tiles, steps, instruction, config.warps, blocks, l2_bytes, loaded)

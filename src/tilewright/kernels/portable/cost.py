@@ -24,17 +24,19 @@ class PortableWork:
     warps: int
     blocks_per_sm: int
     l2_bytes: float
+    # How many pixels of input a step loads.
+    loaded_pixels: float
 
     def estimated_us(self, problem: Problem, chip: Chip) -> float:
         rates = cost.rates_of("portable", chip.target)
         tiling, spec, size = self.tiling, spec_of(problem), self.instruction.a_type.bytes
-        outputs, rows = tiling.filters * tiling.pixels, tiling.filters + tiling.pixels
+        outputs, rows = tiling.filters * tiling.pixels, tiling.filters + self.loaded_pixels
         if self.instruction.registers == 1:
             multiplying = outputs / peaks.fmas_per_cycle(chip) * rates.fma_cycles
         else:
             multiplying = outputs * size / 2 / PRODUCTS_PER_CYCLE * rates.product_cycles
         shared = 2 * (rows + (outputs * self.warps) ** 0.5) * size / SHARED_BYTES_PER_CYCLE
-        sides = (tiling.pixels, spec.input), (tiling.filters, spec.weight)
+        sides = (self.loaded_pixels, spec.input), (tiling.filters, spec.weight)
         scalar_cycles = sum(count for count, access in sides if access.along != "vectors") * rates.scalar_load_cycles
         # A weight gradient loads each element by itself.
         loading = shared * rates.shared_cycles + (rows * rates.wgrad_load_cycles if spec.layer else scalar_cycles)

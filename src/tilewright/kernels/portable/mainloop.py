@@ -1,9 +1,10 @@
 """Implicit GEMM for any chip and any problem, on whichever warp-level instruction the chip has for the type.
 
 Tiles:    `filters` by a run of `pixels` consecutive output pixels, one for each block. Each warp sums a rectangle.
-Memory:   two buffers, each with `depth` terms of both operands. While one is multiplied, the next step's
-          operands are on their way to the other: through registers, or past them where the chip and the layout allow.
-          The epilogue then reuses the buffers.
+Memory:   a ring of buffers, each with `depth` terms of both operands. While one is multiplied, later steps' operands
+          are on their way to the others: through registers, or past them where the chip and the layout allow. With
+          `patch_places`, the ring has only the filters, and one patch of input serves all taps. The epilogue then
+          reuses the memory.
 Barriers: one for the whole block in each step, which both publishes the new buffer and frees the old.
 
 In `portable` every warp both loads and multiplies. In `specialised` those are the jobs of different warps.
@@ -15,32 +16,41 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from tilewright.kernels.core.algorithm import Unsuitable, algorithm
-from tilewright.kernels.portable.configs import (
-    Config,
-    configs,
-    has_fp16_sums,
-    packing,
-    promotion_terms,
-    shared_bytes,
-    step_count,
-    work,
-)
+from tilewright.kernels.portable.configs import configs, load_count, packing, tiled_pixels, work
+from tilewright.kernels.portable.resources import memory_for, prefetches
+from tilewright.kernels.portable.settings import Config, has_fp16_sums, promotion_terms
 from tilewright.kernels.proposers.fprop import Fprop
 from tilewright.kernels.proposers.wgrad import Wgrad
-from tilewright.lang import Int, Value, loop, otherwise, shared, sync_block, thread_index, warp_index, when
-from tilewright.problem import Problem, as_gemm
+from tilewright.lang import (
+    Int,
+    Value,
+    Variable,
+    loop,
+    otherwise,
+    select,
+    shared,
+    sync_block,
+    thread_index,
+    warp_index,
+    when,
+)
+from tilewright.problem import Problem, as_gemm, ceil_div
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel
+from tilewright.targets.nvidia.async_copy import commit_copies, wait_for_groups
 from tilewright.tiles.core.pixels import LinearPixels
 from tilewright.tiles.core.schedule import Schedule
 from tilewright.tiles.core.spec import KernelSpec
 from tilewright.tiles.epilogue.fallback import Reach, exact_fragment
-from tilewright.tiles.epilogue.moments import MomentParts, Slots, linear_set_tiles, slots_for
+from tilewright.tiles.epilogue.moments import MomentParts, Slots, set_count, slots_for
 from tilewright.tiles.epilogue.warp_writer import WarpBuffer, WarpWriter
-from tilewright.tiles.warp.operands import Filters, Image
+from tilewright.tiles.warp.feeds import Feed, RingFeed
+from tilewright.tiles.warp.operands import Filters, Image, Operand, PatchFilters
+from tilewright.tiles.warp.patch_loader import CpAsyncPatchLoader, StagedPatchLoader, patch_taps
 from tilewright.tiles.warp.pixel_loaders import GradientLoader, WgradIm2colLoader
+from tilewright.tiles.warp.ribbons import Ribbons
 from tilewright.tiles.warp.rows import rows_for
-from tilewright.tiles.warp.staged_loader import ChunkLoader, CpAsyncLoader, loader_for
+from tilewright.tiles.warp.staged_loader import ChunkLoader, is_copied, loader_for
 from tilewright.tiles.warp.warp_gemm import Chunks, PrefetchingWarpGemm, WarpGemm, WordWarpGemm
 
 
@@ -48,48 +58,62 @@ def _moment_slots(problem: Problem, config: Config, chip: Chip) -> Slots | None:
     """A block takes only one tile, so none share a part."""
     if problem.epilogue.norm:
         return None
-    return slots_for(
-        problem, linear_set_tiles(problem, config.pixels), problem.pixels, config.pixels // config.warp_pixels
-    )
+    sets, pixels = set_count(problem), tiled_pixels(problem, config, chip)
+    set_tiles = ceil_div(pixels // sets, config.pixels) if sets == 1 or pixels // sets % config.pixels == 0 else None
+    return slots_for(problem, set_tiles, pixels, config.pixels // config.warp_pixels)
 
 
 class Block:
     """A block's tile and buffers, and the parts that work on them. It is launched with so many `warps`."""
 
     def __init__(self, spec: KernelSpec, config: Config, chip: Chip, warps: int) -> None:
-        self._spec, self._config, self._chip = spec, config, chip
-        self._instruction, self.runs = config.instruction_for(spec, chip), LinearPixels(spec.window, config.pixels)
+        self._spec, self._config, self._chip, self.memory = spec, config, chip, memory_for(spec, config, chip)
+        self._instruction = config.instruction_for(spec, chip)
         self._row_bytes = config.depth * self._instruction.a_type.bytes
-        self._rows = rows_for(self._instruction, self._row_bytes)
-        schedule = Schedule(spec, config, self.runs, lambda problem: step_count(problem, config, chip))
+        ribbons = Ribbons(spec.window, config.pixels, self._row_bytes) if config.patch_places else None
+        self._ribbons, self.runs = ribbons, ribbons or LinearPixels(spec.window, config.pixels)
+        schedule = Schedule(spec, config, self.runs, lambda problem: load_count(problem, config, chip))
         schedule.launch_each(warps * chip.lanes)
-        self._buffers = shared("buffers", shared_bytes(spec, config, chip), alignment_bytes=1024)
+        self._buffers = shared("buffers", self.memory.bytes, alignment_bytes=1024)
         self.warp, self._lane = warp_index().named("warp"), (thread_index() % chip.lanes).named("lane")
         self.tile = schedule.first()
+        self.steps = self.tile.steps * patch_taps(spec.window) if ribbons else self.tile.steps
 
-    def buffer(self, which: Int) -> Value:
-        return self._buffers + which * ((self._config.filters + self._config.pixels) * self._rows.pitch_bytes)
+    def buffer(self, stage: Int) -> Value:
+        return self._buffers + stage * self.memory.stage_bytes
 
-    def pixels_in(self, buffer: Value) -> Value:
-        """The filters come first."""
-        return buffer + self._config.filters * self._rows.pitch_bytes
+    def tiles_in(self, buffer: Value) -> list[Chunks]:
+        """Of the filters and of the pixels, in a ring that has both."""
+        rows = rows_for(self._instruction, self._row_bytes)
+        return [partial(rows.chunk, tile) for tile in (buffer, buffer + self.memory.filters_bytes)]
 
-    def tiles_in(self, buffer: Value) -> tuple[Chunks, Chunks]:
-        filters, pixels = (partial(self._rows.chunk, tile) for tile in (buffer, self.pixels_in(buffer)))
-        return filters, pixels
+    def _loader(self, kind: Callable[..., ChunkLoader], rows: int) -> ChunkLoader:
+        return kind(self._instruction, rows, self._row_bytes, self._config.warps * self._chip.lanes, self.tile)
 
-    def loaders(self) -> list[ChunkLoader]:
+    def _loader_of(self, operand: Operand, rows: int) -> ChunkLoader:
+        return self._loader(partial(loader_for(operand.tensor.access, self._instruction, self._chip), operand), rows)
+
+    def ring_feeds(self) -> list[Feed]:
         """Of the filters and of the pixels, for the block's first `config.warps` warps."""
         spec, config, instruction = self._spec, self._config, self._instruction
-        kinds: list[Callable[..., ChunkLoader]] = [partial(WgradIm2colLoader, spec), partial(GradientLoader, spec)]
-        if not spec.layer:
-            filters = Filters(spec.weight, instruction.b_type, spec.window.index_type)
-            operands = filters, Image(spec.input, instruction.a_type, self.runs)
-            kinds = [partial(loader_for(each.tensor.access, instruction, self._chip), each) for each in operands]
-        return [
-            kind(instruction, rows, self._row_bytes, config.warps * self._chip.lanes, self.tile)
-            for kind, rows in zip(kinds, (config.filters, config.pixels), strict=True)
-        ]
+        if spec.layer:
+            filters = self._loader(partial(WgradIm2colLoader, spec), config.filters)
+            pixels = self._loader(partial(GradientLoader, spec), config.pixels)
+        else:
+            filters = self._loader_of(Filters(spec.weight, instruction.b_type, spec.window.index_type), config.filters)
+            pixels = self._loader_of(Image(spec.input, instruction.a_type, self.runs), config.pixels)
+        return [RingFeed(filters, self.buffer, 0), RingFeed(pixels, self.buffer, self.memory.filters_bytes)]
+
+    def feeds(self, gemm: WarpGemm) -> list[Feed]:
+        spec, instruction, patches = self._spec, self._instruction, self.memory.patches
+        if not (patches and self._ribbons):
+            return self.ring_feeds()
+        filters = self._loader_of(
+            PatchFilters(spec.weight, instruction.b_type, patch_taps(spec.window)), self._config.filters
+        )
+        kind = CpAsyncPatchLoader if is_copied(spec.input, instruction, self._chip) else StagedPatchLoader
+        place = patches, self.buffer(self.memory.stages), self._ribbons, self.tile
+        return [RingFeed(filters, self.buffer, 0), kind(spec.input, instruction, *place, gemm.fetched_pixels())]
 
     def summing(self, kind: type[WarpGemm], warp: Value) -> tuple[WarpGemm, WarpWriter]:
         """For one of the `config.warps` warps that multiply."""
@@ -110,28 +134,38 @@ FPROP = Fprop(packing, may_overflow=has_fp16_sums, moment_slots=_moment_slots)
 @algorithm(configs, work, FPROP, Wgrad(as_gemm))
 def portable(spec: KernelSpec, config: Config, chip: Chip) -> None:
     block = Block(spec, config, chip, config.warps)
-    filters, pixels = block.loaders()
-
-    def starts(buffer: Value) -> list[Callable[[], None]]:
-        return [partial(pixels.start, block.pixels_in(buffer)), partial(filters.start, buffer)]
+    gemm, writer = block.summing(PrefetchingWarpGemm if prefetches(spec, config, chip) else WarpGemm, block.warp)
+    filters, pixels = block.feeds(gemm)
+    stages, copies = block.memory.stages, block.memory.has_copies
 
     def finish_loading() -> None:
         pixels.finish()
         filters.finish()
+        if copies:
+            commit_copies()
+
+    def publish(pending_steps: int) -> None:
+        if copies:
+            wait_for_groups(pending_steps)
         sync_block()
 
-    direct = isinstance(filters, CpAsyncLoader) and isinstance(pixels, CpAsyncLoader)
-    gemm, writer = block.summing(PrefetchingWarpGemm if direct else WarpGemm, block.warp)
     follow_previous_kernel(chip)
-
     with writer.storing(gemm.fragments, block.tile):
-        for start in starts(block.buffer(0)):
-            start()
-        finish_loading()
-        for step in gemm.steps(block.tile.steps):
-            current, following = block.buffer(step & 1), block.buffer(step & 1 ^ 1)
-            gemm.accumulate(*block.tiles_in(current), meanwhile=starts(following))
+        for stage in range(stages - 1):
+            filters.preload(stage)
+            pixels.preload(stage)
             finish_loading()
+        current, freed = Variable("current", block.buffer(0)), Variable("freed", block.buffer(stages - 1))
+        for _ in gemm.steps(block.steps):
+            publish(pending_steps=stages - 2)
+            starts = [partial(feed.start, freed) for feed in (pixels, filters)]
+            gemm.accumulate(filters.tile(current), pixels.tile(current), meanwhile=starts)
+            finish_loading()
+            freed.set(current)
+            current.set(
+                select(current == block.buffer(stages - 1), block.buffer(0), current + block.memory.stage_bytes)
+            )
+        publish(pending_steps=0)
         # Any fp16 sum may overflow by itself, so no other tells for it.
         reach = Reach() if has_fp16_sums(config) else None
         exact_fragment(spec.fallback, gemm.fragments[0], block.runs, block.tile, reach)
@@ -147,10 +181,10 @@ def _specialised_configs(problem: Problem, chip: Chip) -> Iterator[Config]:
 def specialised(spec: KernelSpec, config: Config, chip: Chip) -> None:
     block = Block(spec, config, chip, 2 * config.warps)
     with when(block.warp < config.warps):
-        filters, pixels = block.loaders()
-        for step in loop(0, block.tile.steps, name="step"):
+        filters, pixels = block.ring_feeds()
+        for step in loop(0, block.steps, name="step"):
             buffer = block.buffer(step & 1)
-            pixels.start(block.pixels_in(buffer))
+            pixels.start(buffer)
             filters.start(buffer)
             pixels.finish()
             filters.finish()
@@ -159,8 +193,9 @@ def specialised(spec: KernelSpec, config: Config, chip: Chip) -> None:
     with otherwise():
         gemm, writer = block.summing(WarpGemm, block.warp - config.warps)
         with writer.storing(gemm.fragments, block.tile):
-            for step in gemm.steps(block.tile.steps):
+            for step in gemm.steps(block.steps):
                 sync_block()
-                gemm.accumulate(*block.tiles_in(block.buffer(step & 1)), meanwhile=())
+                filter_tile, pixel_tile = block.tiles_in(block.buffer(step & 1))
+                gemm.accumulate(filter_tile, pixel_tile, meanwhile=())
             sync_block()
             exact_fragment(spec.fallback, gemm.fragments[0], block.runs, block.tile)

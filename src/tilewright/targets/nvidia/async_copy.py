@@ -34,6 +34,24 @@ def copy(size_bytes: int, destination: Value, source: Value, wanted: Value | boo
     _copy(size_bytes)(destination, source, wanted)
 
 
+@instruction("cp.async.commit_group;")
+def commit_copies(machine: Machine) -> None:
+    groups.commit(machine, "copy")
+
+
+@cache
+def _wait(pending: int) -> Instruction:
+    def meaning(machine: Machine) -> None:
+        groups.wait(machine, "copy", pending)
+
+    return Instruction(f"wait_for_all_but_{pending}_copies", f"cp.async.wait_group {pending};", meaning, {})
+
+
+def wait_for_groups(pending: int) -> None:
+    """Until at most so many of the groups that this thread has committed are still in flight."""
+    _wait(pending)()
+
+
 @instruction("cp.async.wait_all;")
 def wait_for_copies(machine: Machine) -> None:
     groups.commit(machine, "copy")

@@ -79,12 +79,35 @@ class Cursor:
         self.offset.set(offset)
 
 
+class BlockCursor:
+    """The same for a sum that runs over one step's channels, then over so many `taps`, and then on in the channels."""
+
+    def __init__(self, chunks: Value, chunk_bytes: Value, taps: int, chunk: Value, tap: Value, step: int) -> None:
+        self._chunks, self._taps, self._step = chunks, taps, step
+        self.digits = [Variable("chunk", chunk), Variable("tap", tap)]
+        self._tap_bytes = (chunks.to(i64) * chunk_bytes).named("tap_bytes")
+        self._carry_bytes = (chunk_bytes * step - self._tap_bytes * (taps - 1)).named("carry_bytes")
+        self.offset = Variable("offset", _dot(self.digits, [chunk_bytes, self._tap_bytes]))
+
+    def exists(self) -> Value:
+        return self.digits[0] < self._chunks
+
+    def advance(self) -> None:
+        chunk, tap = self.digits
+        wraps = tap == self._taps - 1
+        self.offset.set(self.offset + select(wraps, self._carry_bytes, self._tap_bytes))
+        chunk.set(chunk + select(wraps, self._step, 0))
+        tap.set(select(wraps, 0, tap + 1))
+
+
 def _dot(digits: Sequence[Value], strides: Sequence[Value]) -> Value:
     return sum((digit.to(i64) * stride for digit, stride in zip(digits, strides, strict=True)), constant(0, i64))
 
 
+AnyCursor = Cursor | BlockCursor
+
 # From a cursor, to the address of one row's chunk and whether it is to be read.
-Row = Callable[[Cursor], tuple[Value, Value | bool]]
+Row = Callable[[AnyCursor], tuple[Value, Value | bool]]
 
 
 class Operand(Protocol):
@@ -97,12 +120,12 @@ class Operand(Protocol):
     @property
     def tensor(self) -> Strided: ...
 
-    def cursor(self, start: Value, step: int) -> Cursor: ...
+    def cursor(self, start: Value, step: int) -> AnyCursor: ...
 
     def row(self, tile: Tile, index: Value, below: int) -> Row:
         """The row `index + below` of a tile."""
 
-    def channel(self, tile: Tile, cursor: Cursor) -> Int:
+    def channel(self, tile: Tile, cursor: AnyCursor) -> Int:
         """How many channels past a row's address its chunk begins."""
 
 
@@ -120,7 +143,7 @@ class Filters:
         self._filters = parameter("filters", lambda problem: problem.filters)
         self.channels = parameter("terms", lambda problem: problem.weight.shape[1], index_type)
 
-    def cursor(self, start: Value, step: int) -> Cursor:
+    def cursor(self, start: Value, step: int) -> AnyCursor:
         stride = _chunk_stride(self.tensor, self.type)
         if self.tensor.access.along == "vectors":
             return Cursor(lambda problem: (math.prod(sum_sizes(problem, self.type)),), [stride], start, step)
@@ -132,8 +155,22 @@ class Filters:
         start = self.tensor.at_row(filter, tile.batch)
         return lambda cursor: (start + cursor.offset + pitch * below, filter < self._filters - below)
 
-    def channel(self, tile: Tile, cursor: Cursor) -> Int:
+    def channel(self, tile: Tile, cursor: AnyCursor) -> Int:
         return 0
+
+
+class PatchFilters(Filters):
+    """A matrix of filters in the order that a patch needs. A tile's steps count patches, of so many `taps` each."""
+
+    def __init__(self, spec: WeightSpec, type: Type, taps: int) -> None:
+        super().__init__(spec, type, i32)
+        self._patch_taps, self._taps = taps, math.prod(spec.stored_taps)
+
+    def cursor(self, start: Value, step: int) -> BlockCursor:
+        chunks = parameter("chunks", lambda problem: sum_sizes(problem, self.type)[0])
+        first = start // step * self._patch_taps
+        chunk, stride = first // self._taps * step + start % step, _chunk_stride(self.tensor, self.type)
+        return BlockCursor(chunks, stride, self._taps, chunk, first % self._taps, step)
 
 
 def has_tap_masks(window: WindowSpec) -> bool:
@@ -169,7 +206,7 @@ class Image:
             return self._masked_row(sample, corner, pixel.exists)
         return lambda cursor: self.tensor.seen(sample + cursor.offset, corner, cursor.digits[1:], pixel.exists)
 
-    def channel(self, tile: Tile, cursor: Cursor) -> Int:
+    def channel(self, tile: Tile, cursor: AnyCursor) -> Int:
         blocked = self.tensor.access.block
         return cursor.digits[0].to(i32) * chunk_channels(self.type) + tile.first_channel if blocked else 0
 
@@ -183,7 +220,7 @@ class Image:
                 mask |= (exists & inside).to(u32) << fields[axis] + tap
         mask, start = mask.named("tap_mask"), self.tensor.moved(sample, corner).named("corner")
 
-        def locate(cursor: Cursor) -> tuple[Value, Value]:
+        def locate(cursor: AnyCursor) -> tuple[Value, Value]:
             needed = constant(0, u32)
             for field, tap in zip(fields, cursor.digits[1:], strict=True):
                 needed |= (1 << field) << (tap.to(u32) & MASK_BITS - 1)

@@ -26,7 +26,7 @@ class ChunkLoader(ABC):
     def __init__(
         self, type: Type, instruction: WarpInstruction, rows: int, row_bytes: int, threads: int, along_rows: bool
     ) -> None:
-        self._type, self._instruction, self._layout = type, instruction, rows_for(instruction, row_bytes)
+        self._type, self._instruction, self.layout = type, instruction, rows_for(instruction, row_bytes)
         chunks, thread = row_bytes // VECTOR_BYTES, thread_index()
         span = threads // chunks
         self._row, self._chunk = (thread % span, thread // span) if along_rows else (thread // chunks, thread % chunks)
@@ -39,7 +39,7 @@ class ChunkLoader(ABC):
         return self._chunk.to(index_type) + first_step * self._chunks
 
     def _aim(self, tile: Value) -> None:
-        self._destination = self._layout.chunk(tile, self._row, self._chunk)
+        self._destination = self.layout.chunk(tile, self._row, self._chunk)
 
     @abstractmethod
     def start(self, tile: Value) -> None:
@@ -48,7 +48,7 @@ class ChunkLoader(ABC):
     def finish(self) -> None:
         for below, values in self._loaded.items():
             chunk = finish_chunk(values, self._type, self._instruction.prepare)
-            self._layout.store(self._destination(below), chunk, self._takes_part)
+            self.layout.store(self._destination(below), chunk, self._takes_part)
 
 
 class StagedLoader(ChunkLoader):
@@ -83,7 +83,7 @@ class StagedLoader(ChunkLoader):
 
 
 class CpAsyncLoader(StagedLoader):
-    """The same, where whole chunks need no change and the chip can copy them past the registers."""
+    """The same, where whole chunks need no change and can be copied past the registers. The loop waits for them."""
 
     def start(self, tile: Value) -> None:
         self._aim(tile)
@@ -93,14 +93,12 @@ class CpAsyncLoader(StagedLoader):
             with when(self._takes_part):
                 async_copy.copy(VECTOR_BYTES, target, source, wanted)
 
-    def finish(self) -> None:
-        async_copy.wait_for_copies()
+
+def is_copied(access: Access, instruction: WarpInstruction, chip: Chip) -> bool:
+    """Whether an operand can go past the registers."""
+    is_whole = access.along == "vectors" and access.type in (instruction.a_type, instruction.b_type)
+    return is_whole and instruction.prepare is None and chip.generation >= 80
 
 
 def loader_for(access: Access, instruction: WarpInstruction, chip: Chip) -> type[StagedLoader]:
-    unchanged = (
-        access.along == "vectors"
-        and access.type in (instruction.a_type, instruction.b_type)
-        and instruction.prepare is None
-    )
-    return CpAsyncLoader if unchanged and chip.generation >= 80 else StagedLoader
+    return CpAsyncLoader if is_copied(access, instruction, chip) else StagedLoader

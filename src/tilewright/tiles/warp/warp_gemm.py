@@ -47,6 +47,11 @@ class WarpGemm:
                 registers[row + down, column + across] = totals, index
         self.fragments = [Fragment(size, origin, instruction.lane_origin(lane), registers)]
 
+    def fetched_pixels(self) -> dict[int, Value]:
+        """Those of the tile that this lane names when it fetches, by their distance from the first."""
+        first = self._origin[0] + self._instruction.a_source(self._lane)[0]
+        return {row: first + row for row in self._rows}
+
     def clear(self) -> None:
         clear(list(self._sums.values()))
 

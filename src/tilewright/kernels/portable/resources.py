@@ -1,0 +1,117 @@
+"""The shared memory and the registers that a config of the portable mainloop takes, and so its count of stages."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+from tilewright.kernels.portable.settings import Config, has_fp16_sums, promotion_terms
+from tilewright.lang import u32, u32x4
+from tilewright.targets import Chip
+from tilewright.tiles.core.access import Access
+from tilewright.tiles.core.spec import KernelSpec
+from tilewright.tiles.core.strided import chunk_channels, load_unit
+from tilewright.tiles.epilogue.warp_writer import WarpBuffer
+from tilewright.tiles.warp.operands import has_tap_masks
+from tilewright.tiles.warp.patch_loader import PatchLayout, patch_taps
+from tilewright.tiles.warp.rows import rows_for
+from tilewright.tiles.warp.staged_loader import is_copied
+
+MOST_STAGES = 4
+
+# Of a thread's 255 registers, what sums and loads in flight may take. Addresses and operands need the rest.
+REGISTER_BUDGET = 176
+
+# What a thread usually has besides its sums.
+_OTHER_REGISTERS = 110
+
+# A thread that has more in flight has no room for a second set of operands.
+_MOST_PREFETCHING_LOADS = 16
+
+
+@dataclass(frozen=True)
+class Memory:
+    """A ring of `stages`, in each of which the filters come first, and then any `patches`. `bytes` is the block's."""
+
+    stages: int
+    stage_bytes: int
+    filters_bytes: int
+    patches: PatchLayout | None
+    has_copies: bool
+    bytes: int
+
+
+def _sum_registers(spec: KernelSpec, config: Config, chip: Chip) -> int:
+    totals = config.warp_filters * config.warp_pixels // chip.lanes
+    return totals + (totals // 2 if has_fp16_sums(config) else totals if promotion_terms(spec, config, chip) else 0)
+
+
+def _blocks(spec: KernelSpec, config: Config, chip: Chip, shared_bytes: int) -> int:
+    """How many share a multiprocessor."""
+    registers = config.warps * chip.lanes * (_sum_registers(spec, config, chip) + _OTHER_REGISTERS)
+    return min(max(chip.registers // registers, 1), (chip.shared_bytes + 1024) // (shared_bytes + 1024))
+
+
+@lru_cache(maxsize=256)
+def memory_for(spec: KernelSpec, config: Config, chip: Chip) -> Memory:
+    """Copies get three stages if those fit, and more if that leaves as many blocks on a multiprocessor."""
+    instruction = config.instruction_for(spec, chip)
+    row_bytes, taps = config.depth * instruction.a_type.bytes, patch_taps(spec.window)
+    pitch_bytes = rows_for(instruction, row_bytes).pitch_bytes
+    stage_bytes = (config.filters + (0 if config.patch_places else config.pixels)) * pitch_bytes
+    epilogue_bytes = config.warps * WarpBuffer(spec.output, config.warp_pixels, config.warp_filters).bytes
+    has_copies = not spec.layer and any(is_copied(each, instruction, chip) for each in (spec.weight, spec.input))
+
+    def with_stages(stages: int) -> Memory:
+        # A patch's last piece must have landed by the first step that reads it.
+        layout = PatchLayout(config.patch_places, row_bytes, config.warps * chip.lanes, taps - max(stages - 2, 1))
+        size_bytes = max(stages * stage_bytes + layout.bytes, epilogue_bytes)
+        patches = layout if config.patch_places else None
+        return Memory(stages, stage_bytes, config.filters * pitch_bytes, patches, has_copies, size_bytes)
+
+    most = min(MOST_STAGES, taps if config.patch_places else MOST_STAGES) if has_copies else 2
+    fitting = [each for each in map(with_stages, range(most, 2, -1)) if each.bytes <= chip.shared_bytes]
+    return max(fitting, key=lambda each: _blocks(spec, config, chip, each.bytes), default=with_stages(2))
+
+
+def blocks_per_sm(spec: KernelSpec, config: Config, chip: Chip) -> int:
+    return _blocks(spec, config, chip, memory_for(spec, config, chip).bytes)
+
+
+def _sides(spec: KernelSpec, config: Config, chip: Chip) -> list[tuple[Access, float]]:
+    """Each operand, with the chunks of it that a thread loads in a step."""
+    row_chunks = config.depth / chunk_channels(config.instruction_for(spec, chip).a_type)
+    filters, pixels = (rows * row_chunks / (config.warps * chip.lanes) for rows in (config.filters, config.pixels))
+    patches = memory_for(spec, config, chip).patches
+    return [(spec.weight, filters), (spec.input, patches.step_chunks if patches else pixels)]
+
+
+def _in_flight(spec: KernelSpec, config: Config, chip: Chip) -> float:
+    """The registers in which a thread's loads wait."""
+    instruction = config.instruction_for(spec, chip)
+
+    def of_chunk(access: Access) -> int:
+        if not spec.layer and is_copied(access, instruction, chip):
+            return 0
+        in_words = not spec.layer and load_unit(access, instruction.a_type) in (u32, u32x4)
+        return 4 if in_words else chunk_channels(instruction.a_type)
+
+    return sum(chunks * of_chunk(access) for access, chunks in _sides(spec, config, chip))
+
+
+def prefetches(spec: KernelSpec, config: Config, chip: Chip) -> bool:
+    """Whether a warp fetches its operands one step ahead."""
+    most = _MOST_PREFETCHING_LOADS if config.patch_places else 0
+    return memory_for(spec, config, chip).has_copies and _in_flight(spec, config, chip) <= most
+
+
+def registers(spec: KernelSpec, config: Config, chip: Chip) -> float:
+    """Those that count towards `REGISTER_BUDGET`."""
+    # Each chunk has an address and a mask. In a weight gradient it also holds its tap.
+    placing = sum(chunks for _, chunks in _sides(spec, config, chip)) * (5 + spec.layer.rank if spec.layer else 3)
+    count = _sum_registers(spec, config, chip) + _in_flight(spec, config, chip) + placing
+    # A lane of plain FMA holds a chunk of each of its rows and columns. Rows without masks hold positions.
+    count += 72 if config.instruction_for(spec, chip).registers == 1 else 0
+    count += 0 if config.patch_places or has_tap_masks(spec.window) else 24
+    # After sm89, the compiler widens the operands of an fp8 mma.sync in registers.
+    return count + (48 if spec.product.is_fp8 and chip.generation > 89 else 0)
