@@ -10,7 +10,7 @@ from dataclasses import replace
 from tilewright.kernels.passes.repack import MAX_GROWTH_BYTES, Packing, packed
 from tilewright.kernels.portable import resources
 from tilewright.kernels.portable.cost import PortableWork
-from tilewright.kernels.portable.settings import ChoosingConfig, Config, default_instruction
+from tilewright.kernels.portable.settings import ChoosingConfig, Config, default_instruction, promotion_period
 from tilewright.lang import i32
 from tilewright.problem import VECTOR_BYTES, Problem, ceil_div, channels_last, merged, round_up
 from tilewright.targets import Chip
@@ -27,6 +27,8 @@ _NVIDIA_SHAPES = (
     ((128, 256), (64, 64)),
     ((128, 128), (64, 64)),
     ((64, 256), (64, 64)),
+    ((160, 256), (80, 64)),
+    ((160, 128), (80, 64)),
     ((128, 192), (64, 48)),
     ((64, 192), (64, 48)),
     ((128, 160), (32, 80)),
@@ -108,7 +110,9 @@ def _takes_patches(problem: Problem, spec: KernelSpec, chip: Chip) -> bool:
     has_slices = problem.rank < 3 or (problem.padding_mode == "zeros" and problem.taps[0] <= MOST_SLICES)
     padded_rows = problem.samples * math.prod(map(sum, zip(problem.input_size, map(sum, problem.padding), strict=True)))
     is_narrow = spec.window.index_type == i32 and 2 * padded_rows < NARROW_LIMIT
-    return has_slices and is_narrow and spec.weight.along == "vectors" and not spec.weight.flipped
+    chunk = chunk_channels(default_instruction(spec, chip).a_type)
+    has_chunks = problem.channels % chunk == 0 and (spec.input.along == "vectors" or not spec.input.block)
+    return has_slices and is_narrow and has_chunks and spec.weight.along == "vectors" and not spec.weight.flipped
 
 
 def _with_patches(problem: Problem, spec: KernelSpec, config: Config, chip: Chip) -> Iterator[Config]:
@@ -125,6 +129,7 @@ def _fits(problem: Problem, spec: KernelSpec, config: Config, chip: Chip) -> boo
     return (
         all(rows < rows_at_once or rows % rows_at_once == 0 for rows in in_ring)
         and (problem.splits == 1 or load_count(problem, config, chip) >= 2 * problem.splits)
+        and promotion_period(spec, config, chip) != 0
         and resources.memory_for(spec, config, chip).bytes <= chip.shared_bytes
         and resources.registers(spec, config, chip) <= resources.REGISTER_BUDGET
     )

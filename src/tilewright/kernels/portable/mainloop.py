@@ -18,7 +18,7 @@ from functools import partial
 from tilewright.kernels.core.algorithm import Unsuitable, algorithm
 from tilewright.kernels.portable.configs import configs, load_count, packing, tiled_pixels, work
 from tilewright.kernels.portable.resources import memory_for, prefetches
-from tilewright.kernels.portable.settings import Config, has_fp16_sums, promotion_terms
+from tilewright.kernels.portable.settings import Config, has_fp16_sums, promotion_period
 from tilewright.kernels.proposers.fprop import Fprop
 from tilewright.kernels.proposers.wgrad import Wgrad
 from tilewright.lang import (
@@ -77,7 +77,6 @@ class Block:
         self._buffers = shared("buffers", self.memory.bytes, alignment_bytes=1024)
         self.warp, self._lane = warp_index().named("warp"), (thread_index() % chip.lanes).named("lane")
         self.tile = schedule.first()
-        self.steps = self.tile.steps * patch_taps(spec.window) if ribbons else self.tile.steps
 
     def buffer(self, stage: Int) -> Value:
         return self._buffers + stage * self.memory.stage_bytes
@@ -117,11 +116,11 @@ class Block:
 
     def summing(self, kind: type[WarpGemm], warp: Value) -> tuple[WarpGemm, WarpWriter]:
         """For one of the `config.warps` warps that multiply."""
-        config, terms = self._config, promotion_terms(self._spec, self._config, self._chip)
+        config, period = self._config, promotion_period(self._spec, self._config, self._chip)
         across, size = config.filters // config.warp_filters, (config.warp_pixels, config.warp_filters)
         origin = warp // across * config.warp_pixels, warp % across * config.warp_filters
         kind = WordWarpGemm if self._instruction.takes_words else kind
-        gemm = kind(self._instruction, size, origin, self._lane, self._row_bytes, terms and terms // config.depth)
+        gemm = kind(self._instruction, size, origin, self._lane, self._row_bytes, period)
         staging = WarpBuffer(self._spec.output, *size)
         slots, buffer = partial(_moment_slots, config=config, chip=self._chip), self._buffers + warp * staging.bytes
         parts = MomentParts(slots, warp // across) if self._spec.output.gives_moments else None
@@ -155,16 +154,15 @@ def portable(spec: KernelSpec, config: Config, chip: Chip) -> None:
             filters.preload(stage)
             pixels.preload(stage)
             finish_loading()
-        current, freed = Variable("current", block.buffer(0)), Variable("freed", block.buffer(stages - 1))
-        for _ in gemm.steps(block.steps):
-            publish(pending_steps=stages - 2)
-            starts = [partial(feed.start, freed) for feed in (pixels, filters)]
-            gemm.accumulate(filters.tile(current), pixels.tile(current), meanwhile=starts)
-            finish_loading()
-            freed.set(current)
-            current.set(
-                select(current == block.buffer(stages - 1), block.buffer(0), current + block.memory.stage_bytes)
-            )
+        current, freed = Variable("current", block.buffer(0)), Variable("freed", last := block.buffer(stages - 1))
+        for load in gemm.steps(block.tile.steps):
+            for _ in pixels.steps(load):
+                publish(pending_steps=stages - 2)
+                starts = [partial(feed.start, freed) for feed in (pixels, filters)]
+                gemm.accumulate(filters.tile(current), pixels.tile(current), meanwhile=starts)
+                finish_loading()
+                freed.set(current)
+                current.set(select(current == last, block.buffer(0), current + block.memory.stage_bytes))
         publish(pending_steps=0)
         # Any fp16 sum may overflow by itself, so no other tells for it.
         reach = Reach() if has_fp16_sums(config) else None
@@ -182,7 +180,7 @@ def specialised(spec: KernelSpec, config: Config, chip: Chip) -> None:
     block = Block(spec, config, chip, 2 * config.warps)
     with when(block.warp < config.warps):
         filters, pixels = block.ring_feeds()
-        for step in loop(0, block.steps, name="step"):
+        for step in loop(0, block.tile.steps, name="step"):
             buffer = block.buffer(step & 1)
             pixels.start(buffer)
             filters.start(buffer)
@@ -193,7 +191,7 @@ def specialised(spec: KernelSpec, config: Config, chip: Chip) -> None:
     with otherwise():
         gemm, writer = block.summing(WarpGemm, block.warp - config.warps)
         with writer.storing(gemm.fragments, block.tile):
-            for step in gemm.steps(block.steps):
+            for step in gemm.steps(block.tile.steps):
                 sync_block()
                 filter_tile, pixel_tile = block.tiles_in(block.buffer(step & 1))
                 gemm.accumulate(filter_tile, pixel_tile, meanwhile=())

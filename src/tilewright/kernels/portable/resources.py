@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import lru_cache
 
-from tilewright.kernels.portable.settings import Config, has_fp16_sums, promotion_terms
+from tilewright.kernels.portable.settings import Config, has_fp16_sums, promotion_period
 from tilewright.lang import u32, u32x4
 from tilewright.targets import Chip
 from tilewright.tiles.core.access import Access
@@ -25,8 +25,8 @@ REGISTER_BUDGET = 176
 # What a thread usually has besides its sums.
 _OTHER_REGISTERS = 110
 
-# A thread that has more in flight has no room for a second set of operands.
-_MOST_PREFETCHING_LOADS = 16
+# What sums, loads in flight and two sets of operands may take. The loaders of a patch take only so many.
+_PREFETCHING_BUDGET, _PATCH_REGISTERS = 200, 8
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Memory:
 
 def _sum_registers(spec: KernelSpec, config: Config, chip: Chip) -> int:
     totals = config.warp_filters * config.warp_pixels // chip.lanes
-    return totals + (totals // 2 if has_fp16_sums(config) else totals if promotion_terms(spec, config, chip) else 0)
+    return totals + (totals // 2 if has_fp16_sums(config) else totals if promotion_period(spec, config, chip) else 0)
 
 
 def _blocks(spec: KernelSpec, config: Config, chip: Chip, shared_bytes: int) -> int:
@@ -65,8 +65,8 @@ def memory_for(spec: KernelSpec, config: Config, chip: Chip) -> Memory:
     def with_stages(stages: int) -> Memory:
         # A patch's last piece must have landed by the first step that reads it.
         layout = PatchLayout(config.patch_places, row_bytes, config.warps * chip.lanes, taps - max(stages - 2, 1))
-        size_bytes = max(stages * stage_bytes + layout.bytes, epilogue_bytes)
         patches = layout if config.patch_places else None
+        size_bytes = max(stages * stage_bytes + (patches.bytes if patches else 0), epilogue_bytes)
         return Memory(stages, stage_bytes, config.filters * pitch_bytes, patches, has_copies, size_bytes)
 
     most = min(MOST_STAGES, taps if config.patch_places else MOST_STAGES) if has_copies else 2
@@ -83,7 +83,7 @@ def _sides(spec: KernelSpec, config: Config, chip: Chip) -> list[tuple[Access, f
     row_chunks = config.depth / chunk_channels(config.instruction_for(spec, chip).a_type)
     filters, pixels = (rows * row_chunks / (config.warps * chip.lanes) for rows in (config.filters, config.pixels))
     patches = memory_for(spec, config, chip).patches
-    return [(spec.weight, filters), (spec.input, patches.step_chunks if patches else pixels)]
+    return [(spec.weight, filters), (spec.input, patches.piece_chunks if patches else pixels)]
 
 
 def _in_flight(spec: KernelSpec, config: Config, chip: Chip) -> float:
@@ -101,15 +101,17 @@ def _in_flight(spec: KernelSpec, config: Config, chip: Chip) -> float:
 
 def prefetches(spec: KernelSpec, config: Config, chip: Chip) -> bool:
     """Whether a warp fetches its operands one step ahead."""
-    most = _MOST_PREFETCHING_LOADS if config.patch_places else 0
-    return memory_for(spec, config, chip).has_copies and _in_flight(spec, config, chip) <= most
+    in_flight, operands = _in_flight(spec, config, chip), (config.warp_filters + config.warp_pixels) // 2
+    has_room = _sum_registers(spec, config, chip) + in_flight + operands <= _PREFETCHING_BUDGET
+    return memory_for(spec, config, chip).has_copies and has_room and bool(config.patch_places or not in_flight)
 
 
 def registers(spec: KernelSpec, config: Config, chip: Chip) -> float:
     """Those that count towards `REGISTER_BUDGET`."""
     # Each chunk has an address and a mask. In a weight gradient it also holds its tap.
     placing = sum(chunks for _, chunks in _sides(spec, config, chip)) * (5 + spec.layer.rank if spec.layer else 3)
-    count = _sum_registers(spec, config, chip) + _in_flight(spec, config, chip) + placing
+    count = _sum_registers(spec, config, chip) + _in_flight(spec, config, chip)
+    count += _PATCH_REGISTERS if config.patch_places else placing
     # A lane of plain FMA holds a chunk of each of its rows and columns. Rows without masks hold positions.
     count += 72 if config.instruction_for(spec, chip).registers == 1 else 0
     count += 0 if config.patch_places or has_tap_masks(spec.window) else 24

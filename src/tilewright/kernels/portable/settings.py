@@ -11,6 +11,7 @@ from tilewright.targets.warp_instruction import WarpInstruction
 from tilewright.tiles.core.settings import SameBits
 from tilewright.tiles.core.spec import FP8_PROMOTION_TERMS, IEEE_PROMOTION_TERMS, PROMOTION_TERMS, KernelSpec
 from tilewright.tiles.core.tiling import Tiling
+from tilewright.tiles.warp.patch_loader import patch_taps
 
 # Each instruction rounds an fp16 sum by up to 2^-11. So many of them stay within the bound of 1e-2, on any data.
 _FP16_ROUNDINGS = 32
@@ -50,10 +51,16 @@ def has_fp16_sums(config: Config) -> bool:
     return isinstance(config, ChoosingConfig) and config.instruction == FP16_SUMS
 
 
-def promotion_terms(spec: KernelSpec, config: Config, chip: Chip) -> int | None:
+def _promotion_terms(spec: KernelSpec, config: Config, chip: Chip) -> int | None:
     instruction = default_instruction(spec, chip)
     if has_fp16_sums(config):
         return _FP16_ROUNDINGS * (16 if chip.generation >= 80 else 8)
     if instruction.a_type == f32 and not instruction.prepare:
         return IEEE_PROMOTION_TERMS if spec.product.long_ieee_sum else None
     return FP8_PROMOTION_TERMS if spec.product.is_fp8 else PROMOTION_TERMS if spec.product.long_sum else None
+
+
+def promotion_period(spec: KernelSpec, config: Config, chip: Chip) -> int | None:
+    """After so many loads of the pixels, the sums are promoted. It is 0 if even one patch has too many terms."""
+    terms = _promotion_terms(spec, config, chip)
+    return terms and terms // (config.depth * (patch_taps(spec.window) if config.patch_places else 1))

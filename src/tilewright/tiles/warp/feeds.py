@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
@@ -17,6 +17,9 @@ class Feed(Protocol):
 
     def preload(self, stage: int) -> None:
         """Starts loading what one of the first steps needs."""
+
+    def steps(self, load: Value) -> Iterator[None]:
+        """A loop over the steps that one load of this operand serves."""
 
     def tile(self, buffer: Value) -> Chunks:
         """What this step multiplies."""
@@ -38,6 +41,9 @@ class RingFeed:
 
     def preload(self, stage: int) -> None:
         self.start(self.buffer_of(stage))
+
+    def steps(self, load: Value) -> Iterator[None]:
+        yield
 
     def tile(self, buffer: Value) -> Chunks:
         return partial(self.loader.layout.chunk, buffer + self.offset_bytes)

@@ -82,12 +82,14 @@ class Cursor:
 class BlockCursor:
     """The same for a sum that runs over one step's channels, then over so many `taps`, and then on in the channels."""
 
-    def __init__(self, chunks: Value, chunk_bytes: Value, taps: int, chunk: Value, tap: Value, step: int) -> None:
-        self._chunks, self._taps, self._step = chunks, taps, step
+    def __init__(self, chunks: Value, chunk_bytes: int, taps: int, chunk: Value, tap: Value, step: int) -> None:
+        self._chunks, self._chunk_bytes, self._taps, self._step = chunks, chunk_bytes, taps, step
         self.digits = [Variable("chunk", chunk), Variable("tap", tap)]
-        self._tap_bytes = (chunks.to(i64) * chunk_bytes).named("tap_bytes")
-        self._carry_bytes = (chunk_bytes * step - self._tap_bytes * (taps - 1)).named("carry_bytes")
-        self.offset = Variable("offset", _dot(self.digits, [chunk_bytes, self._tap_bytes]))
+
+    @property
+    def offset(self) -> Value:
+        chunk, tap = self.digits
+        return (tap * self._chunks + chunk).to(u32).to(i64) * self._chunk_bytes
 
     def exists(self) -> Value:
         return self.digits[0] < self._chunks
@@ -95,8 +97,7 @@ class BlockCursor:
     def advance(self) -> None:
         chunk, tap = self.digits
         wraps = tap == self._taps - 1
-        self.offset.set(self.offset + select(wraps, self._carry_bytes, self._tap_bytes))
-        chunk.set(chunk + select(wraps, self._step, 0))
+        chunk.set(select(wraps, chunk + self._step, chunk))
         tap.set(select(wraps, 0, tap + 1))
 
 
@@ -169,8 +170,11 @@ class PatchFilters(Filters):
     def cursor(self, start: Value, step: int) -> BlockCursor:
         chunks = parameter("chunks", lambda problem: sum_sizes(problem, self.type)[0])
         first = start // step * self._patch_taps
-        chunk, stride = first // self._taps * step + start % step, _chunk_stride(self.tensor, self.type)
-        return BlockCursor(chunks, stride, self._taps, chunk, first % self._taps, step)
+        chunk, size_bytes = (
+            first // self._taps * step + start % step,
+            chunk_channels(self.type) * self.tensor.access.type.bytes,
+        )
+        return BlockCursor(chunks, size_bytes, self._taps, chunk, first % self._taps, step)
 
 
 def has_tap_masks(window: WindowSpec) -> bool:

@@ -1,7 +1,8 @@
 """One patch of input for all of a filter's rows and columns of taps, in the portable loop.
 
 Each lane names its own row to ldmatrix, so a tap only adds an offset. There are two patches: while the taps go over
-one, each step loads a piece of the next. A table says once and for all where each place comes from and goes to.
+one, each step loads a piece of the next. Beside mma.sync every other instruction costs a cycle, so a table in shared
+memory says where each place of a patch comes from and goes to.
 """
 
 from __future__ import annotations
@@ -16,15 +17,22 @@ from tilewright.lang import (
     Int,
     Value,
     Variable,
+    constant,
     i32,
     i64,
     load,
     loop,
+    minimum,
+    pack,
     parameter,
     select,
     store,
     sync_block,
     thread_index,
+    u32,
+    u32x4,
+    u64,
+    unpack,
     when,
 )
 from tilewright.problem import VECTOR_BYTES, ceil_div
@@ -38,13 +46,11 @@ from tilewright.tiles.core.strided import chunk_channels, finish_chunk, load_chu
 from tilewright.tiles.warp.ribbons import Ribbons, column_offset_bytes, in_plane
 from tilewright.tiles.warp.warp_gemm import Chunks
 
-# A place's word in the table has its offset in a patch, a bit if the tile needs it, and one for each slice of taps
-# that finds an input there.
-_NEEDED = 1 << 18
-MOST_SLICES = 12
+# An entry of the table has a bit for each slice of taps.
+MOST_SLICES = 31
 
 # The chunks that a thread has in flight while it loads the first patch, when no sum takes registers yet.
-_FIRST_CHUNKS = 8
+_FIRST_CHUNKS = 12
 
 
 def patch_taps(window: WindowSpec) -> int:
@@ -53,7 +59,7 @@ def patch_taps(window: WindowSpec) -> int:
 
 @dataclass(frozen=True)
 class PatchLayout:
-    """Two patches with room for so many `places`, and then the table. A patch loads over so many `steps`."""
+    """Two patches with room for so many `places`, and then the table. A patch loads within so many `steps`."""
 
     places: int
     place_bytes: int
@@ -65,28 +71,102 @@ class PatchLayout:
         return self.places * (self.place_bytes + VECTOR_BYTES)
 
     @property
-    def bytes(self) -> int:
-        return 2 * self.patch_bytes + self.places * (i64.bytes + i32.bytes)
-
-    @property
     def span(self) -> int:
         """The places that the block loads if each thread takes one chunk."""
         return self.threads * VECTOR_BYTES // self.place_bytes
 
     @property
-    def step_chunks(self) -> int:
+    def piece_chunks(self) -> int:
         """A thread's in each step."""
         return ceil_div(self.places, self.span * self.steps)
 
+    @property
+    def entries(self) -> int:
+        """Whole pieces, and then an empty one for the steps that have nothing to load."""
+        piece = self.piece_chunks * self.span
+        return (ceil_div(self.places, piece) + 1) * piece
+
+    @property
+    def bytes(self) -> int:
+        return 2 * self.patch_bytes + self.entries * u32x4.bytes
+
 
 class Chunk(NamedTuple):
-    """One of a patch. Its place has this `address`. If it `is_needed` and not `wanted`, it is filled with zeros."""
+    """One of a patch. Its `destination` is negative if the tile does not need it. Unless `wanted`, it is zeros."""
 
     destination: Value
-    is_needed: Value
-    address: Value
-    channel: Value
+    source: Value
     wanted: Value
+
+
+class Coming(NamedTuple):
+    """What a thread adds to the table's destinations and sources for one patch, and the bit that it tests."""
+
+    destination: Value
+    source: Value
+    bit: Value
+
+
+class PatchTable:
+    """For each place: its address, its offset in a patch, and a bit for each slice of taps that finds an input."""
+
+    _UNNEEDED = -(1 << 30)
+
+    def __init__(self, spec: InputSpec, layout: PatchLayout, ribbons: Ribbons, tile: Tile, address: Value) -> None:
+        self._spec, self._layout, self._ribbons, self._tile, self.address = spec, layout, ribbons, tile, address
+        self.input = InputView(spec)
+        self._pitch_bytes = parameter("patch_pitch_bytes", lambda problem: ribbons.shape(problem).pitch_bytes)
+        self._height = Divisor.declare("padded_height", lambda problem: ribbons.shape(problem).padded_size[1])
+        self._first_row = self._stacked(0)[1].named("first_row")
+
+    def _stacked(self, pixel: Int) -> tuple[Value, Value]:
+        """The column of a padded ribbon that a pixel's first tap sees, and the row in the stack of them."""
+        column, row, ribbon = self._ribbons.place(self._tile.pixels, pixel)
+        across, down = in_plane(self._spec.window.stride, 1)
+        return column * across, ribbon * self._height.value + row * down
+
+    def offset(self, column: Int, row: Int) -> Value:
+        across = column_offset_bytes(column, self._spec.window.stride[-1], self._layout.place_bytes)
+        return self._pitch_bytes * row + across
+
+    def pixel_offset(self, pixel: Value) -> Value:
+        column, row = self._stacked(pixel)
+        return self.offset(column, row - self._first_row)
+
+    def _source(self, column: Value, stacked_row: Value) -> tuple[Value, Value]:
+        input, window, (ribbon, row) = self.input, self.input.window, self._height.divmod(stacked_row)
+        first_column, slices, sample, inside = self._ribbons.origin(ribbon)
+        address = input.at_row(sample, self._tile.batch)
+        corner = window.corner([first_column, constant(0, i32), *slices][: self._spec.rank])
+        for axis, (start, at) in enumerate(zip(corner, (column, row), strict=False)):
+            offset, exists = input.along(axis, start + at)
+            address, inside = address + offset, inside & exists
+        if not slices:
+            return address, inside.to(u32)
+        taps = range(self._spec.window.taps[0])
+        bits = [(inside & window.resolve(2, corner[2] + window.dilation[2] * tap)[1]).to(u32) << tap for tap in taps]
+        return address + corner[2].to(i64) * input.spatial[2], sum(bits[1:], bits[0])
+
+    def fill(self) -> None:
+        columns = Divisor.declare("patch_columns", lambda problem: self._ribbons.shape(problem).padded_size[0])
+        reach = parameter("row_reach", lambda problem: in_plane(problem.reach, 0)[1])
+        last_row = self._stacked(self._ribbons.pixels - 1)[1] + reach - self._first_row
+        for place in loop(thread_index(), self._layout.entries, self._layout.threads, "place"):
+            row, column = columns.divmod(place)
+            (address, bits), is_needed = self._source(column, self._first_row + row), row <= last_row
+            offset = select(is_needed, self.offset(column, row), self._UNNEEDED)
+            words = address.to(u32), (address >> 32).to(u32), offset.to(u32), select(is_needed, bits, 0)
+            store(self.address + place * u32x4.bytes, pack(words))
+        sync_block()
+
+    def chunks(self, entry: Value, count: int, coming: Coming) -> list[Chunk]:
+        """So many of a thread's, from the address of an entry on."""
+        found = []
+        for index in range(count):
+            low, high, offset, bits = unpack(load(u32x4, entry + index * self._layout.span * u32x4.bytes), u32)
+            source = (high.to(u64) << 32 | low.to(u64)).to(i64) + coming.source
+            found.append(Chunk(offset.to(i32) + coming.destination, source, bits & coming.bit != 0))
+        return found
 
 
 class PatchLoader(ABC):
@@ -102,102 +182,15 @@ class PatchLoader(ABC):
         tile: Tile,
         pixels: Mapping[int, Value],
     ) -> None:
-        self._spec, self._instruction, self._layout, self._ribbons, self._tile = (
-            spec,
-            instruction,
-            layout,
-            ribbons,
-            tile,
+        self._window, self._instruction, self._layout, self._tile = spec.window, instruction, layout, tile
+        self._memory, self._table = memory, PatchTable(spec, layout, ribbons, tile, memory + 2 * layout.patch_bytes)
+        self._offsets = {below: self._table.pixel_offset(each).named("pixel_offset") for below, each in pixels.items()}
+        self._table.fill()
+        chunks, thread, span = layout.place_bytes // VECTOR_BYTES, thread_index(), layout.span
+        place, self._chunk = (
+            (thread % span, thread // span) if spec.along == "rows" else (thread // chunks, thread % chunks)
         )
-        self._input, self._memory, self._sources = InputView(spec), memory, memory + 2 * layout.patch_bytes
-        self._words = self._sources + layout.places * i64.bytes
-        self._channels = parameter("channels", lambda problem: problem.channels)
-        self._pitch_bytes = parameter("patch_pitch_bytes", lambda problem: ribbons.shape(problem).pitch_bytes)
-        self._height = Divisor.declare("padded_height", lambda problem: ribbons.shape(problem).padded_size[1])
-        self._first_row = self._stacked(0)[1].named("first_row")
-        self._offsets = {below: self._pixel_offset(pixel).named("pixel_offset") for below, pixel in pixels.items()}
-        self._fill_table()
-
-        chunks, thread = layout.place_bytes // VECTOR_BYTES, thread_index()
-        along_rows = spec.along == "rows"
-        self._place, self._chunk = (
-            (thread % layout.span, thread // layout.span) if along_rows else (thread // chunks, thread % chunks)
-        )
-        self._patch, self._tap = Variable("patch", 0), Variable("tap", 0)
-        self._seen = Variable("seen", memory)
-
-    def _stacked(self, pixel: Int) -> tuple[Value, Value]:
-        """The column of a padded ribbon that a pixel's first tap sees, and the row in the stack of them."""
-        (column, row, ribbon), (across, down) = (
-            self._ribbons.place(self._tile.pixels, pixel),
-            in_plane(self._spec.window.stride, 1),
-        )
-        return column * across, ribbon * self._height.value + row * down
-
-    def _offset(self, column: Int, row: Int) -> Value:
-        return self._pitch_bytes * row + column_offset_bytes(
-            column, self._spec.window.stride[-1], self._layout.place_bytes
-        )
-
-    def _pixel_offset(self, pixel: Value) -> Value:
-        column, row = self._stacked(pixel)
-        return self._offset(column, row - self._first_row)
-
-    def _source(self, column: Value, stacked_row: Value) -> tuple[Value, Value]:
-        """A place's address as the first slice of taps sees it, and a bit for each slice that finds an input."""
-        input, window, (ribbon, row) = self._input, self._input.window, self._height.divmod(stacked_row)
-        first_column, slices, sample, inside = self._ribbons.origin(ribbon)
-        address = input.at_row(sample, self._tile.batch)
-        corner = window.corner([first_column, ribbon * 0, *slices][: self._spec.rank])
-        for axis, (start, at) in enumerate(zip(corner, (column, row), strict=False)):
-            offset, exists = input.along(axis, start + at)
-            address, inside = address + offset, inside & exists
-        if not slices:
-            return address, inside.to(i32)
-        taps = range(self._spec.window.taps[0])
-        found = [(inside & window.resolve(2, corner[2] + window.dilation[2] * tap)[1]).to(i32) << tap for tap in taps]
-        return address + corner[2].to(i64) * input.spatial[2], sum(found[1:], found[0])
-
-    def _fill_table(self) -> None:
-        columns = Divisor.declare("patch_columns", lambda problem: self._ribbons.shape(problem).padded_size[0])
-        reach = parameter("row_reach", lambda problem: in_plane(problem.reach, 0)[1])
-        last_row = self._stacked(self._ribbons.pixels - 1)[1] + reach - self._first_row
-        for place in loop(thread_index(), self._layout.places, self._layout.threads, "place"):
-            row, column = columns.divmod(place)
-            address, slices = self._source(column, self._first_row + row)
-            store(self._sources + place * i64.bytes, address)
-            word = self._offset(column, row) + (2 * slices + 1) * _NEEDED
-            store(self._words + place * i32.bytes, select(row <= last_row, word, 0))
-        sync_block()
-
-    def _buffer(self, patch: Int) -> Value:
-        return self._memory + (patch & 1) * self._layout.patch_bytes
-
-    def _chunks(self, patch: Int, first: Int, count: int) -> Iterator[Chunk]:
-        """So many of this thread's."""
-        window, layout, type = self._spec.window, self._layout, self._instruction.a_type
-        slices, index = math.prod(window.taps[:-2]), self._tile.first_step + patch
-        channel = self._chunk * chunk_channels(type) + index // slices * (layout.place_bytes // type.bytes)
-        places, slice = select(self._tile.steps > patch, layout.places, 0), index % slices
-        for place in (self._place + (first + each) * layout.span for each in range(count)):
-            word, address = (
-                load(type, table + place * type.bytes, place < places)
-                for type, table in ((i32, self._words), (i64, self._sources))
-            )
-            if slices > 1:
-                address += self._input.spatial[2] * (self._input.window.dilation[2] * slice).to(i64)
-            destination = self._buffer(patch) + self._chunk * VECTOR_BYTES + (word & _NEEDED - 1)
-            wanted = (word & (2 * _NEEDED) << slice != 0) & (channel < self._channels)
-            yield Chunk(destination, word != 0, address, channel, wanted)
-
-    def _advance(self) -> None:
-        window, is_last = self._spec.window, self._tap == patch_taps(self._spec.window) - 1
-        self._patch.set(self._patch + is_last.to(i32))
-        self._tap.set(select(is_last, 0, self._tap + 1))
-        (across, down), columns = in_plane(window.dilation, 1), window.taps[-1]
-        self._seen.set(
-            self._buffer(self._patch) + self._offset(self._tap % columns * across, self._tap // columns * down)
-        )
+        self._first_entry = (self._table.address + place * u32x4.bytes).named("first_entry")
 
     @abstractmethod
     def _load_first(self, chunks: Sequence[Chunk]) -> None: ...
@@ -205,23 +198,53 @@ class PatchLoader(ABC):
     @abstractmethod
     def _load_piece(self, chunks: Sequence[Chunk]) -> None: ...
 
+    def _buffer(self, patch: Int) -> Value:
+        return self._memory + (patch & 1) * self._layout.patch_bytes
+
+    def _coming(self, patch: Int) -> Coming:
+        input, type, slices = self._table.input, self._instruction.a_type, math.prod(self._window.taps[:-2])
+        index, channels = self._tile.first_step + patch, parameter("channels", lambda problem: problem.channels)
+        channel = self._chunk * chunk_channels(type) + index // slices * (self._layout.place_bytes // type.bytes)
+        source = input.at_channel(constant(0, i64), channel + self._tile.first_channel)
+        if slices > 1:
+            source += input.spatial[2] * (input.window.dilation[2] * (index % slices)).to(i64)
+        bit = ((channel < channels).to(i32) << index % slices).to(u32)
+        return Coming(self._buffer(patch) + self._chunk * VECTOR_BYTES, source, bit)
+
     def preload(self, stage: int) -> None:
         if stage == 0:
-            count = ceil_div(self._layout.places, self._layout.span)
-            together = ceil_div(count, ceil_div(count, _FIRST_CHUNKS))
-            for first in loop(0, count, together, "first_chunk"):
-                self._load_first([*self._chunks(0, first, together)])
+            count, coming = ceil_div(self._layout.places, self._layout.span), self._coming(0)
+            for first in range(0, count, _FIRST_CHUNKS):
+                entry = self._first_entry + first * self._layout.span * u32x4.bytes
+                self._load_first(self._table.chunks(entry, min(count - first, _FIRST_CHUNKS), coming))
+
+    def steps(self, patch: Value) -> Iterator[None]:
+        """One for each tap."""
+        layout, (columns, rows), (across, down) = (
+            self._layout,
+            in_plane(self._window.taps, 1),
+            in_plane(self._window.dilation, 1),
+        )
+        piece_bytes = layout.piece_chunks * layout.span * u32x4.bytes
+        empty_piece = layout.entries * u32x4.bytes - piece_bytes
+        self._next, piece = (
+            self._coming(patch + 1),
+            Variable("piece", select(patch + 1 < self._tile.steps, 0, empty_piece)),
+        )
+        for row in loop(0, rows, name="tap_row"):
+            for column in loop(0, columns, name="tap_column"):
+                self._seen = self._buffer(patch) + self._table.offset(column * across, row * down)
+                self._entry = self._first_entry + piece
+                yield
+                piece.set(minimum(piece + piece_bytes, empty_piece))
 
     def tile(self, buffer: Value) -> Chunks:
         """What this step's tap sees."""
-        seen = self._seen.frozen()
-        return lambda _, chunk: lambda below: seen + (self._offsets[below] + chunk * VECTOR_BYTES)
+        return lambda _, chunk: lambda below: self._seen + (self._offsets[below] + chunk * VECTOR_BYTES)
 
     def start(self, buffer: Value) -> None:
-        """Starts loading this step's piece of the next patch, and moves on to the next tap."""
-        count = self._layout.step_chunks
-        self._load_piece([*self._chunks(self._patch + 1, self._tap * count, count)])
-        self._advance()
+        """Starts loading this step's piece of the next patch."""
+        self._load_piece(self._table.chunks(self._entry, self._layout.piece_chunks, self._next))
 
     def finish(self) -> None:  # noqa: B027
         """No piece is stored in the step that loads it."""
@@ -232,9 +255,8 @@ class CpAsyncPatchLoader(PatchLoader):
 
     def _load_piece(self, chunks: Sequence[Chunk]) -> None:
         for chunk in chunks:
-            source = self._input.at_channel(chunk.address, chunk.channel + self._tile.first_channel)
-            with when(chunk.is_needed):
-                async_copy.copy(VECTOR_BYTES, chunk.destination, source, chunk.wanted)
+            with when(chunk.destination >= 0):
+                async_copy.copy(VECTOR_BYTES, *chunk)
 
     _load_first = _load_piece
 
@@ -243,11 +265,10 @@ class StagedPatchLoader(PatchLoader):
     """Through registers, in which a piece waits for a whole step. Channels-first, that also transposes it."""
 
     def _loaded(self, chunk: Chunk) -> list[Value]:
-        """Where a chunk goes, or else -1, and then its values."""
-        remaining = None if self._spec.along == "vectors" else self._channels - chunk.channel
-        channel, type = chunk.channel + self._tile.first_channel, self._instruction.a_type
-        (values,) = load_chunks(self._input, type, chunk.address, channel, 1, chunk.wanted, remaining)
-        return [select(chunk.is_needed, chunk.destination, -1), *values]
+        """A chunk's destination, and then its values."""
+        type = self._instruction.a_type
+        (values,) = load_chunks(self._table.input, type, chunk.source, constant(0, i32), 1, chunk.wanted, None)
+        return [chunk.destination, *values]
 
     def _store(self, loaded: Sequence[Sequence[Value]]) -> None:
         for destination, *values in loaded:
@@ -260,9 +281,8 @@ class StagedPatchLoader(PatchLoader):
     def preload(self, stage: int) -> None:
         super().preload(stage)
         if stage == 0:
-            # No patch follows the last, so this loads nothing.
-            idle = map(self._loaded, self._chunks(self._tile.steps, 0, self._layout.step_chunks))
-            self._waiting = [[Variable("waiting", value) for value in each] for each in idle]
+            none = self._loaded(Chunk(constant(-1, i32), constant(0, i64), constant(0, i32) != 0))
+            self._waiting = [[Variable("waiting", each) for each in none] for _ in range(self._layout.piece_chunks)]
 
     def _load_piece(self, chunks: Sequence[Chunk]) -> None:
         self._store(self._waiting)
