@@ -196,6 +196,7 @@ def by_kind(plans, ignoring=()):
             else (*sizes, "filters", "columns", "rows", "samples", "patch_columns", "lead")
         )
         kind = [value for name, value in plan.config.items() if name not in free]
+        kind += ["patch"] if plan.kernel == "portable" and plan.config["patch_places"] else []
         kinds.setdefault(str((plan.kernel, plan.config["splits"] > 1, *kind)), []).append(plan)
     return [kinds[kind] for kind in sorted(kinds)]
 

@@ -3,6 +3,7 @@
 import csv
 import json
 import lzma
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -38,6 +39,14 @@ def timed_plans(timings: Timings, chip: Chip) -> Timed:
     return timed
 
 
+def _by_name(timings: Timings) -> Timings:
+    """A plan's name may list settings that are off, which `name_of` leaves out."""
+    return {
+        text: [{re.sub(r" \w+=(0|False)\b", "", name): us for name, us in times.items()} for times in pieces]
+        for text, pieces in timings.items()
+    }
+
+
 def read_survey(path: Path) -> tuple[Chip, Timings]:
     """A file from `tilewright survey`."""
     stored = json.loads(path.read_bytes())
@@ -45,7 +54,7 @@ def read_survey(path: Path) -> tuple[Chip, Timings]:
         raise ValueError(f"{path} is not version {FORMAT_VERSION} of what tilewright survey writes")
     if wrong := stored["bench"]["wrong"]:
         raise ValueError(f"{path} has wrong values, which need a fix before any fit: {', '.join(wrong)}")
-    return Chip(**stored["chip"] | {"speeds": Speeds(**stored["chip"]["speeds"])}), stored["timings"]
+    return Chip(**stored["chip"] | {"speeds": Speeds(**stored["chip"]["speeds"])}), _by_name(stored["timings"])
 
 
 def read_problems() -> list[Row]:
@@ -64,7 +73,7 @@ def read_timings(path: Path) -> tuple[str, Timings]:
     stored = json.loads(lzma.decompress(path.read_bytes()))
     if stored["version"] != VERSION:
         raise ValueError(f"{path} has version {stored['version']} of the format, and this script reads {VERSION}")
-    return stored["chip"], stored["timings"]
+    return stored["chip"], _by_name(stored["timings"])
 
 
 def write_timings(path: Path, card: str, timings: Timings) -> None:

@@ -207,6 +207,15 @@ def test_the_other_targets_compile_cleanly(target, form, sample):
         check_compiles_cleanly(sample(largest_of_each_kind(FORMS[form]()), 1), target)
 
 
+@pytest.mark.parametrize("target", ["sm80", "sm86", "sm89", "sm120"])
+def test_the_plans_that_other_cards_get_for_the_suite_fit_and_do_not_spill(target, sample):
+    chip, layouts = named_chip(target), ("channels-first", "channels-last")
+    texts = [case.text + f" layout={each}" * (case.operation.rank > 1) for case in LAYERS for each in layouts]
+    plans = [plans[0] for case in problems.read(sample(texts, 1)) for plans in case.plans(chip)]
+    assert all(launch.kernel.shared_bytes <= chip.shared_bytes for plan in plans for launch in plan.launches)
+    check_compiles_cleanly(plans, target)
+
+
 def test_a_newer_chip_takes_the_portable_kernel():
     problem = FORMS["3x3"]()[0].problem
     plans = candidates(problem, replace(named_chip("sm120"), target="sm121"))

@@ -16,7 +16,7 @@ from tilewright.cli.gpus import require_nvidia_gpu
 from tilewright.cli.problems import Case
 from tilewright.kernels.core.plan import Plan
 from tilewright.planning import autotune
-from tilewright.planning.candidates import candidates
+from tilewright.planning.candidates import candidates, in_use
 from tilewright.problem import Tensor
 from tilewright.runtime.arrays import PyTorch
 from tilewright.runtime.engines import CudaEngine, gpu
@@ -43,7 +43,7 @@ Timings = dict[str, list[dict[str, float]]]
 
 
 def name_of(plan: Plan) -> str:
-    return " ".join([plan.kernel, *(f"{name}={value}" for name, value in plan.config.items())])
+    return " ".join([plan.kernel, *(f"{name}={value}" for name, value in in_use(plan.config).items())])
 
 
 def plans_of(case: Case, chip: Chip) -> list[list[Plan]]:

@@ -86,7 +86,7 @@ def as_planned(problem: AnyProblem, chip: Chip) -> AnyProblem:
     return rewrites.simplified(_for_chip(problem, chip))
 
 
-def _in_use(config: Mapping[str, Any]) -> dict[str, Any]:
+def in_use(config: Mapping[str, Any]) -> dict[str, Any]:
     """A setting that is off is the same as one that a kernel did not yet have when its winner was stored."""
     return {name: value for name, value in config.items() if value}
 
@@ -98,7 +98,7 @@ def candidates(problem: AnyProblem, chip: Chip, forced: Forced | None = None, us
     plans = correction.with_predictions(allowed, chip) if allowed else list(_every_plan(problem, chip))
     if uses_store and (winner := store.load(problem, chip)) and (algorithm := ALGORITHMS.get(winner.kernel)):
         for index, plan in enumerate(plans):
-            if plan.main.function is algorithm.function and _in_use(plan.config) == _in_use(winner.config):
+            if plan.main.function is algorithm.function and in_use(plan.config) == in_use(winner.config):
                 plans[index] = replace(plan, measured_us=winner.measured_us)
     return sorted(plans, key=lambda plan: (plan.measured_us is None, sort_key(plan)))
 

@@ -144,14 +144,22 @@ def configs(problem: Problem, chip: Chip) -> Iterator[Config]:
 
 
 def work(problem: Problem, config: Config, chip: Chip) -> PortableWork:
-    spec, steps = spec_of(problem), ceil_div(load_count(problem, config, chip), problem.splits)
-    tiles, loaded = (
-        tile_count(problem, config, ceil_div(tiled_pixels(problem, config, chip), config.pixels)),
-        1.0 * config.pixels,
-    )
+    spec, loads = spec_of(problem), ceil_div(load_count(problem, config, chip), problem.splits)
+    tiles = tile_count(problem, config, ceil_div(tiled_pixels(problem, config, chip), config.pixels))
+    taps, patch_pixels = 1, 0
     if config.patch_places:
-        ribbons, taps = _ribbons(problem, config, chip), patch_taps(spec.window)
-        steps, loaded = steps * taps, ribbons.rows * ribbons.padded_size[0] / taps
-    l2_bytes = tiles * steps * (config.filters + loaded) * config.depth * spec.itemsize
-    instruction, blocks = config.instruction_for(spec, chip), resources.blocks_per_sm(spec, config, chip)
-    return PortableWork(config, tiles, steps, instruction, config.warps, blocks, l2_bytes, loaded)
+        ribbons = _ribbons(problem, config, chip)
+        taps, patch_pixels = patch_taps(spec.window), ribbons.rows * ribbons.padded_size[0]
+    loaded_pixels = (patch_pixels or config.pixels) / taps
+    return PortableWork(
+        config,
+        tiles,
+        steps_per_tile=loads * taps,
+        instruction=config.instruction_for(spec, chip),
+        warps=config.warps,
+        blocks_per_sm=resources.blocks_per_sm(spec, config, chip),
+        l2_bytes=tiles * loads * taps * (config.filters + loaded_pixels) * config.depth * spec.itemsize,
+        loaded_pixels=loaded_pixels,
+        buffers=resources.memory_for(spec, config, chip).stages,
+        first_pixels=patch_pixels,
+    )

@@ -26,6 +26,14 @@ class PortableWork:
     l2_bytes: float
     # How many pixels of input a step loads.
     loaded_pixels: float
+    buffers: int
+    # The pixels of input that a tile loads before its first step, if they are a patch.
+    first_pixels: int
+
+    @property
+    def is_corrected(self) -> bool:
+        """The trees were fitted to no plan with a patch."""
+        return not self.first_pixels
 
     def estimated_us(self, problem: Problem, chip: Chip) -> float:
         rates = cost.rates_of("portable", chip.target)
@@ -44,8 +52,12 @@ class PortableWork:
         tiles = ceil_div(self.tiles, chip.sms)
         together = min(tiles, self.blocks_per_sm)
         latency = rates.step_cycles + loading * tiling.depth / self.warps * rates.lone_warp_cycles
+        latency *= rates.pipelined_latency if self.buffers > 2 else 1
+        start = rates.tile_cycles + self.first_pixels * tiling.depth * getattr(
+            rates, f"patch_cycles_along_{spec.input.along}"
+        )
         limit = cost.tensor_cycles(outputs * tiling.depth, spec.product.types, chip, self.instruction.sum_type == f16)
         step = cost.slowest(rates, tiling.depth * multiplying, tiling.depth * loading, latency / together, limit)
         store = outputs * cost.thread_store_cycles(rates, spec.output) / 2
-        cycles = tiles * (self.steps_per_tile * step + store + rates.tile_cycles / together)
+        cycles = tiles * (self.steps_per_tile * step + store + start / together)
         return cost.mainloop_us(rates, problem, chip, cycles, self.l2_bytes)

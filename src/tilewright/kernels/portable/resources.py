@@ -25,8 +25,8 @@ REGISTER_BUDGET = 176
 # What a thread usually has besides its sums.
 _OTHER_REGISTERS = 110
 
-# What sums, loads in flight and two sets of operands may take. The loaders of a patch take only so many.
-_PREFETCHING_BUDGET, _PATCH_REGISTERS = 200, 8
+# What sums, loads in flight and two sets of operands may take.
+_PREFETCHING_BUDGET = 200
 
 
 @dataclass(frozen=True)
@@ -106,14 +106,22 @@ def prefetches(spec: KernelSpec, config: Config, chip: Chip) -> bool:
     return memory_for(spec, config, chip).has_copies and has_room and bool(config.patch_places or not in_flight)
 
 
+def _placing(spec: KernelSpec, config: Config, chip: Chip) -> float:
+    """The registers for each chunk's address and mask. In a weight gradient it also holds its tap."""
+    (_, filters), (_, pixels) = _sides(spec, config, chip)
+    if not config.patch_places:
+        return (filters + pixels) * (5 + spec.layer.rank if spec.layer else 3)
+    # A patch has them in its table, and needs them only for as long as it takes to start the loads.
+    return 8 if is_copied(spec.input, config.instruction_for(spec, chip), chip) else max(8, 6 * pixels)
+
+
 def registers(spec: KernelSpec, config: Config, chip: Chip) -> float:
     """Those that count towards `REGISTER_BUDGET`."""
-    # Each chunk has an address and a mask. In a weight gradient it also holds its tap.
-    placing = sum(chunks for _, chunks in _sides(spec, config, chip)) * (5 + spec.layer.rank if spec.layer else 3)
-    count = _sum_registers(spec, config, chip) + _in_flight(spec, config, chip)
-    count += _PATCH_REGISTERS if config.patch_places else placing
+    count = _sum_registers(spec, config, chip) + _in_flight(spec, config, chip) + _placing(spec, config, chip)
     # A lane of plain FMA holds a chunk of each of its rows and columns. Rows without masks hold positions.
     count += 72 if config.instruction_for(spec, chip).registers == 1 else 0
     count += 0 if config.patch_places or has_tap_masks(spec.window) else 24
+    # A volume's cursor has a further digit, which a second set of operands leaves little room for.
+    count += 16 if spec.rank == 3 and not config.patch_places and prefetches(spec, config, chip) else 0
     # After sm89, the compiler widens the operands of an fp8 mma.sync in registers.
     return count + (48 if spec.product.is_fp8 and chip.generation > 89 else 0)

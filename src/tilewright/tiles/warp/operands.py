@@ -13,7 +13,7 @@ from tilewright.lang import Int, Type, Value, Variable, constant, i32, i64, para
 from tilewright.problem import Ints, Problem, WgradGemm, ceil_div
 from tilewright.tiles.core.divide import Divisor, unravel
 from tilewright.tiles.core.input_view import InputView
-from tilewright.tiles.core.pixels import Pixels
+from tilewright.tiles.core.pixels import Pixel, Pixels
 from tilewright.tiles.core.schedule import Tile
 from tilewright.tiles.core.spec import InputSpec, WeightSpec, WindowSpec
 from tilewright.tiles.core.strided import Strided, chunk_channels
@@ -198,13 +198,20 @@ class Image:
         strides = [_chunk_stride(self.tensor, self.type), *taps]
         return Cursor(lambda problem: sum_sizes(problem, self.type), strides, start, step)
 
+    def _sample(self, tile: Tile, pixel: Pixel) -> Value:
+        start, first = self.tensor.at_row(pixel.sample, tile.batch), tile.first_channel
+        return self.tensor.at_channel(start, first) if isinstance(first, Value) and not self._spec.block else start
+
+    def _matrix_row(self, tile: Tile, index: Value, below: int) -> Row:
+        """A thread's rows share one pointer, as those of the filters do."""
+        first = self._pixels.pixel(tile.pixels, index)
+        start, rows = self._sample(tile, first), parameter("samples", lambda p: p.samples, first.sample.type)
+        return lambda cursor: (start + cursor.offset + self.tensor.row * below, first.sample < rows - below)
+
     def row(self, tile: Tile, index: Value, below: int) -> Row:
-        pixel = self._pixels.pixel(tile.pixels, index + below)
-        sample = self.tensor.at_row(pixel.sample, tile.batch)
-        if isinstance(tile.first_channel, Value) and not self.tensor.access.block:
-            sample = self.tensor.at_channel(sample, tile.first_channel)
         if not self._spec.rank:
-            return lambda cursor: (sample + cursor.offset, pixel.exists)
+            return self._matrix_row(tile, index, below)
+        sample = self._sample(tile, pixel := self._pixels.pixel(tile.pixels, index + below))
         corner = self._window.corner(pixel.position)
         if self._by_masks:
             return self._masked_row(sample, corner, pixel.exists)
