@@ -81,10 +81,13 @@ def check_plans(case, plans, place):
             assert_same_values(reference.ours(case, given), exact, reference.tolerance(case), plan)
 
 
+def family_of(plan):
+    has_patch = plan.kernel == "portable" and plan.config["patch_places"] > 0
+    return plan.kernel, has_patch, plan.config["splits"] > 1, plan.config.get("chunks")
+
+
 def of_each_family(plans):
-    return {
-        (plan.kernel, plan.config["splits"] > 1, plan.config.get("chunks")): plan for plan in reversed(plans)
-    }.values()
+    return {family_of(plan): plan for plan in reversed(plans)}.values()
 
 
 @pytest.mark.parametrize("share", range(SHARES))

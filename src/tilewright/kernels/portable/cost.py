@@ -14,6 +14,8 @@ from tilewright.targets.warp_instruction import WarpInstruction
 from tilewright.tiles.core.spec import spec_of
 from tilewright.tiles.core.tiling import Tiling
 
+_FILLING_STEPS = 8
+
 
 @dataclass(frozen=True)
 class PortableWork:
@@ -52,10 +54,12 @@ class PortableWork:
         tiles = ceil_div(self.tiles, chip.sms)
         together = min(tiles, self.blocks_per_sm)
         latency = rates.step_cycles + loading * tiling.depth / self.warps * rates.lone_warp_cycles
-        latency *= rates.pipelined_latency if self.buffers > 2 else 1
-        start = rates.tile_cycles + self.first_pixels * tiling.depth * getattr(
-            rates, f"patch_cycles_along_{spec.input.along}"
-        )
+        if self.buffers > 2:
+            # A ring hides latency only once it has filled.
+            filling = _FILLING_STEPS / max(self.steps_per_tile, _FILLING_STEPS)
+            latency *= filling + (1 - filling) * rates.pipelined_latency
+        is_staged = spec.input.along != "vectors" or self.instruction.prepare is not None
+        start = rates.tile_cycles + is_staged * self.first_pixels * tiling.depth * rates.first_patch_cycles
         limit = cost.tensor_cycles(outputs * tiling.depth, spec.product.types, chip, self.instruction.sum_type == f16)
         step = cost.slowest(rates, tiling.depth * multiplying, tiling.depth * loading, latency / together, limit)
         store = outputs * cost.thread_store_cycles(rates, spec.output) / 2

@@ -204,9 +204,9 @@ class Image:
 
     def _matrix_row(self, tile: Tile, index: Value, below: int) -> Row:
         """A thread's rows share one pointer, as those of the filters do."""
-        first = self._pixels.pixel(tile.pixels, index)
-        start, rows = self._sample(tile, first), parameter("samples", lambda p: p.samples, first.sample.type)
-        return lambda cursor: (start + cursor.offset + self.tensor.row * below, first.sample < rows - below)
+        start = self._sample(tile, self._pixels.pixel(tile.pixels, index)) + self.tensor.row * below
+        exists = self._pixels.pixel(tile.pixels, index + below).exists
+        return lambda cursor: (start + cursor.offset, exists)
 
     def row(self, tile: Tile, index: Value, below: int) -> Row:
         if not self._spec.rank:
