@@ -29,7 +29,8 @@ LAYERS = {
 def with_patches(*operands, **keywords):
     with tw.force("portable"):
         plans = tw.explain(convolution(operands[1]), *operands, **keywords)
-    assert (found := [plan for plan in plans if plan.config["patch_places"]])
+    found = [plan for plan in plans if plan.config["patch_places"]]
+    assert found
     return found
 
 
