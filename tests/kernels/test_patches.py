@@ -10,6 +10,7 @@ from support import Place, assert_close, channels_first, convolution, exact_conv
 
 import tilewright as tw
 from tilewright.cli import problems
+from tilewright.planning import store
 from tilewright.targets import named_chip
 from tilewright.tiles.warp.ribbons import column_offset_bytes, ribbon_shape
 
@@ -108,3 +109,11 @@ def test_a_large_layer_gets_three_stages_and_loads_its_input_about_once(card):
     work, taps = plan.main.work, math.prod(case.problem.taps)
     assert work.buffers >= 3
     assert work.loaded_pixels * taps < 1.7 * plan.config["pixels"]
+
+
+def test_a_winner_that_was_stored_with_no_word_of_patches_still_comes_first(empty_cache):
+    (case,), chip = problems.read(["conv2d n=4 c=64 k=64 size=20 taps=3 padding=1"]), named_chip("a100")
+    config = {"filters": 64, "pixels": 64, "depth": 32, "warp_filters": 32, "warp_pixels": 32, "splits": 1}
+    store.save(case.problem, chip, store.Winner("portable", config, 999.0))
+    ((plan, *_),) = case.plans(chip)
+    assert (plan.config, plan.measured_us) == (config | {"patch_places": 0}, 999)

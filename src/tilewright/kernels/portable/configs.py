@@ -19,7 +19,7 @@ from tilewright.tiles.core.schedule import tile_count
 from tilewright.tiles.core.spec import NARROW_LIMIT, KernelSpec, spec_of
 from tilewright.tiles.core.strided import chunk_channels
 from tilewright.tiles.warp.operands import sum_sizes
-from tilewright.tiles.warp.patch_loader import MOST_SLICES, patch_taps
+from tilewright.tiles.warp.patch_table import MOST_SLICES, patch_taps
 from tilewright.tiles.warp.ribbons import RibbonShape, ribbon_shape
 
 # (filters, pixels) for a block and for a warp.

@@ -14,6 +14,7 @@ from tilewright.targets.warp_instruction import WarpInstruction
 from tilewright.tiles.core.spec import spec_of
 from tilewright.tiles.core.tiling import Tiling
 
+# A ring hides no latency in about so many first steps, while it fills.
 _FILLING_STEPS = 8
 
 
@@ -55,7 +56,6 @@ class PortableWork:
         together = min(tiles, self.blocks_per_sm)
         latency = rates.step_cycles + loading * tiling.depth / self.warps * rates.lone_warp_cycles
         if self.buffers > 2:
-            # A ring hides latency only once it has filled.
             filling = _FILLING_STEPS / max(self.steps_per_tile, _FILLING_STEPS)
             latency *= filling + (1 - filling) * rates.pipelined_latency
         is_staged = spec.input.along != "vectors" or self.instruction.prepare is not None

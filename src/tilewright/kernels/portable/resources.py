@@ -13,7 +13,7 @@ from tilewright.tiles.core.spec import KernelSpec
 from tilewright.tiles.core.strided import chunk_channels, load_unit
 from tilewright.tiles.epilogue.warp_writer import WarpBuffer
 from tilewright.tiles.warp.operands import has_tap_masks
-from tilewright.tiles.warp.patch_loader import PatchLayout, patch_taps
+from tilewright.tiles.warp.patch_table import PatchLayout, patch_taps
 from tilewright.tiles.warp.rows import rows_for
 from tilewright.tiles.warp.staged_loader import is_copied
 

@@ -11,7 +11,7 @@ from tilewright.targets.warp_instruction import WarpInstruction
 from tilewright.tiles.core.settings import SameBits
 from tilewright.tiles.core.spec import FP8_PROMOTION_TERMS, IEEE_PROMOTION_TERMS, PROMOTION_TERMS, KernelSpec
 from tilewright.tiles.core.tiling import Tiling
-from tilewright.tiles.warp.patch_loader import patch_taps
+from tilewright.tiles.warp.patch_table import patch_taps
 
 # Each instruction rounds an fp16 sum by up to 2^-11. So many of them stay within the bound of 1e-2, on any data.
 _FP16_ROUNDINGS = 32

@@ -124,7 +124,7 @@ def work(problem: Problem, config: Config, chip: Chip) -> HopperWork:
 
 def _moment_slots(problem: Problem, config: Config, chip: Chip) -> Slots | None:
     tiles = ceil_div(problem.pixels, config.pixels)
-    return common.moment_slots(problem, config, chip, tiles, linear_set_tiles(problem, config.pixels))
+    return common.moment_slots(problem, config, chip, tiles, linear_set_tiles(problem, problem.pixels, config.pixels))
 
 
 FPROP = Fprop(

@@ -98,10 +98,10 @@ def slots_for(problem: Problem, set_tiles: int | None, period: int, shares: int)
     return slots if parts * MOMENTS * f32.bytes <= MOST_PARTS_BYTES else None
 
 
-def linear_set_tiles(problem: Problem, tile_pixels: int) -> int | None:
-    """How many tiles of consecutive pixels a set has, unless some run on into the next."""
-    pixels = problem.pixels // (sets := set_count(problem))
-    return ceil_div(pixels, tile_pixels) if sets == 1 or pixels % tile_pixels == 0 else None
+def linear_set_tiles(problem: Problem, pixels: int, tile_pixels: int) -> int | None:
+    """How many tiles a set has, of so many consecutive `pixels` in all, unless some run on into the next."""
+    own = pixels // (sets := set_count(problem))
+    return ceil_div(own, tile_pixels) if sets == 1 or own % tile_pixels == 0 else None
 
 
 class Part:
