@@ -121,6 +121,9 @@ def registers(spec: KernelSpec, config: Config, chip: Chip) -> float:
     # A lane of plain FMA holds a chunk of each of its rows and columns. Rows without masks hold positions.
     count += 72 if config.instruction_for(spec, chip).registers == 1 else 0
     count += 0 if config.patch_places or has_tap_masks(spec.window) else 24
+    # A deeper ring keeps two buffers' addresses, which tells where loads wait in registers too.
+    is_deep = memory_for(spec, config, chip).stages > 2 and not config.patch_places
+    count += 4 if is_deep and _in_flight(spec, config, chip) else 0
     # A volume's cursor has a further digit, which a second set of operands leaves little room for.
     count += 16 if spec.rank == 3 and not config.patch_places and prefetches(spec, config, chip) else 0
     # After sm89, the compiler widens the operands of an fp8 mma.sync in registers.
