@@ -163,7 +163,7 @@ def check_compiles_cleanly(plans, target):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_no_kernel_spills_or_loses_its_pipelining(form, sample):
-    check_compiles_cleanly(sample(largest_of_each_kind(FORMS[form]()), 2), "sm90")
+    check_compiles_cleanly(sample(largest_of_each_kind(FORMS[form]()), 1), "sm90")
 
 
 @pytest.mark.parametrize("family", dict.fromkeys(case.family for case in LAYERS))

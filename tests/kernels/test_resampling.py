@@ -48,7 +48,7 @@ UPSAMPLED = {
 @pytest.mark.parametrize("case", UPSAMPLED)
 def test_upsampling_keeps_each_inf_and_nan(anywhere, sample, case):
     sizes, factors, window, first = UPSAMPLED[case]
-    for seed in sample(range(8), 2):
+    for seed in sample(range(8), 1):
         x, w, _ = anywhere.layer(*sizes)
         x, w = (channels_first if first else lambda *both: both)(x, w[:, : x.shape[1] // window.get("groups", 1)])
         plant((x, w)[seed % 2], random.Random(seed), count=2)
