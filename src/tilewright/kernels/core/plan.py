@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
@@ -19,6 +19,9 @@ from tilewright.tiles.core.settings import VARIANT, marked
 Function = Callable[[Any, Any, Chip], None]
 
 traced = lru_cache(maxsize=256)(trace)
+
+# What a plan may take besides one copy of the filters.
+WORKSPACE_BYTES = 64 << 20
 
 
 class Pass(NamedTuple):
@@ -64,6 +67,12 @@ class MainStep:
 
 
 Step = Pass | MainStep
+
+
+def moved(step: Step, offsets_bytes: Mapping[str, int]) -> Pass:
+    """The same step on slices, which start so far into the operands of these names."""
+    scratch = step.scratch if isinstance(step, Pass) else None
+    return Pass(step.estimated_us, lambda chunk: step.launch(chunk).moved(offsets_bytes), scratch)
 
 
 def arrays_of(problem: AnyProblem, workspace: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:

@@ -28,7 +28,7 @@ from tilewright.lang import (
     thread_index,
     u32x4,
 )
-from tilewright.problem import Ints, Tensor, ceil_div
+from tilewright.problem import Ints, Tensor, ceil_div, channels_last
 from tilewright.targets import Chip
 from tilewright.targets.capabilities import follow_previous_kernel
 from tilewright.tiles.core.access import Access
@@ -103,3 +103,12 @@ def step(scratch: Tensor, copy_of: Callable[[int], Copy], chip: Chip) -> Pass:
         return traced(to_channels_last, *structure).bind(copy)
 
     return Pass(pass_cost("to_channels_last", scratch.bytes, chip), launch, scratch)
+
+
+def copy_for(tensor: Tensor, name: str) -> Tensor:
+    return Tensor.dense(name, tensor.dtype, tensor.shape, channels_last(len(tensor.shape)))
+
+
+def of_samples(tensor: Tensor, copy: Tensor, first: int, chip: Chip) -> Pass:
+    """Fills the copy with whole samples, from the `first` on."""
+    return step(copy, lambda _: Copy(tensor, copy, (first, *(0 for _ in copy.shape[1:]))), chip)

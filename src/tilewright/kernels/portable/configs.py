@@ -39,6 +39,7 @@ _NVIDIA_SHAPES = (
     ((32, 128), (32, 32)),
     ((16, 128), (16, 32)),
 )
+_MOST_FILTERS = max(filters for (filters, _), _ in _NVIDIA_SHAPES)
 _AMD_SHAPES = (
     ((128, 128), (64, 64)),
     ((128, 64), (64, 32)),
@@ -84,6 +85,11 @@ def packing(problem: Problem, config: Config | None, chip: Chip) -> Packing | No
         return None
     wanted = Packing(weight.dtype, chunk_channels(default_instruction(spec, chip).a_type))
     return wanted if wanted.of(problem).bytes <= weight.bytes + MAX_GROWTH_BYTES else None
+
+
+def gains_from_copy(problem: Problem, chip: Chip) -> bool:
+    """Whether several tiles of filters would each transpose an input that, channels-last, could go by cp.async."""
+    return chip.generation >= 80 and problem.group_filters > _MOST_FILTERS and spec_of(problem).input.along == "rows"
 
 
 def _tilings(spec: KernelSpec, chip: Chip) -> Iterator[Config]:

@@ -17,9 +17,10 @@ from functools import partial
 
 from tilewright.kernels.core.algorithm import Unsuitable, algorithm
 from tilewright.kernels.portable.block import Block, moment_slots
-from tilewright.kernels.portable.configs import configs, packing, work
+from tilewright.kernels.portable.configs import configs, gains_from_copy, packing, work
 from tilewright.kernels.portable.resources import prefetches
 from tilewright.kernels.portable.settings import Config, has_fp16_sums
+from tilewright.kernels.proposers.copied import Copied
 from tilewright.kernels.proposers.fprop import Fprop
 from tilewright.kernels.proposers.wgrad import Wgrad
 from tilewright.lang import (
@@ -41,7 +42,7 @@ from tilewright.tiles.warp.warp_gemm import PrefetchingWarpGemm, WarpGemm
 FPROP = Fprop(packing, may_overflow=has_fp16_sums, moment_slots=moment_slots)
 
 
-@algorithm(configs, work, FPROP, Wgrad(as_gemm))
+@algorithm(configs, work, Copied(FPROP, gains_from_copy), Wgrad(as_gemm))
 def portable(spec: KernelSpec, config: Config, chip: Chip) -> None:
     block = Block(spec, config, chip, config.warps)
     gemm, writer = block.summing(PrefetchingWarpGemm if prefetches(spec, config, chip) else WarpGemm, block.warp)

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tilewright.kernels.core.algorithm import Unsuitable
+from tilewright.kernels.core.plan import WORKSPACE_BYTES
 from tilewright.kernels.passes.sum_many_parts import Summing
 from tilewright.kernels.passes.to_channels_last import Copy
 from tilewright.lang import i32
@@ -19,7 +20,7 @@ from tilewright.problem import Ints, Problem, Tensor, WeightGradient, ceil_div, 
 from tilewright.problem.rewrites import PARTS
 from tilewright.tiles.core.spec import spec_of
 
-WORKSPACE_BYTES, PARTS_BYTES = 64 << 20, 24 << 20
+PARTS_BYTES = 24 << 20
 
 # A chunk has no more weights than this, which is a little over one wave of the largest tiles.
 MOST_WEIGHTS = 5_000_000

@@ -5,16 +5,16 @@ Planned a phase at a time, each would repack its own taps out of all the filters
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from tilewright.kernels.core.algorithm import Algorithm, Unsuitable
-from tilewright.kernels.core.plan import Pass, Plan, Step
+from tilewright.kernels.core.plan import Pass, Plan, moved
 from tilewright.kernels.passes import to_channels_last
 from tilewright.kernels.passes.repack import PACKED
 from tilewright.kernels.proposers.fprop import Fprop
-from tilewright.problem import VECTOR_BYTES, Problem, Tensor, channels_last
+from tilewright.problem import VECTOR_BYTES, Problem, Tensor
 from tilewright.problem.phases import single_phases
 from tilewright.targets import Chip
 
@@ -22,24 +22,11 @@ from tilewright.targets import Chip
 MOST_INPUT_BYTES = 32 << 20
 
 
-def _as_copy(tensor: Tensor, name: str) -> Tensor:
-    return Tensor.dense(name, tensor.dtype, tensor.shape, channels_last(len(tensor.shape)))
-
-
-def _copying(tensor: Tensor, copy: Tensor, chip: Chip) -> Pass:
-    return to_channels_last.step(copy, lambda _: to_channels_last.Copy(tensor, copy, (0,) * len(copy.shape)), chip)
-
-
-def _moved(step: Step, offsets_bytes: Mapping[str, int]) -> Pass:
-    scratch = step.scratch if isinstance(step, Pass) else None
-    return Pass(step.estimated_us, lambda chunk: step.launch(chunk).moved(offsets_bytes), scratch)
-
-
 def _steps_within(whole: Problem, phase: Plan) -> Iterator[Pass]:
     """A phase's steps, given the addresses of the whole layer's operands."""
     slices = zip(phase.problem.operands, whole.operands, strict=True)
     offsets_bytes = {own.name: (own.offset - each.offset) * own.itemsize for own, each in slices}
-    return (_moved(step, offsets_bytes) for step in phase.steps)
+    return (moved(step, offsets_bytes) for step in phase.steps)
 
 
 @dataclass(frozen=True)
@@ -54,13 +41,13 @@ class Phased:
     def _with_copies(self, problem: Problem, chip: Chip) -> tuple[Problem, list[Pass]]:
         layer, copies = problem, []
         if self.fprop.packing(problem, None, chip):
-            layer = replace(layer, weight=_as_copy(problem.weight, PACKED))
-            copies.append(_copying(problem.weight, layer.weight, chip))
+            layer = replace(layer, weight=to_channels_last.copy_for(problem.weight, PACKED))
+            copies.append(to_channels_last.of_samples(problem.weight, layer.weight, 0, chip))
         if not self.reads(problem.input):
             if problem.input.bytes > MOST_INPUT_BYTES:
                 raise Unsuitable("a copy of the input would not fit the workspace")
-            layer = replace(layer, input=_as_copy(problem.input, "copied_input"))
-            copies.append(_copying(problem.input, layer.input, chip))
+            layer = replace(layer, input=to_channels_last.copy_for(problem.input, "copied_input"))
+            copies.append(to_channels_last.of_samples(problem.input, layer.input, 0, chip))
         return layer, copies
 
     def plans(self, algorithm: Algorithm, problem: Problem, chip: Chip) -> Iterator[Plan]:

@@ -8,10 +8,10 @@ from functools import partial
 from typing import Any
 
 from tilewright.kernels.core.algorithm import Algorithm, Unsuitable
-from tilewright.kernels.core.plan import MainStep, Pass, Plan
+from tilewright.kernels.core.plan import WORKSPACE_BYTES, MainStep, Pass, Plan
 from tilewright.kernels.passes import bias_sums, sum_many_parts, to_channels_last
 from tilewright.kernels.passes.sum_many_parts import Summing
-from tilewright.kernels.proposers.chunks import PARTS_BYTES, WORKSPACE_BYTES, Chunks
+from tilewright.kernels.proposers.chunks import PARTS_BYTES, Chunks
 from tilewright.kernels.proposers.fprop import MIN_SPLIT_TERMS, Fprop
 from tilewright.problem import Fallback, Tensor, WeightGradient, ceil_div, rewrites
 from tilewright.problem.rewrites import BIAS_PARTS, PARTS, split_wgrad
