@@ -29,7 +29,7 @@ from tilewright.tiles.warp.patch_table import patch_taps
 from tilewright.tiles.warp.pixel_loaders import GradientLoader, WgradIm2colLoader
 from tilewright.tiles.warp.ribbons import Ribbons
 from tilewright.tiles.warp.rows import rows_for
-from tilewright.tiles.warp.staged_loader import ChunkLoader, is_copied, loader_for
+from tilewright.tiles.warp.staged_loader import ChunkLoader, loader_for, takes_cp_async
 from tilewright.tiles.warp.warp_gemm import Chunks, WarpGemm, WordWarpGemm
 
 
@@ -48,7 +48,7 @@ class Block:
     def __init__(self, spec: KernelSpec, config: Config, chip: Chip, warps: int) -> None:
         self._spec, self._config, self._chip, self.memory = spec, config, chip, memory_for(spec, config, chip)
         self._instruction = config.instruction_for(spec, chip)
-        self._row_bytes = config.depth * self._instruction.a_type.bytes
+        self._row_bytes = config.row_bytes(spec, chip)
         ribbons = Ribbons(spec.window, config.pixels, self._row_bytes) if config.patch_places else None
         self._ribbons, self.runs = ribbons, ribbons or LinearPixels(spec.window, config.pixels)
         schedule = Schedule(spec, config, self.runs, lambda problem: load_count(problem, config, chip))
@@ -89,7 +89,7 @@ class Block:
         filters = self._loader_of(
             PatchFilters(spec.weight, instruction.b_type, patch_taps(spec.window)), self._config.filters
         )
-        kind = CpAsyncPatchLoader if is_copied(spec.input, instruction, self._chip) else StagedPatchLoader
+        kind = CpAsyncPatchLoader if takes_cp_async(spec.input, instruction, self._chip) else StagedPatchLoader
         place = patches, self.buffer(self.memory.stages), self._ribbons, self.tile
         return [RingFeed(filters, self.buffer, 0), kind(spec.input, instruction, *place, gemm.fetched_pixels())]
 

@@ -59,8 +59,7 @@ _MOST_PATCH_SHARE = 0.75
 
 
 def _ribbons(problem: Problem, config: Config, chip: Chip) -> RibbonShape:
-    type = default_instruction(spec_of(problem), chip).a_type
-    return ribbon_shape(problem, config.pixels, config.depth * type.bytes)
+    return ribbon_shape(problem, config.pixels, config.row_bytes(spec_of(problem), chip))
 
 
 def tiled_pixels(problem: Problem, config: Config, chip: Chip) -> int:
@@ -129,8 +128,7 @@ def _with_patches(problem: Problem, spec: KernelSpec, config: Config, chip: Chip
 
 
 def _fits(problem: Problem, spec: KernelSpec, config: Config, chip: Chip) -> bool:
-    row_bytes = config.depth * default_instruction(spec, chip).a_type.bytes
-    rows_at_once = config.warps * chip.lanes * VECTOR_BYTES // row_bytes
+    rows_at_once = config.warps * chip.lanes * VECTOR_BYTES // config.row_bytes(spec, chip)
     in_ring = [config.filters] if config.patch_places else [config.filters, config.pixels]
     return (
         all(rows < rows_at_once or rows % rows_at_once == 0 for rows in in_ring)

@@ -47,16 +47,16 @@ def portable(spec: KernelSpec, config: Config, chip: Chip) -> None:
     block = Block(spec, config, chip, config.warps)
     gemm, writer = block.summing(PrefetchingWarpGemm if prefetches(spec, config, chip) else WarpGemm, block.warp)
     filters, pixels = block.feeds(gemm)
-    stages, copies = block.memory.stages, block.memory.has_copies
+    stages, has_cp_async = block.memory.stages, block.memory.has_cp_async
 
     def finish_loading() -> None:
         pixels.finish()
         filters.finish()
-        if copies:
+        if has_cp_async:
             commit_copies()
 
     def publish(pending_steps: int) -> None:
-        if copies:
+        if has_cp_async:
             wait_for_groups(pending_steps)
         sync_block()
 

@@ -7,6 +7,7 @@ from functools import lru_cache
 
 from tilewright.kernels.portable.settings import Config, has_fp16_sums, promotion_period
 from tilewright.lang import u32, u32x4
+from tilewright.problem import VECTOR_BYTES
 from tilewright.targets import Chip
 from tilewright.tiles.core.access import Access
 from tilewright.tiles.core.spec import KernelSpec
@@ -15,7 +16,7 @@ from tilewright.tiles.epilogue.warp_writer import WarpBuffer
 from tilewright.tiles.warp.operands import has_tap_masks
 from tilewright.tiles.warp.patch_table import PatchLayout, patch_taps
 from tilewright.tiles.warp.rows import rows_for
-from tilewright.tiles.warp.staged_loader import is_copied
+from tilewright.tiles.warp.staged_loader import takes_cp_async
 
 MOST_STAGES = 4
 
@@ -37,7 +38,7 @@ class Memory:
     stage_bytes: int
     filters_bytes: int
     patches: PatchLayout | None
-    has_copies: bool
+    has_cp_async: bool
     bytes: int
 
 
@@ -54,22 +55,22 @@ def _blocks(spec: KernelSpec, config: Config, chip: Chip, shared_bytes: int) -> 
 
 @lru_cache(maxsize=256)
 def memory_for(spec: KernelSpec, config: Config, chip: Chip) -> Memory:
-    """Copies get three stages if those fit, and more if that leaves as many blocks on a multiprocessor."""
+    """With cp.async there are three stages if those fit, and more if that leaves as many blocks on a multiprocessor."""
     instruction = config.instruction_for(spec, chip)
-    row_bytes, taps = config.depth * instruction.a_type.bytes, patch_taps(spec.window)
+    row_bytes, taps = config.row_bytes(spec, chip), patch_taps(spec.window)
     pitch_bytes = rows_for(instruction, row_bytes).pitch_bytes
     stage_bytes = (config.filters + (0 if config.patch_places else config.pixels)) * pitch_bytes
     epilogue_bytes = config.warps * WarpBuffer(spec.output, config.warp_pixels, config.warp_filters).bytes
-    has_copies = not spec.layer and any(is_copied(each, instruction, chip) for each in (spec.weight, spec.input))
+    has_cp_async = not spec.layer and any(takes_cp_async(each, instruction, chip) for each in (spec.weight, spec.input))
 
     def with_stages(stages: int) -> Memory:
         # A patch's last piece must have landed by the first step that reads it.
         layout = PatchLayout(config.patch_places, row_bytes, config.warps * chip.lanes, taps - max(stages - 2, 1))
         patches = layout if config.patch_places else None
         size_bytes = max(stages * stage_bytes + (patches.bytes if patches else 0), epilogue_bytes)
-        return Memory(stages, stage_bytes, config.filters * pitch_bytes, patches, has_copies, size_bytes)
+        return Memory(stages, stage_bytes, config.filters * pitch_bytes, patches, has_cp_async, size_bytes)
 
-    most = min(MOST_STAGES, taps if config.patch_places else MOST_STAGES) if has_copies else 2
+    most = min(MOST_STAGES, taps if config.patch_places else MOST_STAGES) if has_cp_async else 2
     fitting = [each for each in map(with_stages, range(most, 2, -1)) if each.bytes <= chip.shared_bytes]
     return max(fitting, key=lambda each: _blocks(spec, config, chip, each.bytes), default=with_stages(2))
 
@@ -80,7 +81,7 @@ def blocks_per_sm(spec: KernelSpec, config: Config, chip: Chip) -> int:
 
 def _sides(spec: KernelSpec, config: Config, chip: Chip) -> list[tuple[Access, float]]:
     """Each operand, with the chunks of it that a thread loads in a step."""
-    row_chunks = config.depth / chunk_channels(config.instruction_for(spec, chip).a_type)
+    row_chunks = config.row_bytes(spec, chip) / VECTOR_BYTES
     filters, pixels = (rows * row_chunks / (config.warps * chip.lanes) for rows in (config.filters, config.pixels))
     patches = memory_for(spec, config, chip).patches
     return [(spec.weight, filters), (spec.input, patches.piece_chunks if patches else pixels)]
@@ -91,7 +92,7 @@ def _in_flight(spec: KernelSpec, config: Config, chip: Chip) -> float:
     instruction = config.instruction_for(spec, chip)
 
     def of_chunk(access: Access) -> int:
-        if not spec.layer and is_copied(access, instruction, chip):
+        if not spec.layer and takes_cp_async(access, instruction, chip):
             return 0
         in_words = not spec.layer and load_unit(access, instruction.a_type) in (u32, u32x4)
         return 4 if in_words else chunk_channels(instruction.a_type)
@@ -103,21 +104,21 @@ def prefetches(spec: KernelSpec, config: Config, chip: Chip) -> bool:
     """Whether a warp fetches its operands one step ahead."""
     in_flight, operands = _in_flight(spec, config, chip), (config.warp_filters + config.warp_pixels) // 2
     has_room = _sum_registers(spec, config, chip) + in_flight + operands <= _PREFETCHING_BUDGET
-    return memory_for(spec, config, chip).has_copies and has_room and bool(config.patch_places or not in_flight)
+    return memory_for(spec, config, chip).has_cp_async and has_room and bool(config.patch_places or not in_flight)
 
 
-def _placing(spec: KernelSpec, config: Config, chip: Chip) -> float:
+def _addressing(spec: KernelSpec, config: Config, chip: Chip) -> float:
     """The registers for each chunk's address and mask. In a weight gradient it also holds its tap."""
     (_, filters), (_, pixels) = _sides(spec, config, chip)
     if not config.patch_places:
         return (filters + pixels) * (5 + spec.layer.rank if spec.layer else 3)
     # A patch has them in its table, and needs them only for as long as it takes to start the loads.
-    return 8 if is_copied(spec.input, config.instruction_for(spec, chip), chip) else max(8, 6 * pixels)
+    return 8 if takes_cp_async(spec.input, config.instruction_for(spec, chip), chip) else max(8, 6 * pixels)
 
 
 def registers(spec: KernelSpec, config: Config, chip: Chip) -> float:
     """Those that count towards `REGISTER_BUDGET`."""
-    count = _sum_registers(spec, config, chip) + _in_flight(spec, config, chip) + _placing(spec, config, chip)
+    count = _sum_registers(spec, config, chip) + _in_flight(spec, config, chip) + _addressing(spec, config, chip)
     # A lane of plain FMA holds a chunk of each of its rows and columns. Rows without masks hold positions.
     count += 72 if config.instruction_for(spec, chip).registers == 1 else 0
     count += 0 if config.patch_places or has_tap_masks(spec.window) else 24

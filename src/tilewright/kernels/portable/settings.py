@@ -31,6 +31,10 @@ class Config(Tiling):
     def instruction_for(self, spec: KernelSpec, chip: Chip) -> WarpInstruction:
         return default_instruction(spec, chip)
 
+    def row_bytes(self, spec: KernelSpec, chip: Chip) -> int:
+        """One step's terms of a filter or of a pixel, as they lie in shared memory."""
+        return self.depth * default_instruction(spec, chip).a_type.bytes
+
 
 @dataclass(frozen=True)
 class ChoosingConfig(Config):

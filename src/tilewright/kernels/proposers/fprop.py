@@ -57,11 +57,13 @@ class Fprop:
     """Proposes forward plans, with and without split-K.
 
     `packing` says how a config needs the filters repacked, if at all, which the `packing_step` does. `view` says how
-    the kernel sees the problem. Three say what an Inf or NaN needs. A config `adds_zero_terms` if it
-    multiplies real values by zeros that are no terms of the sum (tiles/epilogue/fallback.py); that is asked of the
-    problem before repacking. It `may_overflow` if its sums are narrower than fp32. It `skips_terms` if it leaves out
-    terms that are zeros (kernels/passes/skipped_rows.py). If its epilogue can give statistics, `moment_slots` says in
-    which parts. Where a kernel `loads_prologue`, or its epilogue `has_two_stages`, that is an alternative to a pass.
+    the kernel sees the problem. If its epilogue can give statistics, `moment_slots` says in which parts. Where a
+    kernel `loads_prologue`, or its epilogue `has_two_stages`, that is an alternative to a pass.
+
+    Three fields say what an Inf or NaN needs. A config `adds_zero_terms` if it multiplies real values by zeros that are
+    no terms of the sum (tiles/epilogue/fallback.py); that is asked of the problem before repacking. It `may_overflow`
+    if its sums are narrower than fp32. It `skips_terms` if it leaves out terms that are zeros
+    (kernels/passes/skipped_rows.py).
     """
 
     packing: Callable[[Problem, Any, Chip], Packing | None] = lambda problem, config, chip: None

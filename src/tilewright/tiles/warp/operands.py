@@ -79,7 +79,7 @@ class Cursor:
         self.offset.set(offset)
 
 
-class BlockCursor:
+class PatchCursor:
     """The same for a sum that runs over one step's channels, then over so many `taps`, and then on in the channels."""
 
     def __init__(self, chunks: Value, chunk_bytes: int, taps: int, chunk: Value, tap: Value, step: int) -> None:
@@ -105,7 +105,7 @@ def _dot(digits: Sequence[Value], strides: Sequence[Value]) -> Value:
     return sum((digit.to(i64) * stride for digit, stride in zip(digits, strides, strict=True)), constant(0, i64))
 
 
-AnyCursor = Cursor | BlockCursor
+AnyCursor = Cursor | PatchCursor
 
 # From a cursor, to the address of one row's chunk and whether it is to be read.
 Row = Callable[[AnyCursor], tuple[Value, Value | bool]]
@@ -167,14 +167,14 @@ class PatchFilters(Filters):
         super().__init__(spec, type, i32)
         self._patch_taps, self._taps = taps, math.prod(spec.stored_taps)
 
-    def cursor(self, start: Value, step: int) -> BlockCursor:
+    def cursor(self, start: Value, step: int) -> PatchCursor:
         chunks = parameter("chunks", lambda problem: sum_sizes(problem, self.type)[0])
         first = start // step * self._patch_taps
         chunk, size_bytes = (
             first // self._taps * step + start % step,
             chunk_channels(self.type) * self.tensor.access.type.bytes,
         )
-        return BlockCursor(chunks, size_bytes, self._taps, chunk, first % self._taps, step)
+        return PatchCursor(chunks, size_bytes, self._taps, chunk, first % self._taps, step)
 
 
 def has_tap_masks(window: WindowSpec) -> bool:

@@ -33,7 +33,7 @@ from tilewright.targets.warp_instruction import WarpInstruction
 from tilewright.tiles.core.schedule import Tile
 from tilewright.tiles.core.spec import InputSpec
 from tilewright.tiles.core.strided import chunk_channels, finish_chunk, load_chunks
-from tilewright.tiles.warp.patch_table import Chunk, Coming, PatchLayout, PatchTable
+from tilewright.tiles.warp.patch_table import Chunk, PatchLayout, PatchOffsets, PatchTable
 from tilewright.tiles.warp.ribbons import Ribbons, in_plane
 from tilewright.tiles.warp.warp_gemm import Chunks
 
@@ -56,7 +56,9 @@ class PatchLoader(ABC):
     ) -> None:
         self._window, self._instruction, self._layout, self._tile = spec.window, instruction, layout, tile
         self._memory, self._table = memory, PatchTable(spec, layout, ribbons, tile, memory + 2 * layout.patch_bytes)
-        self._offsets = {below: self._table.pixel_offset(each).named("pixel_offset") for below, each in pixels.items()}
+        self._pixel_offsets = {
+            below: self._table.pixel_offset(each).named("pixel_offset") for below, each in pixels.items()
+        }
         self._table.fill()
         chunks, thread, span = layout.place_bytes // VECTOR_BYTES, thread_index(), layout.span
         place, self._chunk = (
@@ -73,7 +75,7 @@ class PatchLoader(ABC):
     def _buffer(self, patch: Int) -> Value:
         return self._memory + (patch & 1) * self._layout.patch_bytes
 
-    def _coming(self, patch: Int) -> Coming:
+    def _offsets_of(self, patch: Int) -> PatchOffsets:
         input, type, slices = self._table.input, self._instruction.a_type, math.prod(self._window.taps[:-2])
         index, channels = self._tile.first_step + patch, parameter("channels", lambda problem: problem.channels)
         channel = self._chunk * chunk_channels(type) + index // slices * (self._layout.place_bytes // type.bytes)
@@ -81,14 +83,14 @@ class PatchLoader(ABC):
         if slices > 1:
             source += input.spatial[2] * (input.window.dilation[2] * (index % slices)).to(i64)
         bit = ((channel < channels).to(i32) << index % slices).to(u32)
-        return Coming(self._buffer(patch) + self._chunk * VECTOR_BYTES, source, bit)
+        return PatchOffsets(self._buffer(patch) + self._chunk * VECTOR_BYTES, source, bit)
 
     def preload(self, stage: int) -> None:
         if stage == 0:
-            count, coming = ceil_div(self._layout.places, self._layout.span), self._coming(0)
+            count, offsets = ceil_div(self._layout.places, self._layout.span), self._offsets_of(0)
             for first in range(0, count, _FIRST_CHUNKS):
                 entry = self._first_entry + first * self._layout.span * u32x4.bytes
-                self._load_first(self._table.chunks(entry, min(count - first, _FIRST_CHUNKS), coming))
+                self._load_first(self._table.chunks(entry, min(count - first, _FIRST_CHUNKS), offsets))
 
     def steps(self, patch: Value) -> Iterator[None]:
         """One for each tap."""
@@ -100,7 +102,7 @@ class PatchLoader(ABC):
         piece_bytes = layout.piece_chunks * layout.span * u32x4.bytes
         empty_piece = layout.entries * u32x4.bytes - piece_bytes
         self._next, piece = (
-            self._coming(patch + 1),
+            self._offsets_of(patch + 1),
             Variable("piece", select(patch + 1 < self._tile.steps, 0, empty_piece)),
         )
         for row in loop(0, rows, name="tap_row"):
@@ -112,7 +114,7 @@ class PatchLoader(ABC):
 
     def tile(self, buffer: Value) -> Chunks:
         """What this step's tap sees."""
-        return lambda _, chunk: lambda below: self._seen + (self._offsets[below] + chunk * VECTOR_BYTES)
+        return lambda _, chunk: lambda below: self._seen + (self._pixel_offsets[below] + chunk * VECTOR_BYTES)
 
     def start(self, buffer: Value) -> None:
         """Starts loading this step's piece of the next patch."""

@@ -85,7 +85,7 @@ class Chunk(NamedTuple):
     wanted: Value
 
 
-class Coming(NamedTuple):
+class PatchOffsets(NamedTuple):
     """What a thread adds to the table's destinations and sources for one patch, and the bit that it tests."""
 
     destination: Value
@@ -145,11 +145,11 @@ class PatchTable:
             store(self.address + place * u32x4.bytes, pack(words))
         sync_block()
 
-    def chunks(self, entry: Value, count: int, coming: Coming) -> list[Chunk]:
+    def chunks(self, entry: Value, count: int, offsets: PatchOffsets) -> list[Chunk]:
         """So many of a thread's, from the address of an entry on."""
         found = []
         for index in range(count):
             low, high, offset, bits = unpack(load(u32x4, entry + index * self._layout.span * u32x4.bytes), u32)
-            source = (high.to(u64) << 32 | low.to(u64)).to(i64) + coming.source
-            found.append(Chunk(offset.to(i32) + coming.destination, source, bits & coming.bit != 0))
+            source = (high.to(u64) << 32 | low.to(u64)).to(i64) + offsets.source
+            found.append(Chunk(offset.to(i32) + offsets.destination, source, bits & offsets.bit != 0))
         return found

@@ -94,11 +94,11 @@ class CpAsyncLoader(StagedLoader):
                 async_copy.copy(VECTOR_BYTES, target, source, wanted)
 
 
-def is_copied(access: Access, instruction: WarpInstruction, chip: Chip) -> bool:
+def takes_cp_async(access: Access, instruction: WarpInstruction, chip: Chip) -> bool:
     """Whether an operand can go past the registers."""
     is_whole = access.along == "vectors" and access.type in (instruction.a_type, instruction.b_type)
     return is_whole and instruction.prepare is None and chip.generation >= 80
 
 
 def loader_for(access: Access, instruction: WarpInstruction, chip: Chip) -> type[StagedLoader]:
-    return CpAsyncLoader if is_copied(access, instruction, chip) else StagedLoader
+    return CpAsyncLoader if takes_cp_async(access, instruction, chip) else StagedLoader
