@@ -189,6 +189,10 @@ def check_fused(
         assert not padding.double().any()
     if statistics:
         assert_statistics_of(y, statistics, *moments)
+    if window.get("winograd"):
+        # Its transforms round, so the activation's argument already has an error in proportion to the sums.
+        assert_close(y, exact, largest_sum=argument.abs().max())
+        return y
     # Hopper's fp8 sums are no closer than TF32's products.
     rough = (x.dtype == torch.float32 and precision == "tf32") or (x.itemsize == 1 and x.is_floating_point())
     assert_rounded_once(y, exact, "tf32" if rough else None)

@@ -107,12 +107,13 @@ def guarded_allocations(guard_bytes=4096):
         assert (buffer[-guard_bytes:] == 255).all()
 
 
-def assert_close(actual, exact, precision=None):
+def assert_close(actual, exact, precision=None, largest_sum=0):
+    """With `largest_sum`, one element's error may grow with that, which an activation that saturates does not shrink."""
     assert actual.shape == exact.shape
     tolerance = TOLERANCES["tf32" if precision == "tf32" and actual.dtype != torch.bfloat16 else actual.dtype]
     assert (actual.double() - exact).norm() <= tolerance * exact.norm()
     # The norm alone would let one wrong element through in a large output.
-    assert (actual.double() - exact).abs().max() <= 4 * tolerance * exact.abs().max()
+    assert (actual.double() - exact).abs().max() <= 4 * tolerance * max(exact.abs().max(), largest_sum)
 
 
 def assert_rounded_once(actual, exact, precision=None):
