@@ -19,7 +19,8 @@ import tilewright as tw
 
 
 def snake(x):
-    return x + np.sin(0.5 * x) ** 2 * (x > -1)
+    """It has no jump, over which a rounding could carry an argument."""
+    return x + np.sin(0.5 * x) ** 2 * (x > 0)
 
 
 # Each beside PyTorch's form of it.
@@ -35,7 +36,7 @@ ACTIVATIONS = {
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
     "snake": lambda x: x + torch.sin(x) ** 2,
-    snake: lambda x: x + torch.sin(0.5 * x) ** 2 * (x > -1),
+    snake: lambda x: x + torch.sin(0.5 * x) ** 2 * (x > 0),
 }
 
 

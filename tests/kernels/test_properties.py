@@ -9,7 +9,7 @@ from functools import partial
 
 import pytest
 import torch
-from fusion import ACTIVATIONS, CHANNEL_ACTIVATIONS, check_fused, snake
+from fusion import ACTIVATIONS, CHANNEL_ACTIVATIONS, check_fused
 from nonfinite import check_forward, check_input_gradient, check_weight_gradient, plant
 from norms import check_norm, norm_operands, norm_sums_call
 from support import Place, among_nans, check_gradients, exact_conv, one_plan
@@ -225,8 +225,6 @@ def winograd(draw):
         shape = exact_conv(x, w, padding=window["padding"]).shape
         return check_input_gradient(x, w, plant(draw.place.image(*shape, dtype=dtype), draw.sizes), **window)
     keywords = draw.epilogue(dtype, ["NHWC"]) | window | {"out_dtype": None}
-    # That one has a jump, and a last bit could put an argument on its other side.
-    keywords["activation"] = None if keywords.get("activation") is snake else keywords.get("activation")
     if draw.random() < 0.5:
         keywords["prologue"] = {"in_scale": draw.place.randn(n, c, dtype=torch.float32), "in_activation": "sigmoid"}
     if draw.random() < 0.3:
