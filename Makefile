@@ -27,6 +27,7 @@ $(VENV)/demo-installed: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.$(DEMO_EXTRAS)'
 	touch $@
 
+# The tests import a small part of these packages, and compile just that.
 $(VENV)/dev-installed: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable '.[dev,cu13]' torch==2.13.0
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev,cu13]' torch==2.13.0
 	touch $@

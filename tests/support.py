@@ -108,7 +108,7 @@ def guarded_allocations(guard_bytes=4096):
 
 
 def assert_close(actual, exact, precision=None, largest_sum=0):
-    """With `largest_sum`, one element's error may grow with that, which an activation that saturates does not shrink."""
+    """`largest_sum` is for errors that are made before an activation, which may saturate."""
     assert actual.shape == exact.shape
     tolerance = TOLERANCES["tf32" if precision == "tf32" and actual.dtype != torch.bfloat16 else actual.dtype]
     assert (actual.double() - exact).norm() <= tolerance * exact.norm()

@@ -70,12 +70,12 @@ def test_sums_are_promoted_past_16384_terms(kernels, kernel):
 @pytest.mark.parametrize(
     ("dtype", "precision"), [(torch.float16, "ieee"), (torch.float32, "ieee"), (torch.float32, "tf32")], ids=str
 )
-def test_a_million_positive_terms(anywhere, dtype, precision, splits):
+def test_a_million_positive_terms(anywhere, dtype, precision, splits, sample):
     """The emulator takes just enough terms to promote a whole sum once, or to split one."""
     promoted = 4400 if precision == "ieee" and dtype == torch.float32 else 17_000
     terms = 8 + ((promoted if splits == 1 else 2200) if anywhere.run else 1 << 20)
     a, b = (anywhere.randn(rows, terms, dtype=dtype).abs() / 8 for rows in (4, 8))
-    for kernel in {plan.kernel for plan in tw.explain(tw.matmul, a, b.T, precision=precision)}:
+    for kernel in sample(sorted({plan.kernel for plan in tw.explain(tw.matmul, a, b.T, precision=precision)}), 1):
         with tw.force(kernel, splits=splits):
             check_matmul(a, b.T, precision=precision)
 

@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import datetime
+import multiprocessing
+import os
 import socket
 from functools import partial
 from unittest import mock
@@ -148,6 +150,7 @@ def an_image_decoder(world):
 
 def in_a_rank(rank, world, folder, checks):
     torch.set_num_threads(1)
+    os.environ["GLOO_SOCKET_IFNAME"] = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     meeting = {"init_method": f"file://{folder}/meeting", "timeout": datetime.timedelta(seconds=120)}
     dist.init_process_group("gloo", rank=rank, world_size=world, **meeting)
     torch.manual_seed(0)
@@ -159,6 +162,7 @@ def in_a_rank(rank, world, folder, checks):
 @pytest.mark.parametrize(
     ("world", "checks"), [(4, [direct_calls, on_the_kernels]), (2, [direct_calls, a_model, an_image_decoder])]
 )
-def test_shards_give_the_whole_images_result(world, checks, tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", next(name for _, name in socket.if_nameindex() if name.startswith("lo")))
-    torch.multiprocessing.spawn(in_a_rank, (world, tmp_path, checks), nprocs=world)
+def test_shards_give_the_whole_images_result(world, checks, tmp_path):
+    # The ranks share these imports, which take longer than most checks.
+    multiprocessing.set_forkserver_preload(["torch._inductor.compile_fx", "torch.distributed.tensor", "tilewright"])
+    torch.multiprocessing.start_processes(in_a_rank, (world, tmp_path, checks), world, start_method="forkserver")
