@@ -4,7 +4,7 @@
 
 With a file from `tilewright bench --json`, its figures first replace those that TABLE has for the same rows. TABLE is
 `models`, `forward`, `outside` or `training`, or else the command's arguments that label a row of the other ways.
-Each column of models has its own card, and a row from another card names that.
+The layers have one card, and each column of models its own. A figure from another card names that.
 """
 
 import json
@@ -25,36 +25,44 @@ def rounded(figures):
     return {name: round(figure, 3) for name, figure in figures.items()}
 
 
+def other_card(run, usual):
+    return {} if run["machine"]["gpu"] == usual else {"gpu": run["machine"]["gpu"]}
+
+
 def take_models(figures, run):
     for row in run["results"]:
-        family, gpu = row["family"], run["machine"]["gpu"]
+        family = row["family"]
         times = {"ratio": row["ratio"], "ours_ms": row["ours_us"] / 1e3, "peer_ms": row["peer_us"] / 1e3}
-        figures["models"][family][row["name"]] = rounded(times) | (
-            {} if figures["model_gpus"][family] == gpu else {"gpu": gpu}
-        )
+        figures["models"][family][row["name"]] = rounded(times) | other_card(run, figures["model_gpus"][family])
 
 
 def take(figures, table, run):
     if table == "models":
         take_models(figures, run)
-    elif run["machine"]["gpu"] != figures["gpu"]:
-        raise SystemExit(f"the layers' figures are from an {figures['gpu']}, and these from {run['machine']['gpu']}")
     elif table in ("forward", "outside", "training"):
         for family, summary in run["families"].items():
             shares = (row["floor_us"] / row["ours_us"] for row in run["results"] if row["family"] == family)
-            own = summary | {"floor_share": statistics.geometric_mean(shares)}
-            figures[table].setdefault(family, {})[run["method"]["layout"]] = rounded(own)
+            own = rounded(summary | {"floor_share": statistics.geometric_mean(shares)})
+            figures[table].setdefault(family, {})[run["method"]["layout"]] = own | other_card(run, figures["gpu"])
     else:
         (summary,) = run["families"].values()
-        figures["ways"][table] = rounded(summary)
+        figures["ways"][table] = rounded(summary) | other_card(run, figures["gpu"])
 
 
 def number(figure):
     return f"{figure:.0f}" if figure >= 10 else f"{figure:.2f}"
 
 
+def card_of(row):
+    return f", {row['gpu'].split()[1]}" if "gpu" in row else ""
+
+
+def cards_of(rows_with_usual_cards):
+    return " or ".join(sorted({row.get("gpu", usual).split()[1] for row, usual in rows_with_usual_cards}))
+
+
 def ratios(summary):
-    return f"{number(summary['geomean'])} / {number(summary['worst'])}" if summary else ""
+    return f"{number(summary['geomean'])} / {number(summary['worst'])}{card_of(summary)}" if summary else ""
 
 
 def layer_rows(families):
@@ -66,8 +74,7 @@ def layer_rows(families):
 
 
 def model_cell(row):
-    card = f", {row['gpu'].split()[1]}" if "gpu" in row else ""
-    times = " ({ours_ms:.2f} against {peer_ms:.2f} ms{card})".format(card=card, **row) if "ours_ms" in row else ""
+    times = f" ({row['ours_ms']:.2f} against {row['peer_ms']:.2f} ms{card_of(row)})" if "ours_ms" in row else ""
     return number(row["ratio"]) + times if row else ""
 
 
@@ -129,21 +136,16 @@ def draw_charts(figures, folder):
         label: {name: row["ratio"] for name, row in figures["models"][family].items()}
         for family, label in DEFAULT_FLAGS.items()
     }
-    cards = {
-        row.get("gpu", figures["model_gpus"][each])
-        for each in DEFAULT_FLAGS
-        for row in figures["models"][each].values()
-    }
-    title = f"Whole models with default flags on an {' or '.join(sorted(each.split()[1] for each in cards))}"
+    rows = ((row, figures["model_gpus"][each]) for each in DEFAULT_FLAGS for row in figures["models"][each].values())
+    title = f"Whole models with default flags on an {cards_of(rows)}"
     draw(folder / "models.svg", models, title, "the peer's time over ours", [1, 1.5, 2, 3, 5, 10, 15])
     layers = {
         layout: {family: each[layout]["geomean"] for family, each in figures["forward"].items() if layout in each}
         for layout in LAYOUTS
     }
-    title, ratio_name = (
-        f"Forward layers in fp16 on an {figures['gpu']}",
-        "cuDNN's or cuBLAS's time over ours, as a geomean",
-    )
+    rows = ((row, figures["gpu"]) for each in figures["forward"].values() for row in each.values())
+    title = f"Forward layers in fp16 on an {cards_of(rows)}"
+    ratio_name = "cuDNN's or cuBLAS's time over ours, as a geomean"
     draw(folder / "speed.svg", layers, title, ratio_name, [1, 2, 5, 10, 20, 50, 100])
 
 

@@ -138,6 +138,8 @@ def test_the_tables_and_the_chart_have_the_current_figures(tmp_path):
     script["take"](figures, "models", run.as_json())
     assert {"a", "resnet50"} <= figures["models"]["default backend"].keys()
     assert "| `a` | 1.50 (2.00 against 3.00 ms, T4) | |" in script["with_tables"](page, figures)
+    script["take"](figures, "dense --quick", run.as_json())
+    assert "| `dense --quick` | 1.50 / 1.50, T4 |" in script["with_tables"](page, figures)
 
 
 @pytest.mark.gpu
