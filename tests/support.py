@@ -187,6 +187,10 @@ def tile_pixels(plan):
     return plan.config.get("pixels") or plan.config["columns"] * plan.config["rows"]
 
 
+def has_portable_patch(plan):
+    return plan.kernel == "portable" and plan.config["patch_places"] > 0
+
+
 def by_kind(plans, ignoring=()):
     """The plans for each combination of the settings that choose code paths, the smallest tiles first."""
     sizes, kinds = ("pixels", "stages", "patches", "patch_places", "bands", "splits", *ignoring), {}
@@ -197,7 +201,7 @@ def by_kind(plans, ignoring=()):
             else (*sizes, "filters", "columns", "rows", "samples", "patch_columns", "lead")
         )
         kind = [value for name, value in plan.config.items() if name not in free]
-        kind += ["patch"] if plan.kernel == "portable" and plan.config["patch_places"] else []
+        kind += ["patch"] if has_portable_patch(plan) else []
         kinds.setdefault(str((plan.kernel, plan.config["splits"] > 1, *kind)), []).append(plan)
     return [kinds[kind] for kind in sorted(kinds)]
 

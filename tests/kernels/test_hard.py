@@ -18,7 +18,17 @@ import torch
 from fusion import CHANNEL_ACTIVATIONS, assert_statistics_of, through_prologue
 from nonfinite import assert_same_values, plant
 from norms import norm_operands, norm_sums_call
-from support import Place, assert_close, check_conv, check_matmul, command, enabled, exact_conv, guarded_allocations
+from support import (
+    Place,
+    assert_close,
+    check_conv,
+    check_matmul,
+    command,
+    enabled,
+    exact_conv,
+    guarded_allocations,
+    has_portable_patch,
+)
 
 import tilewright as tw
 from tilewright.cli import problems
@@ -82,8 +92,7 @@ def check_plans(case, plans, place):
 
 
 def family_of(plan):
-    has_patch = plan.kernel == "portable" and plan.config["patch_places"] > 0
-    return plan.kernel, has_patch, plan.config["splits"] > 1, plan.config.get("chunks")
+    return plan.kernel, has_portable_patch(plan), plan.config["splits"] > 1, plan.config.get("chunks")
 
 
 def of_each_family(plans):
