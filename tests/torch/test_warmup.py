@@ -42,6 +42,37 @@ def test_warmup_leaves_everything_as_it_was(kernels):
     assert not kernels.run or not kernels.run.launches
 
 
+FROZEN_HEAP = """
+import copy, gc, torch, tilewright as tw
+
+def trainer():
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.BatchNorm2d(4))
+    optimizer = torch.optim.Adam(model.parameters())
+    def step():
+        model(torch.randn(2, 3, 5, 5)).square().mean().backward()
+        optimizer.step()
+    return step, lambda: copy.deepcopy([model.state_dict(), optimizer.state_dict()["state"]])
+
+def main():
+    local_step, local_state = trainer()
+    before = local_state(), global_state()
+    gc.freeze()
+    for step in (local_step, lambda: global_step()):
+        tw.warmup(step)
+    torch.testing.assert_close((local_state(), global_state()), before, rtol=0, atol=0)
+    listed = set(map(id, gc.get_objects()))
+    assert id(local_step) not in listed and id(step) in listed, "the freeze has changed"
+
+global_step, global_state = trainer()
+main()
+"""
+
+
+def test_models_that_the_collector_has_frozen_are_put_back(tmp_path):
+    result = python("-c", FROZEN_HEAP, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+
+
 class Growing(nn.Module):
     def __init__(self):
         super().__init__()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import sys
 from typing import Any
 
 import torch
@@ -19,6 +20,21 @@ _kind = PyTorch()
 
 def _is_stateful(kind: type) -> bool:
     return any(all(any(name in vars(base) for base in kind.__mro__) for name in pair) for pair in _STATEFUL_METHODS)
+
+
+def _live_objects() -> list[Any]:
+    """The objects that the collector lists, and those hidden by `gc.freeze` that they or a global reach."""
+    listed = gc.get_objects()
+    # Any freeze takes in the table of modules, which is older than the program.
+    if any(each is sys.modules for each in listed):
+        return listed
+    # To thaw the heap and freeze it again would keep every newer cycle for ever.
+    found: dict[int, Any] = {}
+    reached = [sys.modules, *listed]
+    while new := {id(each): each for each in filter(gc.is_tracked, reached) if id(each) not in found}:
+        found |= new
+        reached = gc.get_referents(*new.values())
+    return list(found.values())
 
 
 def _own_tensors(module: Any) -> list[Any]:
@@ -64,7 +80,7 @@ class TorchSnapshot(Snapshot):
         self._spans: set[tuple[int, int, int]] = set()
         self._stateful: set[type] = set()
         super().__init__()
-        alive = gc.get_objects()
+        alive = _live_objects()
         self._stateful = set(filter(_is_stateful, set(map(type, alive))))
         stateful = [each for each in alive if type(each) in self._stateful]
         # Autocast keeps its copies of the weights for as long as its block is open.
