@@ -37,8 +37,10 @@ def pytest_configure(config):
 
 
 def pytest_collection_finish():
-    # Tracing makes many small objects, and each collection would otherwise walk all of PyTorch's too.
-    gc.freeze()
+    # Tracing makes millions of small objects, and to walk them as often as Python would takes a tenth of the run.
+    # A GPU's memory is too scarce to wait for rarer collections.
+    if not torch.cuda.is_available():
+        gc.set_threshold(200_000, 10, 50)
 
 
 @functools.cache
