@@ -53,16 +53,20 @@ def number(figure):
     return f"{figure:.0f}" if figure >= 10 else f"{figure:.2f}"
 
 
-def card_of(row):
-    return f", {row['gpu'].split()[1]}" if "gpu" in row else ""
+def short_name(gpu):
+    return gpu.split()[1]
+
+
+def card_suffix(row):
+    return f", {short_name(row['gpu'])}" if "gpu" in row else ""
 
 
 def cards_of(rows_with_usual_cards):
-    return " or ".join(sorted({row.get("gpu", usual).split()[1] for row, usual in rows_with_usual_cards}))
+    return " or ".join(sorted({short_name(row.get("gpu", usual)) for row, usual in rows_with_usual_cards}))
 
 
 def ratios(summary):
-    return f"{number(summary['geomean'])} / {number(summary['worst'])}{card_of(summary)}" if summary else ""
+    return f"{number(summary['geomean'])} / {number(summary['worst'])}{card_suffix(summary)}" if summary else ""
 
 
 def layer_rows(families):
@@ -74,13 +78,13 @@ def layer_rows(families):
 
 
 def model_cell(row):
-    times = f" ({row['ours_ms']:.2f} against {row['peer_ms']:.2f} ms{card_of(row)})" if "ours_ms" in row else ""
+    times = f" ({row['ours_ms']:.2f} against {row['peer_ms']:.2f} ms{card_suffix(row)})" if "ours_ms" in row else ""
     return number(row["ratio"]) + times if row else ""
 
 
 def model_rows(figures, families):
     columns = {family: figures["models"][family] for family in families}
-    yield "model", *(f"`{family}`, {figures['model_gpus'][family].split()[1]}" for family in columns)
+    yield "model", *(f"`{family}`, {short_name(figures['model_gpus'][family])}" for family in columns)
     for name in dict.fromkeys(name for column in columns.values() for name in column):
         yield f"`{name}`", *(model_cell(column.get(name, {})) for column in columns.values())
     seven = figures["models"]["enable"].keys()

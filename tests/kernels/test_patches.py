@@ -6,7 +6,15 @@ import random
 import pytest
 import torch
 from nonfinite import assert_same_values, plant
-from support import Place, assert_close, channels_first, convolution, exact_conv, guarded_allocations
+from support import (
+    Place,
+    assert_close,
+    channels_first,
+    convolution,
+    exact_conv,
+    guarded_allocations,
+    has_portable_patch,
+)
 
 import tilewright as tw
 from tilewright.cli import problems
@@ -30,7 +38,7 @@ LAYERS = {
 def with_patches(*operands, **keywords):
     with tw.force("portable"):
         plans = tw.explain(convolution(operands[1]), *operands, **keywords)
-    found = [plan for plan in plans if plan.config["patch_places"]]
+    found = [plan for plan in plans if has_portable_patch(plan)]
     assert found
     return found
 

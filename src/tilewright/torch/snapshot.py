@@ -25,7 +25,8 @@ def _is_stateful(kind: type) -> bool:
 def _live_objects() -> list[Any]:
     """The objects that the collector lists, and those hidden by `gc.freeze` that they or a global reach."""
     listed = gc.get_objects()
-    # Any freeze takes in the table of modules, which is older than the program.
+    # Any freeze takes in the table of modules, which is older than the program. `gc.get_freeze_count` cannot tell:
+    # Python 3.12 counts its own immortal objects there.
     if any(each is sys.modules for each in listed):
         return listed
     # To thaw the heap and freeze it again would keep every newer cycle for ever.
