@@ -231,7 +231,7 @@ def descriptions_kept(place, lengths):
         for each in (each for module in modules for each in vars(module).values()):
             if type(each) is LRU_CACHE and each.cache_info().maxsize:
                 each.cache_clear()
-        override._routes.clear()
+        override.forget_routes()
         saved_calls.made.clear()
         seen.clear()
         gc.collect()

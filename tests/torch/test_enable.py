@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import tilewright as tw
 from tilewright import records
+from tilewright.torch.eager import override
 
 
 def with_gradients(function, *tensors):
@@ -65,6 +66,39 @@ def test_what_we_do_not_cover_goes_to_pytorch_and_the_report_says_why(kernels):
     assert rows.pop("it is in float64") == (2, "PyTorch")
     assert set(rows) == {"it is empty", "its input is bad", "its operands differ in device or type"}
     assert "2 conv1d 1x2x4 2x2x3 float64 channels-first PyTorch it is in float64" in " ".join(str(tw.report()).split())
+
+
+def shifted(tensor):
+    """The same values, one element past an aligned address."""
+    return torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view_as(tensor)
+
+
+def test_calls_on_one_input_shape_each_find_their_own_route_again(kernels):
+    x, w, (a, b, c) = kernels.randn(2, 8, 3, 8), kernels.randn(8, 8, 3, 3), kernels.randn(3, 8).abs() + 0.5
+    last, conv, norm = x.contiguous(memory_format=torch.channels_last), F.conv2d, F.batch_norm
+    calls = [
+        *((conv, each, w) for each in (x, last, shifted(x))),
+        *((conv, x, each) for each in (shifted(w), w.transpose(2, 3), w[:4], x)),
+        (conv, x.bfloat16(), w.bfloat16()),
+        *((conv, x, w, *rest) for rest in ([a], [None, 2], [None, 1, 1])),
+        *((norm, x, a, b, *terms) for terms in ([c, None], [None, c], [a, b], [c, None, False, 0.1, 0.5])),
+    ]
+    with enabled():
+        results = [[function(*arguments) for function, *arguments in calls] for _ in range(2)]
+    assert ran_on_ours() == 2 * len(calls)
+    for (function, *arguments), first, again in zip(calls, *results, strict=True):
+        assert_close(again, function(*(each.double() if torch.is_tensor(each) else each for each in arguments)))
+        assert torch.equal(first, again)
+
+
+def test_a_known_call_whose_weight_has_been_freed_goes_to_pytorch(kernels):
+    x, w = kernels.randn(1, 2, 4), kernels.randn(2, 2, 3)
+    kernel = override._kernel("convolution", lambda *_: "PyTorch's")
+    arguments = x, w, None, [1], [0], [1], False, [0], 1
+    with enabled():
+        assert all(torch.is_tensor(kernel(*arguments)) for _ in range(2))
+        w.untyped_storage().resize_(0)
+        assert kernel(*arguments) == "PyTorch's"
 
 
 def test_host_tensors_stay_with_pytorch_outside_the_emulator():

@@ -296,11 +296,11 @@ class PyTorch(ArrayKind):
     def default_precision(self, dtype: Any, flag: str) -> str | None:
         if dtype is not self.library.float32:
             return None
-        # The older `allow_tf32` raises if it is read after these have been set.
-        backends = self.library.backends
         # Without cuDNN, PyTorch convolves by matrix products.
-        settings = backends.cudnn.conv if flag == "conv" and backends.cudnn.enabled else backends.cuda.matmul
-        return "tf32" if settings.fp32_precision == "tf32" else None
+        flags = self.library._C
+        flag = flag if flags._get_cudnn_enabled() else "matmul"
+        # This is `fp32_precision` in a tenth of the time. The older `allow_tf32` raises once that has been set.
+        return "tf32" if flags._get_fp32_precision_getter("cuda", flag) == "tf32" else None
 
 
 def pytorch_for(values: Sequence[Any]) -> Any:

@@ -101,29 +101,29 @@ def _problem(given: Mapping[str, Any], patterns: Sequence[Tensor | None]) -> Nor
 
 def _prepared(
     problem: Norm,
-    names: Sequence[str],
-    arguments: Sequence[Any],
+    number_names: Sequence[str],
+    tensors: Mapping[str, Any],
     patterns: Sequence[Tensor | None],
     pieces: list[Launcher],
 ) -> Call:
-    """A function of all of an operator's arguments."""
-    device, copiers = arguments[0].device, []
+    """A function of numbers with these names, and of tensors like these."""
+    device, names, copiers = tensors["input"].device, [*tensors], []
     for tensor in (each for each in problem.inputs if each.name in IMAGES):
-        if not _described("", arguments[position := names.index(tensor.name)]).lies_as(tensor):
-            copiers.append((position, copier(_kind.allocator(tensor, device))))
+        if not _described("", tensors[tensor.name]).lies_as(tensor):
+            copiers.append((names.index(tensor.name), copier(_kind.allocator(tensor, device))))
     allocators = [_kind.allocator(each, device) if each else lambda: None for each in patterns]
     everything = [*names, *(each and each.name for each in patterns)]
-    numbers = [names.index(each.name) for each in problem.inputs if not each.shape]
+    used_numbers = [number_names.index(each.name) for each in problem.inputs if not each.shape]
     arrays = (name.removeprefix("new_") for name, each in problem.tensors.items() if each.shape)
     pick_arrays, address = operator.itemgetter(*map(everything.index, arrays)), _kind.address
     _, compute, launchers = prepared_norm(problem, _kind, device, emulation.chip)
     pieces += launchers
 
-    def run(_: Sequence[float], given: Sequence[Any]) -> tuple[Any, ...]:
+    def run(numbers: Sequence[float], given: Sequence[Any]) -> tuple[Any, ...]:
         operands = [*given, *(results := tuple(map(operator.call, allocators)))]
         for position, copy in copiers:
             operands[position] = copy(operands[position])
-        compute([*map(given.__getitem__, numbers), *map(address, pick_arrays(operands))])
+        compute([*map(numbers.__getitem__, used_numbers), *map(address, pick_arrays(operands))])
         return results
 
     return run
@@ -138,11 +138,10 @@ def norm_route(overridden: Overridden, arguments: Sequence[Any], always: bool, o
     if given["input"].is_cuda and contender.is_capturing():
         # The graph would keep the call that gives the pattern, beside ours.
         return Route(record("PyTorch", "it was first met during graph capture"), is_provisional=True)
-    trial = [each.clone() if name in RUNNING and each is not None else each for name, each in given.items()]
+    trial = {name: each.clone() if name in RUNNING and each is not None else each for name, each in given.items()}
+    theirs = partial(original, *trial.values())
     names = _GRADIENTS if "gradient" in given else _STATISTICS
-    patterns = [
-        each if each is None else _described(name, each) for name, each in zip(names, original(*trial), strict=False)
-    ]
+    patterns = [each if each is None else _described(name, each) for name, each in zip(names, theirs(), strict=False)]
     if any(each and each.name == "reserve" and each.size for each in patterns):
         return Route(record("PyTorch", "cuDNN keeps state of its own for the backward pass"))
     if not any(patterns):
@@ -152,8 +151,10 @@ def norm_route(overridden: Overridden, arguments: Sequence[Any], always: bool, o
     except (ValueError, TypeError) as error:
         return Route(record("PyTorch", str(error)))
     subject = [{"op": overridden.operation, "groups": problem.groups, "tensors": repr(problem.tensors)}]
-    prepare = partial(_prepared, problem, overridden.names, arguments, patterns)
-    offer = Offer(
-        given["input"], problem.is_backward, why_norm_not_faster(given["input"]), record, subject, trial, prepare
+    numbers = {name: each for name, each in trial.items() if isinstance(each, float)}
+    operands = {name: each for name, each in trial.items() if isinstance(each, _kind.library.Tensor)}
+    prepare = partial(_prepared, problem, [*numbers], operands, patterns)
+    input, call = given["input"], ([*operands.values()], prepare, [*numbers.values()])
+    return decided(
+        Offer(input, problem.is_backward, why_norm_not_faster(input), record, subject, *call), always, theirs
     )
-    return decided(offer, always, partial(original, *trial))

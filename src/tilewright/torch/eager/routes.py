@@ -78,7 +78,7 @@ def _refusal(layer: Layer, bias: Any, gradient: Any = None) -> str | None:
 class Offer(NamedTuple):
     """A call that our kernels can take, unless it stays `by_rule`. `record` takes where it runs, and why.
 
-    `prepare` gives a function of the `arrays`, and adds its pieces to a list.
+    `prepare` gives a function of the `numbers` and the `arrays`, and adds its pieces to a list.
     """
 
     input: Any
@@ -88,6 +88,7 @@ class Offer(NamedTuple):
     problems: Sequence[Settings]
     arrays: Sequence[Any]
     prepare: Callable[[list[Launcher]], call.Call]
+    numbers: Sequence[float] = ()
 
     def route(self, why_left: str | None = None) -> Route:
         if why_left:
@@ -119,7 +120,7 @@ def decided(offer: Offer, always: bool, theirs: Callable[[], Any]) -> Route:
     if deferral.get():
         # `warmup` compiles our contenders, and then runs its function again.
         return offer.route()._replace(is_provisional=True)
-    times = contender.time_both(partial(offer.prepare([]), (), offer.arrays), theirs, input.device)
+    times = contender.time_both(partial(offer.prepare([]), offer.numbers, offer.arrays), theirs, input.device)
     store.save_times(subject, chip, times)
     return offer.route(contender.why_lost(times))
 
