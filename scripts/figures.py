@@ -36,14 +36,21 @@ def take_models(figures, run):
         figures["models"][family][row["name"]] = rounded(times) | other_card(run, figures["model_gpus"][family])
 
 
+def take_layers(figures, table, run):
+    layout = run["method"]["layout"]
+    for family, summary in run["families"].items():
+        # Products and 1-D layers have one layout whatever the run's is, and so one column.
+        if layout in figures[table].setdefault(family, {layout: {}}):
+            shares = (row["floor_us"] / row["ours_us"] for row in run["results"] if row["family"] == family)
+            own = rounded(summary | {"floor_share": statistics.geometric_mean(shares)})
+            figures[table][family][layout] = own | other_card(run, figures["gpu"])
+
+
 def take(figures, table, run):
     if table == "models":
         take_models(figures, run)
     elif table in ("forward", "outside", "training"):
-        for family, summary in run["families"].items():
-            shares = (row["floor_us"] / row["ours_us"] for row in run["results"] if row["family"] == family)
-            own = rounded(summary | {"floor_share": statistics.geometric_mean(shares)})
-            figures[table].setdefault(family, {})[run["method"]["layout"]] = own | other_card(run, figures["gpu"])
+        take_layers(figures, table, run)
     else:
         (summary,) = run["families"].values()
         figures["ways"][table] = rounded(summary) | other_card(run, figures["gpu"])
@@ -54,7 +61,8 @@ def number(figure):
 
 
 def short_name(gpu):
-    return gpu.split()[1]
+    """As far as the first word with a digit, and without the maker's names."""
+    return re.sub(r"NVIDIA |GeForce |(?<=\d) .*", "", gpu)
 
 
 def card_suffix(row):

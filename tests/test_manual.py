@@ -141,6 +141,12 @@ def test_the_tables_and_the_chart_have_the_current_figures(tmp_path):
     script["take"](figures, "dense --quick", run.as_json())
     assert "| `dense --quick` | 1.50 / 1.50, T4 |" in script["with_tables"](page, figures)
 
+    layers = [Result(family, "a", 2, 3, 0, 0, 0, floor_us=1) for family in ("dense", "audio")]
+    run = Report(Method(layout="channels-last"), {"gpu": "NVIDIA GeForce RTX 4090"}, layers)
+    script["take"](figures, "forward", run.as_json())
+    assert "| `dense` | 1.50 / 1.50, RTX 4090 |" in script["with_tables"](page, figures)
+    assert [*figures["forward"]["audio"]] == ["channels-first"]
+
 
 @pytest.mark.gpu
 def test_the_resnet_example(tmp_path):
