@@ -11,7 +11,6 @@ from tilewright.planning import preferences
 from tilewright.problem import VECTOR_BYTES
 from tilewright.runtime import emulation
 from tilewright.runtime.arrays import LEAST_USUAL_ADDRESS, PyTorch
-from tilewright.runtime.memo import remember
 from tilewright.torch.eager.routes import Route
 
 MOST_ROUTES, MOST_SHORTCUTS_EACH = 4096, 32
@@ -44,9 +43,13 @@ def outline_of(options: Sequence[Any], tensors: Sequence[Any]) -> list[Any]:
     return outline
 
 
-class _Shortcut(NamedTuple):
-    """`accepts` compares tensors with those of an earlier call, in a fifth of the time that their signatures take."""
+def _guard(tensors: Sequence[Any]) -> Callable[..., bool]:
+    """Compares other tensors with these in one call of C++, which is several times as quick as their signatures."""
+    sizes, strides = [[*each.shape] for each in tensors], [[*each.stride()] for each in tensors]
+    return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
+
+class _Shortcut(NamedTuple):
     outline: list[Any]
     accepts: Callable[..., bool]
     route: Route
@@ -75,13 +78,11 @@ class RouteTable:
         key = repr(options), *rest, *map(_kind.signature, tensors)
         if (route := self._routes.get(key) or decide()).is_provisional:
             return route
+        if len(self._routes) >= MOST_ROUTES:
+            self.clear()
+        self._routes[key] = route
         # Dynamo's guard accepts no tensor twice.
         if _ODD not in rest and len({*map(id, tensors)}) == len(tensors):
-            guard = torch._C._dynamo.guards.TensorGuards(
-                *tensors,
-                dynamic_dims_sizes=[[*each.shape] for each in tensors],
-                dynamic_dims_strides=[[*each.stride()] for each in tensors],
-            )
-            shortcuts = [_Shortcut(outline, guard.check, route), *self._shortcuts.get(tensors[0].shape, ())]
-            remember(self._shortcuts, tensors[0].shape, shortcuts[:MOST_SHORTCUTS_EACH], MOST_ROUTES)
-        return remember(self._routes, key, route, MOST_ROUTES)
+            others = self._shortcuts.get(shape := tensors[0].shape, [])
+            self._shortcuts[shape] = [_Shortcut(outline, _guard(tensors), route), *others][:MOST_SHORTCUTS_EACH]
+        return route
