@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import tilewright as tw
 from tilewright import records
-from tilewright.torch.eager import override
+from tilewright.torch.eager import override, route_table
 
 
 def with_gradients(function, *tensors):
@@ -160,3 +160,12 @@ def test_the_report_does_not_grow_for_ever(monkeypatch):
             torch.conv1d(torch.ones(1, 1, length), torch.ones(1, 1, 1))
     assert ([each.count for each in tw.report()], tw.report().unlisted) == ([2, 1, 1], 3)
     assert str(tw.report()).endswith("and 3 calls with other shapes")
+
+
+def test_routes_and_their_shortcuts_do_not_grow_for_ever(monkeypatch):
+    monkeypatch.setattr(route_table, "MOST_ROUTES", 3)
+    table = override._tables["convolution"]
+    with enabled():
+        for length in range(1, 9):
+            assert torch.conv1d(torch.ones(1, 1, length), torch.ones(1, 1, 1)).shape == (1, 1, length)
+            assert len(table._shortcuts) <= len(table._routes) <= 3
