@@ -296,8 +296,8 @@ class PyTorch(ArrayKind):
     def default_precision(self, dtype: Any, flag: str) -> str | None:
         if dtype is not self.library.float32:
             return None
-        # Without cuDNN, PyTorch convolves by matrix products.
         flags = self.library._C
+        # Without cuDNN, PyTorch convolves by matrix products.
         flag = flag if flags._get_cudnn_enabled() else "matmul"
         # This is `fp32_precision` in a tenth of the time. The older `allow_tf32` raises once that has been set.
         return "tf32" if flags._get_fp32_precision_getter("cuda", flag) == "tf32" else None

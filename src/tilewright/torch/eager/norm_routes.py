@@ -12,6 +12,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
+
 from tilewright.kernels.norms.layout import as_planes
 from tilewright.ops.describe.norm import NormOptions, describe_norm
 from tilewright.ops.execute.call import Call
@@ -106,7 +108,7 @@ def _prepared(
     patterns: Sequence[Tensor | None],
     pieces: list[Launcher],
 ) -> Call:
-    """A function of numbers with these names, and of tensors like these."""
+    """The norm as a call, which takes its numbers and its tensors in the order that they have here."""
     device, names, copiers = tensors["input"].device, [*tensors], []
     for tensor in (each for each in problem.inputs if each.name in IMAGES):
         if not _described("", tensors[tensor.name]).lies_as(tensor):
@@ -152,9 +154,15 @@ def norm_route(overridden: Overridden, arguments: Sequence[Any], always: bool, o
         return Route(record("PyTorch", str(error)))
     subject = [{"op": overridden.operation, "groups": problem.groups, "tensors": repr(problem.tensors)}]
     numbers = {name: each for name, each in trial.items() if isinstance(each, float)}
-    operands = {name: each for name, each in trial.items() if isinstance(each, _kind.library.Tensor)}
-    prepare = partial(_prepared, problem, [*numbers], operands, patterns)
-    input, call = given["input"], ([*operands.values()], prepare, [*numbers.values()])
-    return decided(
-        Offer(input, problem.is_backward, why_norm_not_faster(input), record, subject, *call), always, theirs
+    operands = {name: each for name, each in trial.items() if torch.is_tensor(each)}
+    offer = Offer(
+        input=given["input"],
+        is_backward=problem.is_backward,
+        by_rule=why_norm_not_faster(given["input"]),
+        record=record,
+        problems=subject,
+        arrays=[*operands.values()],
+        prepare=partial(_prepared, problem, [*numbers], operands, patterns),
+        numbers=[*numbers.values()],
     )
+    return decided(offer, always, theirs)

@@ -17,7 +17,7 @@ from tilewright.ops.execute.precompile import deferral
 from tilewright.ops.permissions import Permissions
 from tilewright.records import seen
 from tilewright.torch.eager.norm_routes import OVERRIDDEN, Overridden, norm_route
-from tilewright.torch.eager.route_table import RouteTable, outline_of
+from tilewright.torch.eager.route_table import RouteTable, context_of
 from tilewright.torch.eager.routes import Route, backward_route, forward_route
 from tilewright.torch.layer import Layer
 
@@ -61,7 +61,7 @@ def _picker(positions: Sequence[int]) -> Callable[[Any], Sequence[Any]]:
 
 
 def _kernel(name: str, original: Kernel) -> Kernel:
-    """Ours for one operator. A route runs on the floats, such as eps, and on the tensors that are not None."""
+    """The dispatcher's kernel for one operator. A route takes its floats, and its tensors that are not None."""
     types = [str(each.type) for each in getattr(torch.ops.aten, name).default._schema.arguments]
     roles = ["tensor" if "Tensor" in each else "number" if each == "float" else "option" for each in types]
     pick_tensors, pick_numbers, pick_options = (
@@ -74,9 +74,9 @@ def _kernel(name: str, original: Kernel) -> Kernel:
         if (deferred := current_deferral()) and deferred.is_standing_in:
             return original(*arguments)
         given = pick_tensors(arguments)
-        outline, tensors = outline_of(pick_options(arguments), given), [each for each in given if each is not None]
-        record, run, pieces, _ = table.by_shortcut(outline, tensors) or table.by_signature(
-            outline, tensors, partial(decide, *arguments)
+        context, tensors = context_of(pick_options(arguments), given), [each for each in given if each is not None]
+        record, run, pieces, _ = table.by_shortcut(context, tensors) or table.by_signature(
+            context, tensors, partial(decide, *arguments)
         )
         # The report does not count the calls of `warmup`.
         if not deferred:

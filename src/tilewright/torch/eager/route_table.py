@@ -1,4 +1,4 @@
-"""Finds a call's route again. That is on the path of every call, and a small model waits for the host."""
+"""The cache of `enable`'s routes. Every call looks in it, and a small model waits for the host."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from tilewright.torch.eager.routes import Route
 
 MOST_ROUTES, MOST_SHORTCUTS_EACH = 4096, 32
 
-# In the place of an address's remainder, where only a full signature tells whether there is memory behind it.
-_ODD = -1
+# Stands for the alignment of an address so low that it may be a mere offset, as after a storage is freed.
+_LOW_ADDRESS = -1
 
 _FP32 = torch.float32
 _kind = PyTorch()
@@ -24,9 +24,9 @@ _is_deterministic = _kind.is_deterministic
 _is_cudnn_tuning, _is_cudnn_enabled = torch._C._get_cudnn_benchmark, torch._C._get_cudnn_enabled
 
 
-def outline_of(options: Sequence[Any], tensors: Sequence[Any]) -> list[Any]:
-    """All that a route depends on, but for the shapes, strides, types and devices of the tensors, which may be None."""
-    outline = [
+def context_of(options: Sequence[Any], tensors: Sequence[Any]) -> list[Any]:
+    """What a route depends on and no guard checks: options, global flags, and each tensor's alignment or absence."""
+    context = [
         options,
         emulation.chip,
         preferences.current,
@@ -37,20 +37,23 @@ def outline_of(options: Sequence[Any], tensors: Sequence[Any]) -> list[Any]:
     ]
     for each in tensors:
         if each is None:
-            outline.append(None)
+            context.append(None)
         else:
-            outline.append(address % VECTOR_BYTES if (address := each.data_ptr()) >= LEAST_USUAL_ADDRESS else _ODD)
-    return outline
+            address = each.data_ptr()
+            context.append(address % VECTOR_BYTES if address >= LEAST_USUAL_ADDRESS else _LOW_ADDRESS)
+    return context
 
 
 def _guard(tensors: Sequence[Any]) -> Callable[..., bool]:
-    """Compares other tensors with these in one call of C++, which is several times as quick as their signatures."""
+    """Dynamo's check that other tensors have these shapes, strides, types and devices, in one call of C++."""
     sizes, strides = [[*each.shape] for each in tensors], [[*each.stride()] for each in tensors]
     return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
 class _Shortcut(NamedTuple):
-    outline: list[Any]
+    """A route for calls with this context whose tensors a guard `accepts`, which is quicker than their signatures."""
+
+    context: list[Any]
     accepts: Callable[..., bool]
     route: Route
 
@@ -66,15 +69,15 @@ class RouteTable:
         self._routes.clear()
         self._shortcuts.clear()
 
-    def by_shortcut(self, outline: list[Any], tensors: Sequence[Any]) -> Route | None:
+    def by_shortcut(self, context: list[Any], tensors: Sequence[Any]) -> Route | None:
         for known, accepts, route in self._shortcuts.get(tensors[0].shape, ()):
-            if known == outline and accepts(*tensors):
+            if known == context and accepts(*tensors):
                 return route
         return None
 
-    def by_signature(self, outline: list[Any], tensors: Sequence[Any], decide: Callable[[], Route]) -> Route:
+    def by_signature(self, context: list[Any], tensors: Sequence[Any], decide: Callable[[], Route]) -> Route:
         """A route that is new comes from `decide`. The next such call has a shortcut to it."""
-        options, *rest = outline
+        options, *rest = context
         key = repr(options), *rest, *map(_kind.signature, tensors)
         if (route := self._routes.get(key) or decide()).is_provisional:
             return route
@@ -82,7 +85,7 @@ class RouteTable:
             self.clear()
         self._routes[key] = route
         # Dynamo's guard accepts no tensor twice.
-        if _ODD not in rest and len({*map(id, tensors)}) == len(tensors):
+        if _LOW_ADDRESS not in rest and len({*map(id, tensors)}) == len(tensors):
             others = self._shortcuts.get(shape := tensors[0].shape, [])
-            self._shortcuts[shape] = [_Shortcut(outline, _guard(tensors), route), *others][:MOST_SHORTCUTS_EACH]
+            self._shortcuts[shape] = [_Shortcut(context, _guard(tensors), route), *others][:MOST_SHORTCUTS_EACH]
         return route
