@@ -38,6 +38,10 @@ class PortableWork:
         """The trees were fitted to no plan with a patch."""
         return not self.first_pixels
 
+    def _product_cycles(self, rates: cost.Rates, chip: Chip) -> float:
+        """On Hopper a patch is ranked among plans that the trees correct, so a rate of its own stands in for them."""
+        return rates.patch_product_cycles if chip.target == "sm90" and not self.is_corrected else rates.product_cycles
+
     def estimated_us(self, problem: Problem, chip: Chip) -> float:
         rates = cost.rates_of("portable", chip.target)
         tiling, spec, size = self.tiling, spec_of(problem), self.instruction.a_type.bytes
@@ -45,7 +49,7 @@ class PortableWork:
         if self.instruction.registers == 1:
             multiplying = outputs / peaks.fmas_per_cycle(chip) * rates.fma_cycles
         else:
-            multiplying = outputs * size / 2 / PRODUCTS_PER_CYCLE * rates.product_cycles
+            multiplying = outputs * size / 2 / PRODUCTS_PER_CYCLE * self._product_cycles(rates, chip)
         shared = 2 * (rows + (outputs * self.warps) ** 0.5) * size / SHARED_BYTES_PER_CYCLE
         sides = (self.loaded_pixels, spec.input), (tiling.filters, spec.weight)
         scalar_cycles = sum(count for count, access in sides if access.along != "vectors") * rates.scalar_load_cycles
