@@ -4,7 +4,7 @@
 
 With a file from `tilewright bench --json`, its figures first replace those that TABLE has for the same rows. TABLE is
 `models`, `forward`, `outside` or `training`, or else the command's arguments that label a row of the other ways.
-The layers have one card, and each column of models its own. A figure from another card names that.
+The file has one card. A figure from another card names that.
 """
 
 import json
@@ -31,9 +31,8 @@ def other_card(run, usual):
 
 def take_models(figures, run):
     for row in run["results"]:
-        family = row["family"]
         times = {"ratio": row["ratio"], "ours_ms": row["ours_us"] / 1e3, "peer_ms": row["peer_us"] / 1e3}
-        figures["models"][family][row["name"]] = rounded(times) | other_card(run, figures["model_gpus"][family])
+        figures["models"][row["family"]][row["name"]] = rounded(times) | other_card(run, figures["gpu"])
 
 
 def take_layers(figures, table, run):
@@ -69,8 +68,8 @@ def card_suffix(row):
     return f", {short_name(row['gpu'])}" if "gpu" in row else ""
 
 
-def cards_of(rows_with_usual_cards):
-    return " or ".join(sorted({short_name(row.get("gpu", usual)) for row, usual in rows_with_usual_cards}))
+def cards_of(rows, usual):
+    return " or ".join(sorted({short_name(row.get("gpu", usual)) for row in rows}))
 
 
 def ratios(summary):
@@ -92,7 +91,7 @@ def model_cell(row):
 
 def model_rows(figures, families):
     columns = {family: figures["models"][family] for family in families}
-    yield "model", *(f"`{family}`, {short_name(figures['model_gpus'][family])}" for family in columns)
+    yield "model", *(f"`{family}`" for family in columns)
     for name in dict.fromkeys(name for column in columns.values() for name in column):
         yield f"`{name}`", *(model_cell(column.get(name, {})) for column in columns.values())
     seven = figures["models"]["enable"].keys()
@@ -148,15 +147,15 @@ def draw_charts(figures, folder):
         label: {name: row["ratio"] for name, row in figures["models"][family].items()}
         for family, label in DEFAULT_FLAGS.items()
     }
-    rows = ((row, figures["model_gpus"][each]) for each in DEFAULT_FLAGS for row in figures["models"][each].values())
-    title = f"Whole models with default flags on an {cards_of(rows)}"
+    rows = (row for each in DEFAULT_FLAGS for row in figures["models"][each].values())
+    title = f"Whole models with default flags on an {cards_of(rows, figures['gpu'])}"
     draw(folder / "models.svg", models, title, "the peer's time over ours", [1, 1.5, 2, 3, 5, 10, 15])
     layers = {
         layout: {family: each[layout]["geomean"] for family, each in figures["forward"].items() if layout in each}
         for layout in LAYOUTS
     }
-    rows = ((row, figures["gpu"]) for each in figures["forward"].values() for row in each.values())
-    title = f"Forward layers in fp16 on an {cards_of(rows)}"
+    rows = (row for each in figures["forward"].values() for row in each.values())
+    title = f"Forward layers in fp16 on an {cards_of(rows, figures['gpu'])}"
     ratio_name = "cuDNN's or cuBLAS's time over ours, as a geomean"
     draw(folder / "speed.svg", layers, title, ratio_name, [1, 2, 5, 10, 20, 50, 100])
 
