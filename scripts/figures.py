@@ -85,21 +85,17 @@ def layer_rows(families):
 
 
 def model_cell(row):
-    times = f" ({row['ours_ms']:.2f} against {row['peer_ms']:.2f} ms{card_suffix(row)})" if "ours_ms" in row else ""
-    return number(row["ratio"]) + times if row else ""
+    return f"{number(row['ratio'])} ({row['ours_ms']:.2f} against {row['peer_ms']:.2f} ms{card_suffix(row)})"
 
 
 def model_rows(figures, families):
     columns = {family: figures["models"][family] for family in families}
     yield "model", *(f"`{family}`" for family in columns)
     for name in dict.fromkeys(name for column in columns.values() for name in column):
-        yield f"`{name}`", *(model_cell(column.get(name, {})) for column in columns.values())
+        yield f"`{name}`", *(model_cell(column[name]) if name in column else "" for column in columns.values())
     seven = figures["models"]["enable"].keys()
-    whole = [
-        [column[name]["ratio"] for name in seven] if column.keys() >= seven else None for column in columns.values()
-    ]
-    if any(whole):
-        yield "geomean of the seven", *(number(statistics.geometric_mean(each)) if each else "" for each in whole)
+    geomeans = (statistics.geometric_mean(column[name]["ratio"] for name in seven) for column in columns.values())
+    yield "geomean of the seven", *map(number, geomeans)
 
 
 def tables(figures):

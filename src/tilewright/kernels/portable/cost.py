@@ -39,7 +39,9 @@ class PortableWork:
         return not self.first_pixels
 
     def _product_cycles(self, rates: cost.Rates, chip: Chip) -> float:
-        """On Hopper a patch is ranked among plans that the trees correct, so a rate of its own stands in for them."""
+        """The cost of the `mma.sync` products. `planning.correction` adjusts Hopper's other estimates, but not those of
+        plans with a patch, which would look too quick beside them at the usual rate.
+        """
         return rates.patch_product_cycles if chip.target == "sm90" and not self.is_corrected else rates.product_cycles
 
     def estimated_us(self, problem: Problem, chip: Chip) -> float:
